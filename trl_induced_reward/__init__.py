@@ -1,0 +1,81 @@
+"""Rewards induced from a language model's logits, and TRL trainers that learn from them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .data.loading import load_text_dataset
+    from .rewards.base import DenseReward, TokenCredit, load_reward
+    from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
+    from .rewards.induced import InducedRewardModel
+    from .rewards.reference import ReferenceReward
+    from .rewards.regression import RegressionRewardModel
+    from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
+    from .rewards.scored import ScoredCompletion
+    from .trainers.dense_grpo import DenseGRPOTrainer
+    from .trainers.gold import OfflineGOLDConfig, OfflineGOLDTrainer
+    from .trainers.self_training import SelfTrainingConfig, SelfTrainingTrainer
+    from .trainers.synced import SyncedReinforceTrainer
+    from .trainers.synced_config import SyncedReinforceConfig
+    from .trainers.teacher_forcing import TeacherForcingConfig, TeacherForcingTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AverageReward",
+    "ContrastReward",
+    "CopyReward",
+    "DenseGRPOTrainer",
+    "DenseReward",
+    "InducedRewardModel",
+    "LengthReward",
+    "OfflineGOLDConfig",
+    "OfflineGOLDTrainer",
+    "PatternReward",
+    "ReferenceReward",
+    "RegressionRewardModel",
+    "RepetitionReward",
+    "ReverseReward",
+    "ScoredCompletion",
+    "SelfTrainingConfig",
+    "SelfTrainingTrainer",
+    "SparseReward",
+    "SyncedReinforceConfig",
+    "SyncedReinforceTrainer",
+    "TeacherForcingConfig",
+    "TeacherForcingTrainer",
+    "TokenCredit",
+    "load_reward",
+    "load_text_dataset",
+]
+
+# Imported on first use, because importing torch takes seconds and `induced-reward --help` must not.
+_MODULES = {
+    "data.loading": ["load_text_dataset"],
+    "rewards.base": ["DenseReward", "TokenCredit", "load_reward"],
+    "rewards.combined": ["AverageReward", "ContrastReward", "ReverseReward", "SparseReward"],
+    "rewards.induced": ["InducedRewardModel"],
+    "rewards.reference": ["ReferenceReward"],
+    "rewards.regression": ["RegressionRewardModel"],
+    "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
+    "rewards.scored": ["ScoredCompletion"],
+    "trainers.dense_grpo": ["DenseGRPOTrainer"],
+    "trainers.gold": ["OfflineGOLDConfig", "OfflineGOLDTrainer"],
+    "trainers.self_training": ["SelfTrainingConfig", "SelfTrainingTrainer"],
+    "trainers.synced": ["SyncedReinforceTrainer"],
+    "trainers.synced_config": ["SyncedReinforceConfig"],
+    "trainers.teacher_forcing": ["TeacherForcingConfig", "TeacherForcingTrainer"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "evaluation":
+        return import_module(".evaluation", __name__)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,121 @@
+"""A file's rows as `prompt` and `completion`, streamed. No row is dropped without a word."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise, zip_longest
+from pathlib import Path
+
+from .layouts import Columns, Row, check_size
+from .lines import read_lines
+from .tables import read_delimited, read_spreadsheet
+
+logger = logging.getLogger(__name__)
+
+Numbered = Iterator[tuple[int, Row]]
+
+
+def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
+    columns = columns or Columns()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if path.suffix.lower() not in READERS:
+        raise ValueError(f"{path} is not of a kind that can be read: {', '.join(READERS)}.")
+    unit = "row" if path.suffix.lower() in (".json", ".parquet", ".xlsx") else "line"
+    return convert_rows(READERS[path.suffix.lower()](path, columns.header_names), columns, str(path), unit)
+
+
+def convert_rows(rows: Iterable[tuple[int, Row]], columns: Columns, source: str, unit: str = "row") -> Iterator[Row]:
+    converters: dict[tuple[str, ...], Callable[[Row], Row | None]] = {}
+    kept = skipped = 0
+    for number, row in rows:
+        where = f"{source}, {unit} {number}"
+        if not isinstance(row, dict):
+            raise ValueError(f"{where}: expected an object with named fields, not {row!r:.60}.")
+        if tuple(row) not in converters:
+            converters[tuple(row)] = columns.converter(row, where if converters else source)
+        try:
+            check_size(row)
+            converted = converters[tuple(row)](row)
+        except ValueError as error:
+            raise ValueError(f"{where}: {str(error).rstrip('.')}. The columns are: {', '.join(map(repr, row))}.") from None
+        kept, skipped = kept + (converted is not None), skipped + (converted is None)
+        if converted is not None:
+            yield converted
+    if skipped:
+        logger.warning(f"{source}: kept {kept:,} pairs marked as duplicates, and left out {skipped:,} others.")
+    if not kept:
+        raise ValueError(f"{source} has no rows.")
+
+
+def read_parallel(prompts: Path, completions: Path) -> Iterator[Row]:
+    def rows() -> Numbered:
+        for number, lines in enumerate(zip_longest(read_lines(prompts), read_lines(completions), fillvalue=""), 1):
+            prompt, completion = (line.rstrip("\n") for line in lines)
+            if bool(prompt.strip()) != bool(completion.strip()):
+                raise ValueError(f"{prompts} and {completions} are not parallel: line {number} has text in only one.")
+            if prompt.strip():
+                yield number, {"prompt": prompt, "completion": completion}
+
+    return convert_rows(rows(), Columns(), str(prompts), "line")
+
+
+def _read_text(path: Path, names: set[str]) -> Numbered:
+    """A prompt on each line; or DailyDialog's layout, a dialogue on each line, as pairs of successive turns."""
+    for number, line in enumerate(read_lines(path), 1):
+        if "__eou__" in line:
+            turns = [re.sub(r" (?=[,.?!;:])| (?=’)|(?<=’) ", "", turn).strip() for turn in line.split("__eou__")]
+            yield from ((number, {"prompt": a, "completion": b}) for a, b in pairwise(filter(None, turns)))
+        elif line.strip():
+            yield number, {"prompt": line.rstrip("\n")}
+
+
+def _parse(text: str, path: Path, first_line: int = 1) -> Row:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise ValueError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise ValueError(f"{path}, line {first_line}: it is nested too deep.") from None
+
+
+def _read_json_lines(path: Path, names: set[str]) -> Numbered:
+    return ((n, _parse(line.rstrip("\n"), path, n)) for n, line in enumerate(read_lines(path), 1) if line.strip())
+
+
+def _read_json(path: Path, names: set[str]) -> Numbered:
+    """A list of rows, alone or under one key; or JSON Lines, which `datasets` also saves under this suffix."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text) or not text.strip():
+        return _read_json_lines(path, names)
+    document = _parse(text, path)
+    if isinstance(document, dict) and not names & document.keys():
+        lists = [value for value in document.values() if isinstance(value, list)]
+        document = lists[0] if len(lists) == 1 else document
+    return enumerate(document if isinstance(document, list) else [document], 1)
+
+
+def _read_parquet(path: Path, names: set[str]) -> Numbered:
+    from pyarrow import ArrowInvalid, parquet
+
+    try:
+        batches = parquet.ParquetFile(path).iter_batches(1024)
+    except ArrowInvalid as error:
+        raise ValueError(f"{path} is not a Parquet file: {error}") from None
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+READERS: dict[str, Callable[[Path, set[str]], Numbered]] = {
+    ".jsonl": _read_json_lines,
+    ".json": _read_json,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".parquet": _read_parquet,
+    ".xlsx": read_spreadsheet,
+    ".txt": _read_text,
+}

@@ -1,0 +1,49 @@
+"""95% intervals from resampling the rows."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .metrics import Texts, tally
+
+RESAMPLES = 1000
+
+
+class Interval(NamedTuple):
+    """An estimate, with the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def bootstrap(statistic: Callable[[np.ndarray], float], rows: int) -> Interval:
+    """`statistic` maps the indices of some rows to a number."""
+    generator = np.random.default_rng(0)
+    estimates = [statistic(generator.integers(rows, size=rows)) for _ in range(RESAMPLES)]
+    return Interval(float(statistic(np.arange(rows))), *np.percentile(estimates, [2.5, 97.5]).tolist())
+
+
+def paired_bootstrap(
+    metric: str, runs: Sequence[Texts], baselines: Sequence[Texts], references: Texts, sources: Texts
+) -> Interval:
+    """The mean score of `runs` less that of `baselines`, with its 95% interval over the same resampled rows.
+
+    Args:
+        metric: A name that `generation_metrics` takes, other than the distinct n-grams.
+        runs: The predictions of each seed of a method.
+        baselines: The predictions of each seed of the method to compare it with.
+        references: One for each row.
+        sources: The prompts.
+
+    The interval covers the choice of rows, not the choice of seeds.
+    """
+    sides = [[tally(metric, predictions, references, sources) for predictions in side] for side in (runs, baselines)]
+
+    def difference(rows: np.ndarray) -> float:
+        times = np.bincount(rows, minlength=len(references))
+        ours, theirs = (np.mean([counted.score(times @ counted.counts) for counted in side]) for side in sides)
+        return float(ours - theirs)
+
+    return bootstrap(difference, len(references))

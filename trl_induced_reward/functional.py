@@ -1,0 +1,132 @@
+"""The mathematics, as pure functions of tensors. Equation numbers are those of Hao (2023)."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MAX_LOG_RATIO = 20.0
+
+
+def induced_rewards(taken_logits: Tensor, values: Tensor) -> Tensor:
+    """Equation 3.12 along the last axis: `r_t = f(s_t, a_t) − V(s_{t+1})`, with `V = 0` after the last token."""
+    return taken_logits - F.pad(values[..., 1:], (0, 1))
+
+
+def discounted_returns(credits: Tensor, discount: float) -> Tensor:
+    """`G_t = c_t + γ · G_{t+1}` along the last axis. A recursion, because powers of γ underflow."""
+    returns = credits.clone()
+    for t in reversed(range(credits.shape[-1] - 1)):
+        returns[..., t] += discount * returns[..., t + 1]
+    return returns
+
+
+def centre(credits: Tensor, mask: Tensor) -> Tensor:
+    """Subtract the mean over unmasked tokens, so that an average token earns as much as no token at all."""
+    mean = credits.where(mask, 0.0).sum() / mask.sum().clamp(min=1)
+    return (credits - mean).where(mask, 0.0)
+
+
+def baselined_scores(scores: Tensor) -> Tensor:
+    """Scores `[prompts, samples]` less the mean of the prompt's other samples, or of the batch if there are none.
+
+    NaN marks a row without a score: it enters no baseline and comes out as 0.
+    """
+    scored = ~scores.isnan()
+    others = scored.sum(-1, keepdim=True) - 1
+    leave_one_out = (scores.nansum(-1, keepdim=True) - scores) / others.clamp(min=1)
+    return (scores - leave_one_out.where(others > 0, scores.nanmean())).where(scored, 0.0)
+
+
+def importance_ratios(log_probs: Tensor, behavior_log_probs: Tensor) -> Tensor:
+    """`ρ_t = π(a_t | s_t) / b(a_t | s_t)` for each token alone, finite and without gradient."""
+    return (log_probs.detach() - behavior_log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def effective_sample_size(mean_ratio: float, mean_squared_ratio: float) -> float:
+    """The share of the tokens that the ratios leave in effect: 1 when all ratios are equal."""
+    return mean_ratio**2 / mean_squared_ratio
+
+
+def pick(per_vocabulary: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's own entry: `[tokens, vocabulary]` to `[tokens]`."""
+    return per_vocabulary.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+
+
+def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """`w_t · log π(a_t | s_t)`, which teacher forcing, self-training and GOLD ascend."""
+    return -weights * F.cross_entropy(logits, tokens, reduction="none", label_smoothing=label_smoothing)
+
+
+class ReinforceTerms(NamedTuple):
+    """One value for each token."""
+
+    objective: Tensor
+    ratio: Tensor
+    entropy: Tensor
+
+
+def reinforce_objective(
+    logits: Tensor,  # [tokens, vocabulary], the policy's, already divided by the temperature
+    tokens: Tensor,  # [tokens], drawn from the behavior policy
+    behavior_log_probs: Tensor,  # [tokens]
+    returns: Tensor,  # [tokens], all that `advantages` does not pay
+    advantages: Tensor | None = None,  # [tokens, vocabulary], the immediate reward of every possible token
+    entropy_coef: float = 0.0,
+    ratio_cap: float | None = None,
+) -> ReinforceTerms:
+    """What the synced trainer ascends at each state that the behavior policy visited:
+
+        min(ρ_t, c) · G_t · log π(a_t | s_t)  +  Σ_a π(a | s_t) · (A(s_t, a) − α · log π(a | s_t))
+
+    The first term, uncapped and alone, is Algorithm 1 (equation 3.20). The second is exact, so it needs no ratio.
+    """
+    log_probs = logits.log_softmax(-1)
+    taken = pick(log_probs, tokens)
+    ratio = importance_ratios(taken, behavior_log_probs)
+    objective = (ratio if ratio_cap is None else ratio.clamp(max=ratio_cap)) * returns * taken
+
+    probs = log_probs.exp()
+    entropy = -torch.linalg.vecdot(probs.detach(), log_probs.detach())
+    if advantages is not None or entropy_coef:
+        # Σ_a π ∇log π = 0, so the logarithm inside the bracket needs no gradient.
+        bracket = -entropy_coef * log_probs.detach()
+        objective = objective + torch.linalg.vecdot(probs, bracket if advantages is None else bracket.add_(advantages))
+    return ReinforceTerms(objective, ratio, entropy)
+
+
+def gold_returns(log_probs: Tensor, reward: str, shift: float, floor: float, window: int | None) -> Tensor:
+    """GOLD's `Q_t` for one reference, from the frozen model's `log p` of its tokens.
+
+    A token earns `max(p, floor)` in GOLD-s and `max(log p + shift, floor)` in GOLD-p. `Q_t` sums `window` tokens from
+    `t` on, or all that remain. Where the window passes the stop token it counts `p = 1`.
+    """
+    padded = log_probs if window is None else F.pad(log_probs, (0, window - 1))
+    earned = (padded.exp() if reward == "s" else padded + shift).clamp(min=floor)
+    return discounted_returns(earned, 1.0) if window is None else earned.unfold(-1, window, 1).sum(-1)
+
+
+def truncate_distribution(logits: Tensor, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    """Logits with −inf outside the `top_k` likeliest tokens, and then outside the smallest set of mass `top_p`."""
+    if 0 < top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[..., -1:], -torch.inf)
+    if top_p < 1.0:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        beyond = probs.cumsum(-1) - probs >= top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits
+
+
+def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-probability, by inverting the distribution function at `uniforms`.
+
+    One random number for each token is far cheaper than one for each entry of the vocabulary, and it lets a row own
+    its randomness whatever batch it is in.
+    """
+    probs = logits.softmax(-1)
+    cumulative = probs.cumsum(-1)
+    tokens = torch.searchsorted(cumulative, uniforms.unsqueeze(-1) * cumulative[:, -1:], right=True).squeeze(-1)
+    tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    tokens = tokens.where(pick(probs, tokens) > 0, logits.argmax(-1))  # rounding must not reach an excluded token
+    return tokens, pick(probs, tokens).log()

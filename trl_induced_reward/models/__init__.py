@@ -1,0 +1,1 @@
+"""Encoding, per-token statistics, sampling, and frozen and lagged copies, for both kinds of model."""

@@ -1,0 +1,89 @@
+"""Copies of a model that training leaves alone: frozen for good, or lagging until the next sync."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .loading import Model
+
+# What TRL, Accelerate and transformers attach to a model that they train. A copy of these would call the original.
+_ATTACHMENTS = ("forward", "generate", "_original_forward", "_require_grads_hook", "_require_grads_hooks")
+
+
+def frozen_copy(
+    model: Model, share_frozen: bool = False, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> Model:
+    """An independent copy in evaluation mode. With `share_frozen`, weights that do not train are not copied."""
+    replaced: dict[int, object] = {}
+    for parameter in model.parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError("A model that is already sharded cannot be copied. Load it whole; FSDP shards it later.")
+        if share_frozen and not parameter.requires_grad and device in (None, parameter.device):
+            replaced[id(parameter)] = parameter
+        elif type(parameter) is nn.Parameter and parameter.is_floating_point():
+            data = parameter.detach().to(device=device, dtype=dtype, copy=True)
+            replaced[id(parameter)] = nn.Parameter(data, requires_grad=False)
+    if device is not None:
+        replaced.update({id(buffer): buffer.to(device, copy=True) for buffer in model.buffers()})
+    with _detached(model):
+        copied = copy.deepcopy(model, replaced)
+    return copied.requires_grad_(False).eval()
+
+
+@contextmanager
+def _detached(model: nn.Module) -> Iterator[None]:
+    originals = [(module, dict(module.__dict__)) for module in model.modules()]
+    for module, _ in originals:
+        if not hasattr(module, "_hf_hook"):  # a device map lives in `forward`, and copies correctly
+            for name in _ATTACHMENTS:
+                module.__dict__.pop(name, None)
+        module.__dict__["_forward_hooks"] = type(module._forward_hooks)()
+    try:
+        yield
+    finally:
+        for module, attributes in originals:
+            module.__dict__.update(attributes)
+
+
+class LaggedWeights:
+    """Keeps a frozen copy's weights as the live model's were at the last sync."""
+
+    def __init__(self, live: Model, lagged: Model) -> None:
+        self._live = live
+        trained = {name for name, parameter in live.named_parameters() if parameter.requires_grad}
+        self._names = trained | ({name for name, _ in live.named_buffers()} & set(live.state_dict()))
+        self._lagged = lagged
+
+    @torch.no_grad()
+    def sync(self) -> None:
+        """Under FSDP this gathers one weight at a time, so every process must call it."""
+        for module in self._live.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()
+        live = _tensors(self._live)
+        for name, tensor in self._own().items():
+            source = live[name]
+            tensor.copy_(source.full_tensor() if isinstance(source, DTensor) else source)
+
+    def save(self, path: Path) -> None:
+        save_file({name: tensor.detach().contiguous() for name, tensor in self._own().items()}, path)
+
+    @torch.no_grad()
+    def load(self, path: Path) -> None:
+        saved = load_file(path)
+        for name, tensor in self._own().items():
+            tensor.copy_(saved[name])
+
+    def _own(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in _tensors(self._lagged).items() if name in self._names}
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {name.replace("_checkpoint_wrapped_module.", ""): tensor for name, tensor in named}

@@ -1,0 +1,115 @@
+"""From final hidden states to logits, a chunk at a time, so that batch × length × vocabulary is never held."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from .modes import next_forward
+
+# Maps a chunk's float32 logits, and the slice of tokens that it covers, to a scalar.
+ChunkLoss = Callable[[Tensor, slice], Tensor]
+
+
+class Head:
+    """A model's output layer, with what the model does to the logits after it.
+
+    With `separate=False` the states are the logits already: the plain path, for a head that this class gets wrong.
+    """
+
+    def __init__(self, model: PreTrainedModel, separate: bool = True) -> None:
+        self.model = model
+        self.separate = separate
+        config = model.config.get_text_config(decoder=True)
+        self.vocabulary_size: int = config.vocab_size
+        self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
+
+    @property
+    def layer(self) -> nn.Module:
+        return self.model.get_output_embeddings()
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.finish(self.layer.forward(states)) if self.separate else states.float()
+
+    def finish(self, projected: Tensor) -> Tensor:
+        logits = projected.float()
+        if (bias := getattr(self.model, "final_logits_bias", None)) is not None:
+            logits = logits + bias[0]
+        if self.scale != 1:
+            logits = logits * self.scale
+        return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
+
+    @contextmanager
+    def intercept(self, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Within the block, the model's own head reads `replace(states)` in place of its states."""
+        with self.layer.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]),)):
+            yield
+
+    def divert(self, run_model: Callable[[], Any], consume: Callable[[Tensor], Tensor]) -> Tensor:
+        """Run the model with `consume(states)` in place of its head, where FSDP has the head's weight gathered."""
+        results = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:
+            results.append(result)
+            return inputs[0].new_zeros(len(inputs[0]), 0, self.vocabulary_size)
+
+        with next_forward(self.layer, consume), self.layer.register_forward_hook(take):
+            run_model()
+        return results[0]
+
+    def chunks(self, states: Tensor) -> list[slice]:
+        # On a CPU, tensors under 32 MB are reused by the allocator and not mapped afresh.
+        entries = 6_000_000 if states.device.type == "cpu" else 24_000_000
+        rows = max(entries // self.vocabulary_size, 32)
+        return [slice(start, start + rows) for start in range(0, len(states), rows)]
+
+    def loss(self, states: Tensor, chunk_loss: ChunkLoss) -> Tensor:
+        """The sum of `chunk_loss` over the states, differentiable, holding one chunk of logits at a time."""
+        if self.separate and isinstance(self.layer, nn.Linear) and self.layer.weight.is_floating_point():
+            return _LinearLoss.apply(states, self.layer.weight, self.layer.bias, self, chunk_loss)
+        losses = [
+            checkpoint(lambda part, chunk: chunk_loss(self(part), chunk), states[chunk], chunk, use_reentrant=False)
+            for chunk in self.chunks(states)
+        ]
+        return sum(losses, self(states[:0]).sum())  # without tokens, every weight still gets its gradient of zero
+
+
+class _LinearLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, which spares computing them again in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, head: Head, chunk_loss: ChunkLoss
+    ) -> Tensor:
+        device = states.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        inputs, matrix = states.to(dtype), weight.to(dtype)
+        state_grad = torch.empty_like(states)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        total = states.new_zeros((), dtype=torch.float32)
+        for chunk in head.chunks(states):
+            projected = nn.functional.linear(inputs[chunk], matrix, None if bias is None else bias.to(dtype))
+            with torch.enable_grad(), torch.autocast(device, enabled=False):
+                loss = chunk_loss(head.finish(projected.requires_grad_()), chunk)
+                [grad] = torch.autograd.grad(loss, projected)
+            total += loss.detach()
+            state_grad[chunk] = grad @ matrix
+            if weight_grad is not None and dtype == torch.float32:
+                weight_grad.addmm_(grad.T, inputs[chunk])
+            elif weight_grad is not None:
+                weight_grad += grad.T @ inputs[chunk]
+            if bias_grad is not None:
+                bias_grad += grad.sum(0)
+        ctx.grads = (state_grad, weight_grad, bias_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None

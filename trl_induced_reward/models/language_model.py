@@ -1,0 +1,210 @@
+"""A causal or encoder-decoder model as one thing: completion tokens in, a hidden state for each of them out."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+from . import packing
+from .copies import frozen_copy
+from .encoding import Encoder, Tokens
+from .head import ChunkLoss, Head
+from .loading import Model, base_of, require_generative
+from .modes import evaluating
+
+_MAX_PACKED_ROW = 2048
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "original_max_position_embeddings")
+
+
+class LanguageModel:
+    """A model with its encoder. Each fast path is tried once against the plain computation, and used if they agree."""
+
+    def __init__(self, module: Model, encoder: Encoder, autocast: torch.dtype | None = None) -> None:
+        require_generative(module)
+        self.module = module
+        self.encoder = encoder
+        self.autocast = autocast
+        self.resting_device: torch.device | None = None  # where the weights wait between uses, if elsewhere
+        self.working_device: torch.device | None = None
+        self.decodes_with_cache: bool | None = None  # found out by the sampler
+
+    @property
+    def base(self) -> Any:
+        return base_of(self.module)
+
+    @property
+    def config(self) -> Any:
+        return self.base.config.get_text_config(decoder=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.get_input_embeddings().weight.device
+
+    @property
+    def head(self) -> Head:
+        return Head(self.base, self.separates_head)
+
+    @property
+    def has_virtual_tokens(self) -> bool:
+        return isinstance(self.module, PeftModel) and self.module.active_peft_config.is_prompt_learning
+
+    @cached_property
+    def window(self) -> int | None:
+        """The length past which attention or positions follow rules that a mask of ours would override."""
+        return min(filter(None, (getattr(self.config, name, None) for name in _WINDOW_SETTINGS)), default=None)
+
+    def frozen(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "LanguageModel":
+        """A frozen copy, which shares the weights that do not train and keeps what is known about the fast paths."""
+        _ = self.packs
+        copied = copy.copy(self)
+        copied.module = frozen_copy(self.module, share_frozen=True, dtype=dtype, device=device)
+        copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
+        return copied
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradient, no dropout, the training run's precision, and the weights on their working device."""
+        resting = self.resting_device is not None and self.device != self.working_device
+        if resting:
+            self.module.to(self.working_device)
+        try:
+            with torch.no_grad(), evaluating(self.module), self.precision():
+                yield
+        finally:
+            if resting:
+                self.module.to(self.resting_device)
+
+    def states(self, batch: Sequence[Tokens]) -> Tensor:
+        """`[completion tokens, width]` in one pass: for each token in order, the state that `head` predicts it from."""
+        return self._consume_states(batch, lambda states: states)
+
+    def loss(self, batch: Sequence[Tokens], chunk_loss: ChunkLoss, keep: Tensor | None = None) -> Tensor:
+        """The sum of `chunk_loss` over the logits of the batch's completion tokens, or of those indexed by `keep`."""
+        head = self.head
+        return self._consume_states(batch, lambda states: head.loss(states if keep is None else states[keep], chunk_loss))
+
+    def _consume_states(self, batch: Sequence[Tokens], consume: Callable[[Tensor], Tensor]) -> Tensor:
+        if not self.separates_head:
+            return consume(torch.cat([self.plain_logits(row) for row in batch]))
+        longest = max(len(row.prompt) + len(row.completion) for row in batch)
+        return self._run(self._layout(batch, self.packs and len(batch) > 1 and longest <= self._row_limit), consume)
+
+    def plain_logits(self, row: Tokens) -> Tensor:
+        """The model's own logits for one completion: the computation that every fast path must equal."""
+        prompt, completion = row
+        inputs = {"input_ids": prompt + completion[:-1]}
+        if self.encoder.is_encoder_decoder:
+            inputs = {"input_ids": prompt, "decoder_input_ids": self.encoder.decoder_prefix + completion[:-1]}
+        tensors = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
+        mask = torch.ones_like(tensors["input_ids"])
+        forward = self.module if self.has_virtual_tokens else self.forward
+        return forward(**tensors, attention_mask=mask, use_cache=False).logits[0, -len(completion) :]
+
+    def forward(self, **inputs: Any) -> Any:
+        """The class's own `forward`: trainers replace the instance's with one that wants labels or casts outputs."""
+        return type(self.base).forward(self.base, **inputs, return_dict=True)
+
+    def attention_mask(self, mask: Tensor | None) -> Tensor | None:
+        """A padding mask as it is, and a `[rows, queries, keys]` mask as the model's attention wants it."""
+        if mask is None or mask.ndim == 2:
+            return mask
+        if self.config._attn_implementation == "sdpa":
+            return mask[:, None]
+        dtype = self.autocast or self.base.dtype
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)[:, None]
+
+    @cached_property
+    def separates_head(self) -> bool:
+        """Whether `Head` reproduces the model's logits. Large states are injected, so that a soft cap shows."""
+        head = Head(self.base)
+        if self.has_virtual_tokens or head.layer is None:
+            return False
+        injected: list[Tensor] = []
+
+        def inject(states: Tensor) -> Tensor:
+            injected.append(100 * torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states))
+            return injected[-1]
+
+        def both() -> tuple[Tensor, Tensor]:
+            with head.intercept(inject):
+                logits = self.plain_logits(self.examples()[0])
+            return head(injected[0])[0, -len(logits) :], logits
+
+        return self.agree(both)
+
+    @cached_property
+    def packs(self) -> bool:
+        """Whether sequences can share a row: all mixing between tokens obeys our mask and our positions."""
+        if self.encoder.is_encoder_decoder:
+            positions_follow = hasattr(self.config, "relative_attention_num_buckets")
+        else:
+            positions_follow = "position_ids" in inspect.signature(type(self.base).forward).parameters
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        attends_only = kinds <= {"full_attention", "sliding_attention"}
+        takes_masks = self.config._attn_implementation in ("sdpa", "eager")
+        if not (self.separates_head and positions_follow and attends_only and takes_masks):
+            return False
+        rows = self.examples()
+        return self.agree(
+            lambda: (self._run(self._layout(rows, True), self.head), torch.cat([self.plain_logits(r) for r in rows]))
+        )
+
+    def examples(self) -> list[Tokens]:
+        """A few rows of unequal lengths, two of them with one prompt, on which to try a fast path."""
+        size = self.config.vocab_size
+        a, b, c, d, e = (size * share // 10 for share in (5, 6, 7, 8, 9))
+        return [Tokens((a, b, c), (d, e, a)), Tokens((a, b, c), (e, c)), Tokens((c,), (b, a, d))]
+
+    def agree(self, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+        """Whether a fast computation of logits runs on this architecture and matches the plain one up to rounding."""
+        with self.inference():
+            try:
+                fast, plain = (logits.float() for logits in both())
+            except torch.OutOfMemoryError:
+                raise
+            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError, NotImplementedError):
+                return False
+        rounded = self.autocast is not None or self.base.dtype != torch.float32 or self.device.type != "cpu"
+        return fast.shape == plain.shape and bool((fast - plain).norm() <= (4e-2 if rounded else 1e-4) * plain.norm())
+
+    @property
+    def _row_limit(self) -> int:
+        return min(_MAX_PACKED_ROW, self.window or _MAX_PACKED_ROW, self.encoder.max_length)
+
+    def _layout(self, batch: Sequence[Tokens], pack: bool) -> packing.Layout:
+        prefix, pad_id = self.encoder.decoder_prefix, self.encoder.pad_id
+        if not pack:
+            return packing.padded(batch, prefix, pad_id, self.device)
+        if self.encoder.is_encoder_decoder:
+            width = self.config.hidden_size
+            return packing.packed_encoder_decoder(batch, prefix, width, self._row_limit, pad_id, self.device)
+        return packing.packed_causal(batch, self.config.hidden_size, self._row_limit, pad_id, self.device)
+
+    def _run(self, layout: packing.Layout, consume: Callable[[Tensor], Tensor]) -> Tensor:
+        inputs: dict[str, Any] = {"input_ids": layout.ids, "attention_mask": self.attention_mask(layout.mask)}
+        if layout.positions is not None:
+            inputs["position_ids"] = layout.positions
+        if layout.encoder_ids is not None:
+            encoded = self.base.get_encoder()(
+                input_ids=layout.encoder_ids, attention_mask=self.attention_mask(layout.encoder_mask)
+            )[0]
+            inputs = {
+                "encoder_outputs": BaseModelOutput(encoded if layout.encoder_rows is None else encoded[layout.encoder_rows]),
+                "attention_mask": self.attention_mask(layout.cross_mask),
+                "decoder_input_ids": layout.ids,
+                "decoder_attention_mask": self.attention_mask(layout.mask),
+            }
+        return self.head.divert(
+            lambda: self.forward(**inputs, use_cache=False),
+            lambda states: consume(states.flatten(0, 1).index_select(0, layout.picks.to(states.device))),
+        )

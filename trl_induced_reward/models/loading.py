@@ -1,0 +1,90 @@
+"""Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
+
+import os
+from typing import Any
+
+from peft import PeftConfig, PeftModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import cached_file, find_adapter_config_file
+
+from ..storage import PathLike
+
+Model = PreTrainedModel | PeftModel
+
+_HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+
+
+def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in _HUB_ARGUMENTS if kwargs.get(name) is not None}
+
+
+def load_model(name: PathLike, **kwargs: Any) -> Model:
+    """A causal or encoder-decoder model, or an adapter on one. It is in float32 unless `dtype` says otherwise."""
+    name = os.fspath(name)
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise FileNotFoundError(f"There is no model folder {name}.")
+    kwargs = {"dtype": kwargs.pop("torch_dtype", "float32"), "trust_remote_code": False, **kwargs}
+    hub = hub_arguments(kwargs)
+    if find_adapter_config_file(name, **hub):
+        base_name = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
+        if not base_name or base_name == name:
+            raise ValueError(f"The adapter {name} does not name the model that it was trained on.")
+        base = load_model(base_name, **{k: v for k, v in kwargs.items() if k not in ("revision", "subfolder")})
+        return PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=kwargs["trust_remote_code"], **hub)
+    known = config.is_encoder_decoder or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    classifier = any(kind.endswith("Classification") for kind in config.architectures or [])
+    if classifier or _is_encoder(config) or not (known or hasattr(config, "auto_map")):
+        raise _cannot_serve(f"{name} ({(config.architectures or [config.model_type])[0]})")
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    return auto_class.from_pretrained(name, **kwargs)
+
+
+def load_tokenizer(name: PathLike, **kwargs: Any) -> PreTrainedTokenizerBase:
+    """The tokenizer saved with a model. An adapter saved without one uses its base model's."""
+    name = os.fspath(name)
+    if not name:
+        raise ValueError("The model was not loaded by name, so its tokenizer must be passed with it.")
+    hub = hub_arguments(kwargs)
+    if find_adapter_config_file(name, **hub) and not find_file(name, "tokenizer_config.json", **hub):
+        name, hub = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path, {}
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
+
+
+def find_file(name: PathLike, filename: str, **kwargs: Any) -> str | None:
+    """The local path of a file that a model's folder or Hub repository may hold."""
+    return cached_file(
+        os.fspath(name),
+        filename,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub_arguments(kwargs),
+    )
+
+
+def base_of(model: Model) -> PreTrainedModel:
+    """The transformers model itself. LoRA's layers live inside it, so it still computes with them."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def require_generative(model: Any) -> None:
+    base = base_of(model)
+    if not isinstance(base, PreTrainedModel) or not base.can_generate() or _is_encoder(base.config):
+        raise _cannot_serve(type(base).__name__)
+
+
+def _is_encoder(config: Any) -> bool:
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+
+
+def _cannot_serve(name: str) -> ValueError:
+    return ValueError(f"{name} does not predict the next token. Use a causal or an encoder-decoder language model.")

@@ -1,0 +1,158 @@
+"""Layouts of a batch as model inputs: padded, or packed so that shared tokens are computed once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .encoding import Ids, Tokens
+
+
+class Layout(NamedTuple):
+    """Inputs for one pass. A mask is `[rows, keys]` when padded and `[rows, queries, keys]` when packed."""
+
+    ids: Tensor  # what a causal model or a decoder reads
+    mask: Tensor | None
+    picks: Tensor  # in the flattened output, the state that predicts each completion token
+    positions: Tensor | None = None
+    encoder_ids: Tensor | None = None
+    encoder_mask: Tensor | None = None
+    cross_mask: Tensor | None = None
+    encoder_rows: Tensor | None = None  # the encoder's row for each of the decoder's, where they differ
+
+
+def pad(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> Tensor:
+    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[slice(len(target) - len(row), None) if left else slice(len(row))] = row
+    return torch.from_numpy(padded)
+
+
+def padding_mask(rows: Sequence[Sequence[int]], left: bool = False) -> Tensor:
+    return pad([[1] * len(row) for row in rows], 0, left)
+
+
+def distinct(prompts: Sequence[Ids]) -> tuple[list[Ids], Tensor]:
+    """The different prompts, and the index of each given prompt among them."""
+    index: dict[Ids, int] = {}
+    rows = [index.setdefault(prompt, len(index)) for prompt in prompts]
+    return list(index), torch.tensor(rows)
+
+
+def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: torch.device) -> Layout:
+    """A row for each sequence, padded on the right, where no position or causal state can notice."""
+    contexts = [decoder_prefix or row.prompt for row in batch]
+    inputs = [context + row.completion[:-1] for context, row in zip(contexts, batch, strict=True)]
+    ids = pad(inputs, pad_id).to(device)
+    places = [np.arange(len(context) - 1, len(row)) for context, row in zip(contexts, inputs, strict=True)]
+    picks = _picks(list(enumerate(places)), ids)
+    if not decoder_prefix:
+        return Layout(ids, padding_mask(inputs).to(device), picks)
+    prompts, rows = distinct([row.prompt for row in batch])
+    mask, rows = padding_mask(prompts).to(device), rows.to(device)
+    return Layout(ids, None, picks, None, pad(prompts, pad_id).to(device), mask, mask[rows], rows)
+
+
+def packed_causal(batch: Sequence[Tokens], width: int, limit: int, pad_id: int, device: torch.device) -> Layout:
+    """Rows that are prefix trees: a system prompt, a prompt or a common opening stands once for all that follow it."""
+    inputs = [row.prompt + row.completion[:-1] for row in batch]
+    order = sorted(range(len(batch)), key=inputs.__getitem__)
+    shared = [0, *(_common_length(inputs[a], inputs[b]) for a, b in zip(order, order[1:], strict=False))]
+    rows = _plan([(0, len(inputs[i])) for i in order], [(0, count) for count in shared], width, limit)
+
+    ids, positions, first_users, last_users = [], [], [], []
+    places = {}
+    for row_index, row in enumerate(rows):
+        tokens: list[int] = []
+        depths: list[int] = []
+        first_user: list[int] = []
+        last_user = np.zeros(sum(len(inputs[order[k]]) for k in row), dtype=np.int64)
+        path = np.arange(0)
+        for k in row:
+            sequence, reused = inputs[order[k]], shared[k] if tokens else 0
+            path = np.concatenate([path[:reused], len(tokens) + np.arange(len(sequence) - reused)])
+            tokens += sequence[reused:]
+            depths += range(reused, len(sequence))
+            first_user += [k] * (len(sequence) - reused)
+            last_user[path] = k
+            places[order[k]] = (row_index, path[len(batch[order[k]].prompt) - 1 :])
+        ids.append(tokens)
+        positions.append(depths)
+        first_users.append(first_user)
+        last_users.append(last_user[: len(tokens)].tolist())
+
+    # Sorted sequences use a token consecutively, so a later token follows it if their ranges of users meet.
+    first, last = pad(first_users, len(batch)).to(device), pad(last_users, len(batch)).to(device)
+    mask = (first[:, :, None] <= last[:, None, :]).tril()
+    input_ids = pad(ids, pad_id).to(device)
+    picks = _picks([places[i] for i in range(len(batch))], input_ids)
+    return Layout(input_ids, mask, picks, pad(positions, 0).to(device))
+
+
+def packed_encoder_decoder(
+    batch: Sequence[Tokens], decoder_prefix: Ids, width: int, limit: int, pad_id: int, device: torch.device
+) -> Layout:
+    """Sequences end to end, each prompt once. Right only for relative positions, as in T5."""
+    order = sorted(range(len(batch)), key=lambda i: batch[i].prompt)
+    prompts = [batch[i].prompt for i in order]
+    inputs = [decoder_prefix + batch[i].completion[:-1] for i in order]
+    shared = [(len(prompt) if k and prompt == prompts[k - 1] else 0, 0) for k, prompt in enumerate(prompts)]
+    rows = _plan([(len(p), len(d)) for p, d in zip(prompts, inputs, strict=True)], shared, width, limit)
+
+    sources, source_owners, targets, target_owners, target_sources = ([list[int]() for _ in rows] for _ in range(5))
+    places = {}
+    for r, row in enumerate(rows):
+        for k in row:
+            if not sources[r] or not shared[k][0]:
+                sources[r] += prompts[k]
+                source_owners[r] += [k] * len(prompts[k])
+            places[order[k]] = (r, len(targets[r]) + np.arange(len(decoder_prefix) - 1, len(inputs[k])))
+            targets[r] += inputs[k]
+            target_owners[r] += [k] * len(inputs[k])
+            target_sources[r] += source_owners[r][-1:] * len(inputs[k])
+
+    source, target, reads = (pad(owners, -1).to(device) for owners in (source_owners, target_owners, target_sources))
+    ids = pad(targets, pad_id).to(device)
+    return Layout(
+        ids,
+        mask=(target[:, :, None] == target[:, None, :]).tril(),
+        picks=_picks([places[i] for i in range(len(batch))], ids),
+        encoder_ids=pad(sources, pad_id).to(device),
+        encoder_mask=source[:, :, None] == source[:, None, :],
+        cross_mask=(reads[:, :, None] == source[:, None, :]) | (reads[:, :, None] < 0),  # padding must see something
+    )
+
+
+def _plan(sizes: list[tuple[int, int]], shared: list[tuple[int, int]], width: int, limit: int) -> list[list[int]]:
+    """Split sequences, in order, into rows: long rows share more and pad less, short ones pay less for attention.
+
+    `sizes` holds each sequence's encoder and decoder tokens, and `shared` those it has in common with the one before.
+    """
+
+    def fill_rows(capacity: float) -> tuple[float, list[list[int]]]:
+        rows: list[list[int]] = []
+        filled: list[tuple[int, int]] = []
+        for k, (size, reused) in enumerate(zip(sizes, shared, strict=True)):
+            grown = (filled[-1][0] + size[0] - reused[0], filled[-1][1] + size[1] - reused[1]) if rows else size
+            if rows and sum(grown) <= capacity:
+                rows[-1].append(k)
+                filled[-1] = grown
+            else:
+                rows.append([k])
+                filled.append(size)
+        longest = [max(side) for side in zip(*filled, strict=True)]
+        return len(rows) * sum(length * (1 + length / (2 * width)) for length in longest), rows
+
+    shortest = max(map(sum, sizes))
+    longest = max(shortest, min(limit, sum(map(sum, sizes)) - sum(map(sum, shared))))
+    return min(fill_rows(capacity) for capacity in np.geomspace(shortest, longest, 32).round())[1]
+
+
+def _common_length(first: Ids, second: Ids) -> int:
+    return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second)))
+
+
+def _picks(places: list[tuple[int, np.ndarray]], ids: Tensor) -> Tensor:
+    return torch.from_numpy(np.concatenate([row * ids.shape[1] + columns for row, columns in places])).to(ids.device)

@@ -1,0 +1,1 @@
+"""Induced, regression and rule rewards, and the alignment of their credit between tokenizers."""

@@ -1,0 +1,130 @@
+"""What a reward is: the protocol for credit on each token, and the saving that our own rewards share."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+from torch import nn
+
+from ..storage import PathLike, read_record, write_record
+from ..text import Span, Text
+
+REWARD_FILE = "reward.json"
+
+
+@dataclass
+class TokenCredit:
+    """One completion's credit, and the characters that earned it.
+
+    Attributes:
+        credits: A number for each token, word or other piece.
+        spans: Each piece's `(start, end)` in the completion's text. They may overlap and leave gaps. An empty span at
+            the end of the text stands for the stop token.
+    """
+
+    credits: list[float]
+    spans: list[Span]
+
+    @property
+    def score(self) -> float:
+        """The sum of the credits."""
+        return math.fsum(self.credits)
+
+
+@runtime_checkable
+class DenseReward(Protocol):
+    """A reward that says which part of a completion earned what. Any object with this method is one."""
+
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> Sequence[TokenCredit]:
+        """Credit for each row. `columns` holds the data set's other columns, a list each, and TRL's extra keywords."""
+        ...
+
+
+def is_dense(reward: object) -> bool:
+    return isinstance(reward, DenseReward) and not isinstance(reward, nn.Module)  # a classifier's head is `score` too
+
+
+class Reward:
+    """A TRL reward function that can be saved. Subclasses define `score` if they are dense, or else `__call__`."""
+
+    _kinds: ClassVar[dict[str, type["Reward"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Reward._kinds.setdefault(cls.__name__, cls)
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name  # TRL logs a reward under this
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        """One score for each row, as TRL's trainers ask for it."""
+        assert isinstance(self, DenseReward)
+        return [row.score for row in self.score(prompts, completions, **columns)]
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Save the reward with its settings and weights, for `load_reward`."""
+        path, parts = Path(folder), self._parts()
+        record = {"kind": type(self).__name__, "name": self.__name__, "settings": self._settings(), "parts": len(parts)}
+        for index, part in enumerate(parts):
+            if not isinstance(part, Reward):
+                raise ValueError(f"{name_of(part)} is not one of this package's rewards, so it cannot be saved.")
+            part.save_pretrained(path / f"part-{index}")
+        self._save_weights(path)
+        write_record(path / REWARD_FILE, record)
+
+    def _settings(self) -> dict[str, Any]:
+        return {}
+
+    def _parts(self) -> Sequence[Any]:
+        return ()
+
+    def _save_weights(self, folder: Path) -> None:
+        pass
+
+    @classmethod
+    def _restore(cls, folder: Path, parts: list["Reward"], settings: dict[str, Any], **kwargs: Any) -> "Reward":
+        return cls(*parts, **settings)  # type: ignore[arg-type]
+
+
+def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
+    """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it."""
+    path = Path(folder)
+    record = read_record(path / REWARD_FILE)
+    for module in ("induced", "combined", "rules", "reference", "regression"):
+        import_module(f".{module}", __package__)
+    if record["kind"] not in Reward._kinds:
+        raise ValueError(f"{os.fspath(folder)} holds a reward of the unknown kind {record['kind']!r}.")
+    parts = [load_reward(path / f"part-{index}", **kwargs) for index in range(record["parts"])]
+    reward = Reward._kinds[record["kind"]]._restore(path, parts, record["settings"], **kwargs)
+    reward.__name__ = record["name"]
+    return reward
+
+
+def name_of(reward: Any) -> str:
+    if isinstance(reward, nn.Module):
+        return getattr(reward.config, "_name_or_path", "").rpartition("/")[2] or type(reward).__name__
+    return getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__)
+
+
+def parts_within(reward: Any) -> list[Any]:
+    """The reward, and every reward that it is made of."""
+    parts = reward._parts() if isinstance(reward, Reward) else ()
+    return [reward, *(inner for part in parts for inner in parts_within(part))]
+
+
+def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:
+    if isinstance(prompts, str) or isinstance(completions, str):
+        raise ValueError("Pass a list of prompts and a list of completions, even for one row.")
+    if len(prompts) != len(completions):
+        raise ValueError(f"There are {len(prompts)} prompts and {len(completions)} completions.")
+
+
+def row_of(columns: dict[str, Any], names: set[str], index: int, rows: int) -> dict[str, Any]:
+    """One row of the columns that a template names."""
+    for name in names & columns.keys():
+        if isinstance(columns[name], str) or len(columns[name]) != rows:
+            raise ValueError(f"The column {name!r} must be a list with a value for each of the {rows} rows.")
+    return {name: columns[name][index] for name in names & columns.keys()}

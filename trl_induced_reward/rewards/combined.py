@@ -1,0 +1,125 @@
+"""Rewards made of other rewards."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..text import Text, as_messages, plain
+from .base import DenseReward, Reward, TokenCredit, check_rows, is_dense, name_of
+from .induced import InducedRewardModel
+
+
+class WeightedSum(Reward):
+    """Dense rewards added up. The synced trainer opens the sum, so that each induced term keeps its exact gradient."""
+
+    def __init__(self, name: str, terms: list[tuple[float, DenseReward]]) -> None:
+        super().__init__(name)
+        for _, reward in terms:
+            if not is_dense(reward):
+                raise ValueError(f"{name_of(reward)} gives no credit for each token. Weigh it with reward_weights.")
+        self._terms = terms
+
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
+        """Every term's weighted credit, each on its own spans."""
+        totals = [TokenCredit([], []) for _ in prompts]
+        for weight, reward in self._terms:
+            for total, part in zip(totals, reward.score(prompts, completions, **columns), strict=True):
+                total.credits += [weight * credit for credit in part.credits]
+                total.spans += part.spans
+        return totals
+
+
+def terms_of(reward: Any) -> list[tuple[float, Any]]:
+    """The weighted rewards that this one adds up, or itself alone."""
+    if not isinstance(reward, WeightedSum):
+        return [(1.0, reward)]
+    return [(outer * inner, term) for outer, part in reward._terms for inner, term in terms_of(part)]
+
+
+class AverageReward(WeightedSum):
+    """The mean of several dense rewards, which may have different tokenizers.
+
+    Args:
+        rewards: The rewards to average.
+    """
+
+    def __init__(self, rewards: Sequence[DenseReward]) -> None:
+        if not rewards:
+            raise ValueError("AverageReward needs at least one reward.")
+        super().__init__("average", [(1 / len(rewards), reward) for reward in rewards])
+
+    def _parts(self) -> Sequence[Any]:
+        return [reward for _, reward in self._terms]
+
+    @classmethod
+    def _restore(cls, folder: Path, parts: list[Any], settings: dict[str, Any], **kwargs: Any) -> Reward:
+        return cls(parts)
+
+
+class ContrastReward(WeightedSum):
+    """`reward − weight × baseline`: what one model likes more than another does.
+
+    Args:
+        reward: The model to follow.
+        baseline: The model to move away from. By default the same model without the prompt, which punishes
+            completions that would suit any prompt.
+        weight: How much of the baseline to subtract. Near 1, tokens that both models find absurd stop costing.
+    """
+
+    def __init__(self, reward: DenseReward, baseline: DenseReward | None = None, weight: float = 0.5) -> None:
+        self._given = [reward] if baseline is None else [reward, baseline]
+        self.weight = weight
+        if baseline is None:
+            if not isinstance(reward, InducedRewardModel):
+                raise ValueError("Only an InducedRewardModel can be contrasted with itself. Pass a baseline.")
+            baseline = reward._with_template("")
+        super().__init__("contrast", [(1.0, reward), (-weight, baseline)])
+
+    def _parts(self) -> Sequence[Any]:
+        return self._given
+
+    def _settings(self) -> dict[str, Any]:
+        return {"weight": self.weight}
+
+
+class ReverseReward(Reward):
+    """How well the completion predicts the prompt, which punishes generic replies and dropped content. A scalar.
+
+    Args:
+        reward: A reward for the opposite direction. In its template, `{prompt}` is the completion.
+    """
+
+    def __init__(self, reward: InducedRewardModel) -> None:
+        super().__init__("reverse")
+        self.reward = reward
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        check_rows(prompts, completions)
+        swapped = [
+            plain(completion) if isinstance(prompt, str) else as_messages(plain(completion))
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        asked = [prompt if isinstance(prompt, str) else plain(prompt[-1:]) for prompt in prompts]
+        others = {k: v for k, v in columns.items() if k not in ("completion_ids", "completion_truncated")}
+        return self.reward(swapped, asked, **others)
+
+    def _parts(self) -> Sequence[Any]:
+        return [self.reward]
+
+
+class SparseReward(Reward):
+    """A dense reward's `score`, paid whole at the last token: the thesis's ablation.
+
+    Args:
+        reward: The dense reward. Give an induced one `reduction="sum"` to keep the total of its advantages.
+    """
+
+    def __init__(self, reward: DenseReward) -> None:
+        super().__init__(f"sparse_{name_of(reward)}")
+        self.reward = reward
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        return [row.score for row in self.reward.score(prompts, completions, **columns)]
+
+    def _parts(self) -> Sequence[Any]:
+        return [self.reward]

@@ -1,0 +1,155 @@
+"""The reward that a teacher-forced language model holds in its logits."""
+
+import copy
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ..functional import induced_rewards
+from ..models.copies import frozen_copy
+from ..models.encoding import Encoder, Tokens
+from ..models.language_model import LanguageModel
+from ..models.loading import Model, find_file, load_model, load_tokenizer, require_generative
+from ..models.statistics import TokenStatistics, token_statistics
+from ..storage import PathLike, read_record
+from ..text import Text, plain
+from .base import REWARD_FILE, Reward
+from .model_reward import ModelReward
+from .reductions import Reduction, check_reduction, credits_of
+from .scored import ScoredCompletion
+
+_OWN_ARGUMENTS = ("value", "template", "system_prompt", "reduction", "discount", "max_length", "max_batch_tokens")
+
+
+class InducedRewardModel(ModelReward):
+    """A frozen causal or encoder-decoder model as a reward for each token, and as a TRL reward function.
+
+    Args:
+        model: A model, a PEFT model, or a name or folder. An object is copied, so nothing that later happens to it
+            changes this reward. `from_pretrained` takes loading arguments too.
+        tokenizer: Its tokenizer. By default, the one saved with the model.
+        value: `V(s)`: the `"max"` of the logits, as in the thesis, or their `"logsumexp"`, which makes each advantage
+            a log-probability.
+        template: The reward's own view of the prompt, such as `"Translate: {prompt}"`. It may name other columns.
+        system_prompt: A system message in place of the prompt's own. It may name columns too.
+        reduction: How advantages become one score: `"balanced"`, `"sum"`, `"mean"`, `"discounted"`, or a function of
+            a completion's advantages (a tensor). The synced trainer reads the advantages themselves.
+        discount: The factor of the `"discounted"` sum.
+        max_length: The most tokens that a row may have, if fewer than the model's own limit.
+        max_batch_tokens: The most tokens in one forward pass. By default 1,536 on a CPU and 16,384 elsewhere.
+        device: Where to compute. By default, the device of the process that calls it.
+    """
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        value: Literal["max", "logsumexp"] = "max",
+        template: str | None = None,
+        system_prompt: str | None = None,
+        reduction: Reduction = "balanced",
+        *,
+        discount: float = 0.9,
+        max_length: int | None = None,
+        max_batch_tokens: int | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        if value not in ("max", "logsumexp"):
+            raise ValueError(f"value must be 'max' or 'logsumexp', not {value!r}.")
+        check_reduction(reduction, discount)
+        self.value, self.reduction, self.discount = value, reduction, discount
+        self.max_length, self.max_batch_tokens = max_length, max_batch_tokens
+        if isinstance(model, str | os.PathLike):
+            module, tokenizer = load_model(model), tokenizer or load_tokenizer(model)
+        elif isinstance(model, _Owned):
+            module = model.module
+        else:
+            require_generative(model)
+            module = frozen_copy(model)
+        module.requires_grad_(False).eval()
+        source = module.config._name_or_path
+        encoder = Encoder(module, tokenizer or load_tokenizer(source), template, system_prompt, max_length)
+        super().__init__(Path(source).name or "induced", LanguageModel(module, encoder), device)
+
+    @classmethod
+    def from_pretrained(cls, name: PathLike, **kwargs: Any) -> "InducedRewardModel":
+        """Load a model by name or folder, or a reward that `save_pretrained` wrote, with its settings.
+
+        `kwargs` are the constructor's settings and transformers' loading arguments. `dtype` is float32 by default.
+        """
+        own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device") if key in kwargs}
+        tokenizer = kwargs.pop("tokenizer", None)
+        model = load_model(name, **kwargs)
+        saved = find_file(name, REWARD_FILE, **kwargs)
+        record = read_record(saved) if saved else {}
+        settings = record["settings"] if record.get("kind") == "InducedRewardModel" else {}
+        return cls(_Owned(model), tokenizer or load_tokenizer(name, **kwargs), **{**settings, **own})
+
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
+        """Score each token of each completion. Rows are text or chat messages; `columns` fill the templates."""
+        rows = self._encode(prompts, completions, columns, locate=True)
+        tokenizer, results = self._model.encoder.tokenizer, []
+        statistics = self._statistics([tokens for tokens, _ in rows], first_choices=True)
+        for (tokens, spans), row, completion in zip(rows, statistics, completions, strict=True):
+            assert row.best is not None
+            scored = ScoredCompletion(
+                credits=self._credits(row, tokens),
+                spans=spans,
+                token_ids=list(tokens.completion),
+                tokens=tokenizer.convert_ids_to_tokens(list(tokens.completion)),
+                rewards=induced_rewards(row.taken, row.values).tolist(),
+                advantages=row.advantages.tolist(),
+                first_choices=tokenizer.batch_decode(row.best[:, None].tolist()),
+                text=plain(completion),
+            )
+            results.append(scored)
+        return results
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        """Each row's `score`, as TRL's trainers ask for it."""
+        rows = [tokens for tokens, _ in self._encode(prompts, completions, columns, locate=False)]
+        return [sum(self._credits(row, tokens)) for tokens, row in zip(rows, self._statistics(rows), strict=True)]
+
+    def _statistics(self, rows: Sequence[Tokens], **options: bool) -> list[TokenStatistics]:
+        return token_statistics(self._placed(), rows, self.value, self.max_batch_tokens, **options)
+
+    def _credits(self, row: TokenStatistics, tokens: Tokens) -> list[float]:
+        empty = not self._model.encoder.decode(tokens.completion).strip()
+        return credits_of(row.advantages.double(), tokens.completion, empty, self.reduction, self.discount).tolist()
+
+    def _with_template(self, template: str | None) -> "InducedRewardModel":
+        """The same weights, not a copy of them, with another view of the prompt."""
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__, _model=copy.copy(self._model))
+        own = self._model.encoder
+        other._model.encoder = Encoder(self._model.module, own.tokenizer, template, own.system_prompt, self.max_length)
+        return other
+
+    def _settings(self) -> dict[str, Any]:
+        if callable(self.reduction):
+            raise ValueError("A reward whose reduction is a function cannot be saved. Pass the function when loading.")
+        encoder = self._model.encoder
+        return {key: getattr(self if hasattr(self, key) else encoder, key) for key in _OWN_ARGUMENTS}
+
+    @classmethod
+    def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
+        return cls.from_pretrained(folder, **kwargs)
+
+
+class _Owned:
+    """A model that nothing else will change, so that the reward need not copy it."""
+
+    def __init__(self, module: Model) -> None:
+        self.module = module
+
+
+def induce_from(model: LanguageModel, **settings: Any) -> InducedRewardModel:
+    """The reward of a frozen model, with that model's view of the prompt, and without copying it."""
+    view = {"template": model.encoder.template, "system_prompt": model.encoder.system_prompt}
+    reward = InducedRewardModel(_Owned(model.module), model.encoder.tokenizer, **view, **settings)
+    reward._model, reward.__name__ = model, "induced"
+    return reward

@@ -1,0 +1,77 @@
+"""What rewards that hold a language model share: placing it, pickling it, and reading TRL's rows for it."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from ..models.copies import frozen_copy
+from ..models.encoding import Tokens
+from ..models.language_model import LanguageModel
+from ..text import Span, Text, plain
+from .base import Reward, check_rows, row_of
+
+
+class ModelReward(Reward):
+    def __init__(self, name: str, model: LanguageModel, device: str | torch.device | None) -> None:
+        super().__init__(name)
+        self._model = model
+        self._device = None if device is None else torch.device(device)
+
+    @property
+    def truncated_prompts(self) -> int:
+        """How many prompts have been cut to fit the model."""
+        return self._model.encoder.truncated_prompts
+
+    def _placed(self) -> LanguageModel:
+        """The model on the device asked for, or else this process's. Decided late, when a trainer has chosen it."""
+        model = self._model
+        if model.resting_device is None and not hasattr(model.base, "hf_device_map"):
+            device = self._device or (model.device if model.device.type != "cpu" else _process_device())
+            if device.type != model.device.type or device.index not in (None, model.device.index):
+                model.module.to(device)
+        return model
+
+    def _encode(
+        self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any], locate: bool
+    ) -> list[tuple[Tokens, list[Span]]]:
+        """Each row's tokens, and their spans if `locate`.
+
+        A trainer's `completion_ids` are in the policy's vocabulary. They are used if they spell the completion in ours
+        too; otherwise the text is tokenised again, with a stop token unless `completion_truncated` says there was none.
+        """
+        check_rows(prompts, completions)
+        encoder, count = self._model.encoder, len(prompts)
+        sampled, truncated = columns.get("completion_ids"), columns.get("completion_truncated")
+        rows = []
+        for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            values, text = row_of(columns, encoder.columns, i, count), plain(completion)
+            ids = () if sampled is None else encoder.until_stop([int(token) for token in sampled[i]])
+            stop = truncated is None or not truncated[i]
+            if text and ids and encoder.spells(ids, text):
+                tokens = Tokens(encoder.prompt(prompt, values, len(ids)), ids)
+                rows.append((tokens, encoder.spans(ids, text) if locate else []))
+            else:
+                rows.append(encoder.located_pair(prompt, completion, values, stop, locate))
+        return rows
+
+    def _save_weights(self, folder: Path) -> None:
+        self._model.module.save_pretrained(folder)
+        self._model.encoder.tokenizer.save_pretrained(folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled on the CPU, because the process that receives it may see no GPU."""
+        model = copy.copy(self._model)
+        model.autocast = model.resting_device = None
+        if model.device.type != "cpu":
+            model.module = frozen_copy(model.module, device=torch.device("cpu"))
+        return {**self.__dict__, "_model": model, "_device": self._device if model.module is self._model.module else None}
+
+
+def _process_device() -> torch.device:
+    if PartialState._shared_state.get("device") is not None:
+        return PartialState._shared_state["device"]
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,0 +1,120 @@
+"""Rules with which people steer a reward. A `value` is in the units of an advantage: logits."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..text import Span, Text, ngrams, plain, repeats, words
+from .base import Reward, TokenCredit, check_rows
+
+
+class _Rule(Reward):
+    def __init__(self, name: str, value: float) -> None:
+        super().__init__(name)
+        self.value = value
+
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
+        """`value` for each place that the rule matches."""
+        check_rows(prompts, completions)
+        found = [self._matches(plain(p), plain(c)) for p, c in zip(prompts, completions, strict=True)]
+        return [TokenCredit([self.value] * len(spans), spans) for spans in found]
+
+    def _matches(self, prompt: str, completion: str) -> list[Span]:
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+class PatternReward(_Rule):
+    """A bonus or penalty for each match of a phrase or pattern, shared by the tokens that it covers.
+
+    Args:
+        pattern: A phrase, matched as whole words, or a regular expression if `regex`.
+        value: What a match earns. Negative for a penalty.
+        regex: Whether `pattern` is a regular expression.
+        ignore_case: Whether letter case is ignored.
+    """
+
+    def __init__(self, pattern: str, value: float = -1.0, regex: bool = False, ignore_case: bool = True) -> None:
+        super().__init__("pattern", value)
+        self.pattern, self.regex, self.ignore_case = pattern, regex, ignore_case
+        if not pattern.strip():
+            raise ValueError("PatternReward needs a phrase or a pattern.")
+        try:
+            self._compiled = re.compile(pattern if regex else _phrase(pattern), re.IGNORECASE if ignore_case else 0)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
+
+    def _matches(self, prompt: str, completion: str) -> list[Span]:
+        return [match.span() for match in self._compiled.finditer(completion) if match.group()]
+
+
+def _phrase(phrase: str) -> str:
+    def edge(char: str) -> str:
+        return r"\b" if len(words(char * 2)[0]) == 1 else ""  # punctuation and unspaced scripts have no word edge
+
+    parts = phrase.split()
+    return edge(parts[0][0]) + r"\s+".join(map(re.escape, parts)) + edge(parts[-1][-1])
+
+
+class _NgramRule(_Rule):
+    def __init__(self, name: str, value: float, n: int) -> None:
+        super().__init__(name, value)
+        if n < 1:
+            raise ValueError(f"n must be at least 1, not {n}.")
+        self.n = n
+
+
+class CopyReward(_NgramRule):
+    """A penalty, or a bonus, for each word that completes a run of `n` words from the prompt.
+
+    Args:
+        value: What such a word earns.
+        n: The length of the run. Punctuation marks count as words, and letter case is ignored.
+    """
+
+    def __init__(self, value: float = -1.0, n: int = 4) -> None:
+        super().__init__("copy", value, n)
+
+    def _matches(self, prompt: str, completion: str) -> list[Span]:
+        source = set(ngrams(words(prompt)[0], self.n))
+        written, spans = words(completion)
+        return [span for gram, span in zip(ngrams(written, self.n), spans[self.n - 1 :], strict=True) if gram in source]
+
+
+class RepetitionReward(_NgramRule):
+    """A penalty for each word that completes a run of `n` words that the completion already has.
+
+    Args:
+        value: What such a word earns.
+        n: The length of the run.
+    """
+
+    def __init__(self, value: float = -1.0, n: int = 3) -> None:
+        super().__init__("repetition", value, n)
+
+    def _matches(self, prompt: str, completion: str) -> list[Span]:
+        written, spans = words(completion)
+        return [span for span, repeated in zip(spans, repeats(written, self.n), strict=True) if repeated]
+
+
+class LengthReward(Reward):
+    """`value` for each word, or for each word of distance from `target`. A scalar.
+
+    A fixed bonus tends to end in silence or in loops. In the synced trainer prefer `target_length`, which adapts.
+
+    Args:
+        value: What a word earns.
+        target: A length in words.
+    """
+
+    def __init__(self, value: float = -0.1, target: int = 0) -> None:
+        super().__init__("length")
+        self.value, self.target = value, target
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        return [self.value * abs(len(words(plain(completion))[0]) - self.target) for completion in completions]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"value": self.value, "target": self.target}

@@ -1,0 +1,1 @@
+"""TRL trainers and their configs. Each chooses tokens, and a weight for each token."""
