@@ -1,7 +1,7 @@
 """TRL's own GRPOTrainer, with an induced reward where a learned preference model would be. Runs on 2 cores.
 
-    python examples/grpo.py
-    python examples/grpo.py --dataset_name prompts.jsonl --max_steps 500 --bf16 true
+python examples/grpo.py
+python examples/grpo.py --dataset_name prompts.jsonl --max_steps 500 --bf16 true
 """
 
 from dataclasses import dataclass

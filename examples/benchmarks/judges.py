@@ -24,11 +24,15 @@ from trl_induced_reward.text import as_messages
 FOLDS = 5
 
 
-def judge(name: str, prompts: list, completions: list[str], template: str | None, cache: Path) -> dict[str, list[float]]:
+def judge(
+    name: str, prompts: list, completions: list[str], template: str | None, cache: Path
+) -> dict[str, list[float]]:
     """Every reduction's scores, and the plain log-probability."""
     if not cache.exists():
         reward = InducedRewardModel.from_pretrained(name, template=template, reduction="sum")
-        rows = [(torch.tensor(r.advantages), r.token_ids, not r.text.strip()) for r in reward.score(prompts, completions)]
+        rows = [
+            (torch.tensor(r.advantages), r.token_ids, not r.text.strip()) for r in reward.score(prompts, completions)
+        ]
         scores = {reduction: [credits_of(*row, reduction, 0.9).sum().item() for row in rows] for reduction in NAMES}
         reward.value = "logsumexp"
         write_text(cache, json.dumps({**scores, "log-probability": reward(prompts, completions)}))
@@ -48,7 +52,9 @@ def cross_validated(scores: dict[str, list[float]], quality: Callable, per_row: 
     return held_out.ravel(), choices
 
 
-def report(title: str, models: dict[str, dict], others: dict, measure: Callable, quality: Callable, per_row: int) -> None:
+def report(
+    title: str, models: dict[str, dict], others: dict, measure: Callable, quality: Callable, per_row: int
+) -> None:
     digits = 1 if per_row == 2 else 2
 
     def cell(scores: list[float]) -> str:
@@ -68,7 +74,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--preferences")
     parser.add_argument("--translations")
-    parser.add_argument("--chat_models", nargs="+", default=[f"HuggingFaceTB/SmolLM2-{n}M-Instruct" for n in (135, 360)])
+    parser.add_argument(
+        "--chat_models", nargs="+", default=[f"HuggingFaceTB/SmolLM2-{n}M-Instruct" for n in (135, 360)]
+    )
     parser.add_argument("--translation_models", nargs="+", default=["google-t5/t5-small", "google-t5/t5-base"])
     parser.add_argument("--template", default="translate English to German: {prompt}")
     parser.add_argument("--preference_model", help="a sequence-classifier reward model to compare with")

@@ -16,14 +16,18 @@ logger = logging.getLogger(__name__)
 Numbered = Iterator[tuple[int, Row]]
 
 
-def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
-    columns = columns or Columns()
+def reader_for(path: Path) -> Callable[[Path, set[str]], Numbered]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     if path.suffix.lower() not in READERS:
         raise ValueError(f"{path} is not of a kind that can be read: {', '.join(READERS)}.")
+    return READERS[path.suffix.lower()]
+
+
+def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
+    columns = columns or Columns()
     unit = "row" if path.suffix.lower() in (".json", ".parquet", ".xlsx") else "line"
-    return convert_rows(READERS[path.suffix.lower()](path, columns.header_names), columns, str(path), unit)
+    return convert_rows(reader_for(path)(path, columns.header_names), columns, str(path), unit)
 
 
 def convert_rows(rows: Iterable[tuple[int, Row]], columns: Columns, source: str, unit: str = "row") -> Iterator[Row]:
@@ -39,7 +43,9 @@ def convert_rows(rows: Iterable[tuple[int, Row]], columns: Columns, source: str,
             check_size(row)
             converted = converters[tuple(row)](row)
         except ValueError as error:
-            raise ValueError(f"{where}: {str(error).rstrip('.')}. The columns are: {', '.join(map(repr, row))}.") from None
+            raise ValueError(
+                f"{where}: {str(error).rstrip('.')}. The columns are: {', '.join(map(repr, row))}."
+            ) from None
         kept, skipped = kept + (converted is not None), skipped + (converted is None)
         if converted is not None:
             yield converted

@@ -30,7 +30,7 @@ def read_delimited(path: Path, names: set[str]) -> Iterator[tuple[int, Row]]:
     _, _, negative_index, separator, header = max(candidates)
     # GLUE and other exports write tabs with no quoting at all, so that a quotation mark is text.
     unquoted = separator == "\t" and '"' not in opening[-negative_index]
-    literal = unquoted and (_GLUE_COLUMNS <= set(header) or not _quoting_holds(path, -negative_index))
+    literal = unquoted and (set(header) >= _GLUE_COLUMNS or not _quoting_holds(path, -negative_index))
     yield from _records(path, _cells(path, -negative_index, separator, literal), names)
 
 
@@ -53,7 +53,9 @@ def read_spreadsheet(path: Path, names: set[str]) -> Iterator[tuple[int, Row]]:
                 tables[sheet.title] = (max(ranks), chain(opening[ranks.index(max(ranks)) :], rows))
         usable = [title for title, (rank, _) in tables.items() if rank[0]] or list(tables)[:1]
         if len(usable) > 1:
-            raise ValueError(f"{path} has data in several sheets ({', '.join(usable)}). Save the one to read by itself.")
+            raise ValueError(
+                f"{path} has data in several sheets ({', '.join(usable)}). Save the one to read by itself."
+            )
         for title in usable:
             yield from _records(path, tables[title][1], names)
 

@@ -20,8 +20,12 @@ class IBLEU(evaluate.Metric):
         return evaluate.MetricInfo(
             description="BLEU against the references, less a tenth of BLEU against the sources.",
             citation="Hong Sun and Ming Zhou. Joint Learning of a Dual SMT System for Paraphrase Generation. ACL 2012.",
-            features=datasets.Features({name: datasets.Value("string") for name in ("predictions", "references", "sources")}),
+            features=datasets.Features(
+                {name: datasets.Value("string") for name in ("predictions", "references", "sources")}
+            ),
         )
 
     def _compute(self, predictions: list[str], references: list[str], sources: list[str]) -> dict[str, float]:
-        return score_rows(("bleu2", "bleu4", "self_bleu4", "ibleu4"), list(predictions), list(references), list(sources))
+        return score_rows(
+            ("bleu2", "bleu4", "self_bleu4", "ibleu4"), list(predictions), list(references), list(sources)
+        )

@@ -1,6 +1,7 @@
 """Copies of a model that training leaves alone: frozen for good, or lagging until the next sync."""
 
 import copy
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,12 @@ def frozen_copy(
     with _detached(model):
         copied = copy.deepcopy(model, replaced)
     return copied.requires_grad_(False).eval()
+
+
+def checksum(model: nn.Module) -> str:
+    """A quick digest of some entries of every weight, which tells one model from another."""
+    picked = [p.detach().flatten()[:: max(p.numel() // 32, 1)].float().cpu() for p in model.parameters()]
+    return hashlib.blake2b(torch.cat(picked).numpy().tobytes(), digest_size=4).hexdigest()
 
 
 @contextmanager

@@ -202,6 +202,8 @@ class Encoder:
             return prompt
         if not self.truncated_prompts:
             lost = "end" if self.is_encoder_decoder else "start"
-            logger.warning(f"A prompt of {len(prompt)} tokens lost its {lost} to fit {limit}. Further ones are counted.")
+            logger.warning(
+                f"A prompt of {len(prompt)} tokens lost its {lost} to fit {limit}. Further ones are counted."
+            )
         self.truncated_prompts += 1
         return prompt[: limit - 1] + prompt[-1:] if self.is_encoder_decoder else prompt[-limit:]

@@ -1,5 +1,6 @@
 """From final hidden states to logits, a chunk at a time, so that batch × length × vocabulary is never held."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,24 +23,29 @@ class Head:
     """
 
     def __init__(self, model: PreTrainedModel, separate: bool = True) -> None:
-        self.model = model
         self.separate = separate
+        self.layer: nn.Module = model.get_output_embeddings()
+        self.bias: Tensor | None = getattr(model, "final_logits_bias", None)
         config = model.config.get_text_config(decoder=True)
         self.vocabulary_size: int = config.vocab_size
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
 
-    @property
-    def layer(self) -> nn.Module:
-        return self.model.get_output_embeddings()
+    def apart(self, device: torch.device, own_weights: bool) -> "Head":
+        """A head on `device` that works while its model is elsewhere (`own_weights`) or busy in another thread."""
+        head = copy.copy(self)
+        if self.separate:
+            head.layer = copy.deepcopy(self.layer).to(device) if own_weights else copy.copy(self.layer)
+            head.bias = None if self.bias is None else self.bias.to(device)
+        return head
 
     def __call__(self, states: Tensor) -> Tensor:
         return self.finish(self.layer.forward(states)) if self.separate else states.float()
 
     def finish(self, projected: Tensor) -> Tensor:
         logits = projected.float()
-        if (bias := getattr(self.model, "final_logits_bias", None)) is not None:
-            logits = logits + bias[0]
+        if self.bias is not None:
+            logits = logits + self.bias[0]
         if self.scale != 1:
             logits = logits * self.scale
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits

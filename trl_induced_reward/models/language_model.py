@@ -68,8 +68,15 @@ class LanguageModel:
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
         return copied
 
+    def rest_on_cpu(self, working_device: torch.device) -> None:
+        """Keep the weights in host memory, and bring them to the device only while they are used."""
+        self.resting_device, self.working_device = torch.device("cpu"), working_device
+        self.module.to(self.resting_device)
+
     def precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
+        return (
+            torch.autocast((self.working_device or self.device).type, self.autocast) if self.autocast else nullcontext()
+        )
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -91,7 +98,9 @@ class LanguageModel:
     def loss(self, batch: Sequence[Tokens], chunk_loss: ChunkLoss, keep: Tensor | None = None) -> Tensor:
         """The sum of `chunk_loss` over the logits of the batch's completion tokens, or of those indexed by `keep`."""
         head = self.head
-        return self._consume_states(batch, lambda states: head.loss(states if keep is None else states[keep], chunk_loss))
+        return self._consume_states(
+            batch, lambda states: head.loss(states if keep is None else states[keep], chunk_loss)
+        )
 
     def _consume_states(self, batch: Sequence[Tokens], consume: Callable[[Tensor], Tensor]) -> Tensor:
         if not self.separates_head:
@@ -168,14 +177,16 @@ class LanguageModel:
     def agree(self, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
         """Whether a fast computation of logits runs on this architecture and matches the plain one up to rounding."""
         with self.inference():
+            exact = (
+                self.base.dtype == torch.float32 and self.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+            )
             try:
                 fast, plain = (logits.float() for logits in both())
             except torch.OutOfMemoryError:
                 raise
             except (TypeError, ValueError, RuntimeError, AttributeError, IndexError, NotImplementedError):
                 return False
-        rounded = self.autocast is not None or self.base.dtype != torch.float32 or self.device.type != "cpu"
-        return fast.shape == plain.shape and bool((fast - plain).norm() <= (4e-2 if rounded else 1e-4) * plain.norm())
+        return fast.shape == plain.shape and bool((fast - plain).norm() <= (1e-4 if exact else 4e-2) * plain.norm())
 
     @property
     def _row_limit(self) -> int:
@@ -199,7 +210,9 @@ class LanguageModel:
                 input_ids=layout.encoder_ids, attention_mask=self.attention_mask(layout.encoder_mask)
             )[0]
             inputs = {
-                "encoder_outputs": BaseModelOutput(encoded if layout.encoder_rows is None else encoded[layout.encoder_rows]),
+                "encoder_outputs": BaseModelOutput(
+                    encoded if layout.encoder_rows is None else encoded[layout.encoder_rows]
+                ),
                 "attention_mask": self.attention_mask(layout.cross_mask),
                 "decoder_input_ids": layout.ids,
                 "decoder_attention_mask": self.attention_mask(layout.mask),

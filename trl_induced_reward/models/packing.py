@@ -1,6 +1,7 @@
 """Layouts of a batch as model inputs: padded, or packed so that shared tokens are computed once."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ def packed_causal(batch: Sequence[Tokens], width: int, limit: int, pad_id: int, 
     """Rows that are prefix trees: a system prompt, a prompt or a common opening stands once for all that follow it."""
     inputs = [row.prompt + row.completion[:-1] for row in batch]
     order = sorted(range(len(batch)), key=inputs.__getitem__)
-    shared = [0, *(_common_length(inputs[a], inputs[b]) for a, b in zip(order, order[1:], strict=False))]
+    shared = [0, *(_common_length(inputs[a], inputs[b]) for a, b in pairwise(order))]
     rows = _plan([(0, len(inputs[i])) for i in order], [(0, count) for count in shared], width, limit)
 
     ids, positions, first_users, last_users = [], [], [], []
@@ -151,7 +152,9 @@ def _plan(sizes: list[tuple[int, int]], shared: list[tuple[int, int]], width: in
 
 
 def _common_length(first: Ids, second: Ids) -> int:
-    return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second)))
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
 
 
 def _picks(places: list[tuple[int, np.ndarray]], ids: Tensor) -> Tensor:

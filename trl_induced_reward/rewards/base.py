@@ -1,5 +1,6 @@
 """What a reward is: the protocol for credit on each token, and the saving that our own rewards share."""
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -78,6 +79,10 @@ class Reward:
     def _settings(self) -> dict[str, Any]:
         return {}
 
+    def _identity(self) -> object:
+        """What must be the same for a run to resume."""
+        return self._settings()
+
     def _parts(self) -> Sequence[Any]:
         return ()
 
@@ -113,6 +118,13 @@ def parts_within(reward: Any) -> list[Any]:
     """The reward, and every reward that it is made of."""
     parts = reward._parts() if isinstance(reward, Reward) else ()
     return [reward, *(inner for part in parts for inner in parts_within(part))]
+
+
+def fingerprint(reward: Any) -> str:
+    """Changes with the settings and weights of our own rewards. Any other is known by its name."""
+    parts = [(type(p).__name__, p._identity()) if isinstance(p, Reward) else name_of(p) for p in parts_within(reward)]
+    kind = type(reward).__name__ if isinstance(reward, Reward) else name_of(reward)
+    return f"{kind} {hashlib.blake2b(repr(parts).encode(), digest_size=4).hexdigest()}"
 
 
 def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:

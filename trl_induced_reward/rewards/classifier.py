@@ -47,4 +47,8 @@ class ClassifierReward:
         if isinstance(prompt, str):
             return prompt + plain(completion)
         messages = prompt + as_messages(completion, "assistant")
-        return self.tokenizer.apply_chat_template(messages, tokenize=False) if self.tokenizer.chat_template else plain(messages)
+        return (
+            self.tokenizer.apply_chat_template(messages, tokenize=False)
+            if self.tokenizer.chat_template
+            else plain(messages)
+        )

@@ -83,7 +83,9 @@ class RewardMixture:
         self.exact = [(weight, term) for weight, term in self.induced if exact and id(term) in self._native]
         for _, term in self.induced:
             if exact and id(term) not in self._native:
-                logger.warning(f"{name_of(term)} has another vocabulary than the policy: it uses the sampled term alone.")
+                logger.warning(
+                    f"{name_of(term)} has another vocabulary than the policy: it uses the sampled term alone."
+                )
 
     def __call__(self, rows: Sequence[Mapping[str, Any]], samples: Sequence[Ids], **extras: Any) -> list[Payment]:
         """`rows` are the data set's, one for each sample."""
@@ -143,7 +145,13 @@ class RewardMixture:
         return [sum(reward._credits(row, pair)) for row, pair in zip(statistics, tokens, strict=True)]
 
     def _pay_dense(
-        self, name: str, reward: Any, weight: float, call: dict[str, Any], spans: list[list[Span]], payments: list[Payment]
+        self,
+        name: str,
+        reward: Any,
+        weight: float,
+        call: dict[str, Any],
+        spans: list[list[Span]],
+        payments: list[Payment],
     ) -> list[float]:
         results = dense_credit(name, reward, call)
         for payment, row, targets in zip(payments, results, spans, strict=True):
@@ -176,7 +184,11 @@ def dense_credit(name: str, reward: Any, call: dict[str, Any]) -> list[TokenCred
 
 
 def _arguments(
-    rows: Sequence[Mapping[str, Any]], texts: list[str], samples: Sequence[Ids], encoder: Encoder, extras: dict[str, Any]
+    rows: Sequence[Mapping[str, Any]],
+    texts: list[str],
+    samples: Sequence[Ids],
+    encoder: Encoder,
+    extras: dict[str, Any],
 ) -> dict[str, Any]:
     """The keywords with which TRL calls a reward, and two of ours."""
     columns = {key: [row.get(key) for row in rows] for key in rows[0] if key not in ("prompt", "completion")}

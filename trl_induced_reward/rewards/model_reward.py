@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from ..models.copies import frozen_copy
+from ..models.copies import checksum, frozen_copy
 from ..models.encoding import Tokens
 from ..models.language_model import LanguageModel
 from ..text import Span, Text, plain
@@ -58,6 +58,10 @@ class ModelReward(Reward):
                 rows.append(encoder.located_pair(prompt, completion, values, stop, locate))
         return rows
 
+    def _identity(self) -> object:
+        encoder = self._model.encoder
+        return encoder.template, encoder.system_prompt, getattr(self, "value", None), checksum(self._model.module)
+
     def _save_weights(self, folder: Path) -> None:
         self._model.module.save_pretrained(folder)
         self._model.encoder.tokenizer.save_pretrained(folder)
@@ -68,7 +72,11 @@ class ModelReward(Reward):
         model.autocast = model.resting_device = None
         if model.device.type != "cpu":
             model.module = frozen_copy(model.module, device=torch.device("cpu"))
-        return {**self.__dict__, "_model": model, "_device": self._device if model.module is self._model.module else None}
+        return {
+            **self.__dict__,
+            "_model": model,
+            "_device": self._device if model.module is self._model.module else None,
+        }
 
 
 def _process_device() -> torch.device:

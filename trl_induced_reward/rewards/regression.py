@@ -92,7 +92,9 @@ class RegressionRewardModel(ModelReward):
         seeds = [derive_seed(seed, i) for i in range(len(chosen))]
         samples = sample(model, prompts, Decoding(max_completion_length, temperature=1.0), seeds)
         texts = [model.encoder.decode(drawn.ids) for drawn in samples]
-        bleu = [sentence_metric("bleu")(text, plain(row["completion"])) for text, row in zip(texts, chosen, strict=True)]
+        bleu = [
+            sentence_metric("bleu")(text, plain(row["completion"])) for text, row in zip(texts, chosen, strict=True)
+        ]
 
         parameters = [*model.module.requires_grad_(True).parameters(), *self._head.to(model.device).parameters()]
         optimizer, losses = torch.optim.AdamW(parameters, learning_rate, fused=True), []

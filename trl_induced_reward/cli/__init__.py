@@ -1,0 +1,34 @@
+"""The `induced-reward` command: arguments and output."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..text import printable
+from .arguments import build_parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)
+    module, function = args.handler
+    if module == "training" and function != "evaluate":
+        args.flags = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    logging.basicConfig(format="%(message)s")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    try:
+        getattr(import_module(f".{module}", __package__), function)(args)
+    except KeyboardInterrupt:
+        print("Interrupted." + " The same command goes on from here." * hasattr(args, "flags"), file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, RuntimeError, ImportError) as error:
+        if os.environ.get("INDUCED_REWARD_TRACEBACK"):
+            raise
+        print(f"induced-reward: error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,117 @@
+"""The command's arguments. Nothing heavy is imported here, so that `--help` is instant."""
+
+import argparse
+import dataclasses
+import textwrap
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..pipeline.settings import RunSettings
+from ..pipeline.tasks import TASKS
+from ..text import printable
+
+_TRAINING_HELP = """\
+  --config FILE
+      A YAML file of any of these settings. Flags override it.
+  --model_name_or_path, --output_dir
+      Required.
+{settings}
+
+Every setting of the method's trainer config and of TRL's ModelConfig is a flag too, such as
+--max_steps, --learning_rate, --template, --sync_steps and --use_peft. See docs/reference.md.
+Several GPUs: accelerate launch -m trl_induced_reward train ..."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="induced-reward", description="Use a language model's logits as a reward, and learn from it.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(module: str, name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False, **options)
+        command.set_defaults(handler=(module, name))
+        return command
+
+    score = add("judging", "score", "Score each completion of a file, and each of its tokens.")
+    _add_reward(score, "prompt and completion", ".jsonl, .csv or .tsv; by default JSON Lines on standard output")
+    rerank = add("judging", "rerank", "Keep the best of each prompt's candidates, or make preference pairs.")
+    _add_reward(rerank, "prompt and a list of candidates, or a row for each completion", ".jsonl, .csv or .tsv")
+    rerank.add_argument("--pairs", action="store_true", help="write prompt, chosen and rejected, for DPOTrainer")
+    check = add("judging", "check", "Measure whether a reward is a good judge of your data.")
+    _add_reward(
+        check, "prompt with chosen and rejected, or with completion and perhaps score", "a .json of the figures"
+    )
+    check.add_argument("--limit", type=_positive, default=2000, help="use this many rows (default: %(default)s)")
+    show = add("judging", "show", "Show tokens coloured by advantage, with the reward model's first choice.")
+    _add_reward(show, "prompt and completion", "a .html page, in place of the terminal", optional_file=True)
+    show.add_argument("--prompt", help="a prompt, in place of a file")
+    show.add_argument("--completion", action="append", help="a completion for it; may be repeated")
+    show.add_argument("--limit", type=_positive, default=20, help="show this many rows (default: %(default)s)")
+
+    settings = "\n".join(
+        f"  --{field.name}\n"
+        + textwrap.fill(
+            field.metadata["help"] + (f" Default: {field.default}." if field.default else ""),
+            100,
+            initial_indent=" " * 6,
+            subsequent_indent=" " * 6,
+        )
+        for field in dataclasses.fields(RunSettings)
+    )
+    training: dict[str, Any] = {
+        "epilog": _TRAINING_HELP.format(settings=settings),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }
+    add("training", "train", "Teacher forcing on pairs, then one method.", **training)
+    add("training", "compare", "Run several methods from one start, and write a report.", **training)
+
+    evaluate = add("training", "evaluate", "Score a model, or a file of predictions, against references.")
+    evaluate.add_argument("file", help="prompts and references: a file, a folder of splits or a Hub name")
+    source = evaluate.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", "--model_name_or_path", help="a model to decode with")
+    source.add_argument("--predictions", type=Path, help="a .txt with a line for each row, or a `prediction` column")
+    evaluate.add_argument("--task", choices=TASKS, default="generic", help="sets the metrics and the decoding")
+    evaluate.add_argument("--split", help="by default test, or else validation, or else the only one")
+    evaluate.add_argument("--decoding", help="greedy, num_beams=5, temperature=0.7,top_k=20 and the like")
+    evaluate.add_argument("--max_completion_length", type=_positive, default=64, help="default: %(default)s")
+    evaluate.add_argument("--limit", type=_positive, help="use this many rows")
+    _add_shared(evaluate, "a .json of the scores and the predictions")
+    return parser
+
+
+def _add_reward(command: argparse.ArgumentParser, columns: str, output: str, optional_file: bool = False) -> None:
+    command.add_argument("file", type=Path, nargs="?" if optional_file else None, help=f"a file with {columns}")
+    command.add_argument("--model", "--model_name_or_path", required=True, help="a model, or a saved reward's folder")
+    command.add_argument("--value", choices=("max", "logsumexp"), help="V(s) (default: max)")
+    command.add_argument("--reduction", choices=("balanced", "sum", "mean", "discounted"), help="default: balanced")
+    command.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
+    _add_shared(command, output)
+
+
+def _add_shared(command: argparse.ArgumentParser, output: str) -> None:
+    command.add_argument("--template", help="the model's view of the prompt, such as 'Translate: {prompt}'")
+    command.add_argument("--system_prompt", help="a system message; like the template, it may name columns")
+    command.add_argument("--chat", action="store_true", help="present text prompts as a user's message")
+    command.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help="default: float32")
+    command.add_argument("--trust_remote_code", action="store_true", help="run the model's own Python code")
+    command.add_argument("--prompt_column", help="if its name is unusual")
+    command.add_argument("--completion_column", help="if its name is unusual")
+    command.add_argument("--output", "-o", type=Path, help=output)
+    command.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these arguments that the user set."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) not in (None, False)}

@@ -1,0 +1,94 @@
+"""`score`, `rerank`, `check` and `show`. Each reads its whole file once, for mistakes, before it loads a model."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from tqdm import tqdm
+
+from ..data.judged import candidate_groups, require_columns
+from ..data.layouts import Columns, Row
+from ..data.readers import read_rows
+from ..data.writers import check_output, write_rows
+from ..storage import write_record, write_text
+from ..text import plain, template_fields
+from .arguments import given
+
+
+def score(args: Namespace) -> None:
+    check_output(args.output, args.overwrite)
+    total = sum(1 for _ in _rows(args, "completion"))
+    scored = _judge(args).scored(_rows(args, "completion"))
+    write_rows(args.output, tqdm(scored, total=total, unit="row", disable=_piped_to_terminal(args)))
+
+
+def rerank(args: Namespace) -> None:
+    check_output(args.output, args.overwrite)
+    groups = candidate_groups(_rows(args), str(args.file), _template_columns(args))
+    progress = tqdm(groups, unit="prompt", disable=_piped_to_terminal(args))
+    write_rows(args.output, _judge(args).reranked(progress, args.pairs))
+
+
+def check(args: Namespace) -> None:
+    check_output(args.output, args.overwrite, [".json"])
+    paired = "chosen" in next(_rows(args))
+    rows = _first(args, _rows(args, *(("chosen", "rejected") if paired else ("completion",))))
+    figures = _judge(args).checked(rows, str(args.file))
+    print(f"{len(rows):,} rows, with 95% intervals")
+    for title, table in figures.items():
+        print(f"\n{title}")
+        for name, (value, low, high) in table.items():
+            print(f"  {name:<22}{value:7.2f}  ({low:.2f} to {high:.2f})")
+    if args.output:
+        intervals = {title: {name: x._asdict() for name, x in table.items()} for title, table in figures.items()}
+        write_record(args.output, {"rows": len(rows), "figures": intervals})
+
+
+def show(args: Namespace) -> None:
+    check_output(args.output, args.overwrite, [".html"])
+    if (args.file is None) == (args.prompt is None) or (args.prompt is None) != (args.completion is None):
+        raise ValueError("Give either a file, or --prompt with --completion.")
+    typed = [{"prompt": args.prompt, "completion": completion} for completion in args.completion or ()]
+    rows = typed or _first(args, _rows(args, "completion"))
+    prompts, scored = [plain(row["prompt"]) for row in rows], _judge(args).tokens(rows)
+
+    from rich.console import Console
+
+    from ..rewards.display import html_page, terminal_text
+
+    if args.output:
+        write_text(args.output, html_page(f"Tokens as {args.model} judges them", prompts, scored))
+        return
+    console = Console()
+    console.print("A costly token is followed by [its advantage → the reward model's first choice].\n", markup=False)
+    for prompt, row in zip(prompts, scored, strict=True):
+        console.print(terminal_text(prompt, row))
+
+
+def _template_columns(args: Namespace) -> list[str]:
+    return [field for text in (args.template, args.system_prompt) for field in template_fields(text or "")]
+
+
+def _rows(args: Namespace, *needed: str) -> Iterator[Row]:
+    rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column))
+    return require_columns(rows, [*needed, *_template_columns(args)], str(args.file))
+
+
+def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
+    first = list(islice(rows, args.limit))
+    if left := sum(1 for _ in rows):
+        print(f"Using the first {args.limit:,} rows and not the other {left:,}. See --limit.", file=sys.stderr)
+    return first
+
+
+def _piped_to_terminal(args: Namespace) -> bool:
+    return args.output is None and sys.stdout.isatty()
+
+
+def _judge(args: Namespace) -> Any:
+    from ..pipeline.judge import FileJudge
+
+    settings = ("template", "system_prompt", "value", "reduction", "device", "dtype", "trust_remote_code")
+    return FileJudge(args.model, args.chat, **given(args, *settings))

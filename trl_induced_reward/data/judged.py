@@ -1,0 +1,73 @@
+"""Rows that are to be judged: candidates for a prompt, people's scores, a system's predictions."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..text import plain
+from .layouts import Row, key
+from .lines import read_lines
+from .readers import reader_for
+
+_PREDICTION_COLUMNS = ("prediction", "predictions", "output", "completion")
+
+
+def require_columns(rows: Iterable[Row], columns: Sequence[str], source: str) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        for column in columns:
+            if row.get(column) is None:
+                raise ValueError(
+                    f"{source}, row {number} has no {column!r}. The columns are: {', '.join(map(repr, row))}."
+                )
+        yield row
+
+
+def candidate_groups(rows: Iterable[Row], source: str, context: Sequence[str] = ()) -> list[Row]:
+    """A row for each prompt, with its `candidates`. Rows with the same prompt and `context` columns are joined."""
+    groups: dict[str, Row] = {}
+    for number, row in enumerate(rows, 1):
+        if "candidates" in row or "completions" in row:
+            candidates = row.get("candidates", row.get("completions"))
+        else:
+            candidates = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name) is not None]
+        if not isinstance(candidates, list) or not candidates or not all(isinstance(c, str | list) for c in candidates):
+            raise ValueError(
+                f"{source}, row {number} has neither a list of candidates nor a completion. "
+                f"The columns are: {', '.join(map(repr, row))}."
+            )
+        identity = json.dumps([row["prompt"], *(row[name] for name in context)], default=str)
+        group = groups.setdefault(identity, {"prompt": row["prompt"], "candidates": []})
+        group["candidates"] += [{**row, "completion": candidate} for candidate in candidates]
+    return list(groups.values())
+
+
+def people_scores(rows: Sequence[Row], source: str) -> list[float]:
+    scores = []
+    for number, row in enumerate(rows, 1):
+        try:
+            scores.append(float(row.get("score", "")))
+        except (TypeError, ValueError):
+            scores.append(math.nan)
+        if not math.isfinite(scores[-1]):
+            raise ValueError(f"{source}, row {number}: the score {row.get('score')!r} is not a number such as 0.75.")
+    return scores
+
+
+def read_predictions(path: Path, expected: int) -> list[str]:
+    """In a text file an empty line is an empty prediction."""
+    if path.suffix.lower() == ".txt":
+        predictions = [line.rstrip("\n") for line in read_lines(path)]
+        if not any(line.strip() for line in predictions[expected:]):
+            predictions = predictions[:expected]
+    else:
+        predictions = []
+        for number, row in reader_for(path)(path, set(_PREDICTION_COLUMNS)):
+            columns = {key(name): value for name, value in row.items()} if isinstance(row, dict) else {"output": row}
+            found = [columns[name] for name in _PREDICTION_COLUMNS if columns.get(name) is not None]
+            if not found:
+                raise ValueError(f"{path}, row {number} has no 'prediction'. The columns are: {', '.join(columns)}.")
+            predictions.append(plain(found[0]))
+    if len(predictions) != expected:
+        raise ValueError(f"{path} has {len(predictions):,} predictions for {expected:,} references.")
+    return predictions

@@ -1,0 +1,133 @@
+"""A reward applied to the rows of a file."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+from ..data.judged import people_scores
+from ..data.layouts import Row
+from ..evaluation.agreement import accuracy, correlation, spoiled
+from ..evaluation.bootstrap import Interval
+from ..rewards.base import is_dense
+from ..rewards.induced import InducedRewardModel
+from ..rewards.scored import ScoredCompletion
+from ..text import Text, as_messages, plain
+from .reward_choice import open_reward
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_ROWS_AT_ONCE = 256
+_NOT_COLUMNS = ("prompt", "completion", "prompts", "completions", "completion_ids", "completion_truncated", "self")
+
+
+class FileJudge:
+    def __init__(self, model: str, chat: bool, **settings: Any) -> None:
+        self._reward: Any = open_reward(model, **settings)
+        self._chat = chat
+
+    def scored(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Each row with its `score` and, from a dense reward, what each token earned."""
+        for chunk in _chunks(rows, _ROWS_AT_ONCE):
+            results = (self._reward.score if is_dense(self._reward) else self._reward)(**self._call(chunk))
+            for row, result in zip(chunk, results, strict=True):
+                if isinstance(result, ScoredCompletion):
+                    added = {name: getattr(result, name) for name in ("score", "tokens", "rewards", "advantages")}
+                else:
+                    added = {"score": result} if isinstance(result, float) else {"score": result.score, **vars(result)}
+                yield _with(row, added)
+        self._count_truncated()
+
+    def tokens(self, rows: Sequence[Row]) -> list[ScoredCompletion]:
+        if not isinstance(self._reward, InducedRewardModel):
+            raise ValueError("Only an induced reward has tokens and first choices to show.")
+        return self._reward.score(**self._call(rows))
+
+    def reranked(self, groups: Iterable[Row], pairs: bool) -> Iterator[Row]:
+        tied = 0
+        for chunk in _chunks(groups, _ROWS_AT_ONCE // 8):
+            scores = iter(self._scores([row for group in chunk for row in group["candidates"]]))
+            for group in chunk:
+                ranked = sorted(((next(scores), row) for row in group["candidates"]), key=lambda entry: -entry[0])
+                (high, best), (low, worst) = ranked[0], ranked[-1]
+                if not pairs:
+                    lists = ("candidates", "completions", "chosen", "rejected")
+                    yield _with({name: value for name, value in best.items() if name not in lists}, {"score": high})
+                elif high > low and best["completion"] != worst["completion"]:
+                    prompt = self._prompt(group)
+                    chosen, rejected = (_like(prompt, row["completion"]) for row in (best, worst))
+                    yield {
+                        "prompt": prompt,
+                        "chosen": chosen,
+                        "rejected": rejected,
+                        "score_chosen": high,
+                        "score_rejected": low,
+                    }
+                else:
+                    tied += 1
+        if tied:
+            logger.warning(f"{tied:,} prompts gave no pair, because no candidate scored below another.")
+        self._count_truncated()
+
+    def checked(self, rows: Sequence[Row], source: str) -> dict[str, dict[str, Interval]]:
+        """Agreement with people where the rows record it, and how often a completion beats its spoiled versions."""
+        paired = "chosen" in rows[0]
+        people = people_scores(rows, source) if not paired and "score" in rows[0] else None
+        good = [row["chosen" if paired else "completion"] for row in rows]
+        scores, lengths, figures = self._scores(rows, good), [len(plain(text)) for text in good], {}
+        if paired:
+            bad = [row["rejected"] for row in rows]
+            figures["Accuracy on the preferences, percent"] = {
+                "the reward": accuracy(scores, self._scores(rows, bad)),
+                "the longer one wins": accuracy(lengths, [len(plain(text)) for text in bad]),
+            }
+        if people:
+            for name, ranks in (("Pearson", False), ("Spearman", True)):
+                figures[f"{name} correlation with the scores"] = {
+                    "the reward": correlation(scores, people, ranks),
+                    "length": correlation(lengths, people, ranks),
+                }
+        versions = spoiled([row["prompt"] for row in rows], good)
+        figures["How often a completion beats a spoiled version, percent"] = {
+            name: accuracy(scores, self._scores(rows, texts)) for name, texts in versions.items()
+        }
+        self._count_truncated()
+        return figures
+
+    def _scores(self, rows: Sequence[Row], completions: Sequence[Text] | None = None) -> list[float]:
+        call = self._call(rows)
+        return self._reward(**{**call, "completions": completions or call["completions"]})
+
+    def _call(self, rows: Sequence[Row]) -> dict[str, Any]:
+        names = {name for row in rows for name in row} - set(_NOT_COLUMNS)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        return {
+            **columns,
+            "prompts": [self._prompt(row) for row in rows],
+            "completions": [row.get("completion") for row in rows],
+        }
+
+    def _prompt(self, row: Row) -> Text:
+        return as_messages(row["prompt"]) if self._chat else row["prompt"]
+
+    def _count_truncated(self) -> None:
+        if cut := getattr(self._reward, "truncated_prompts", 0):
+            logger.warning(f"{cut:,} prompts were cut to fit the model.")
+
+
+def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+def _with(row: Row, added: Row) -> Row:
+    """The row with new columns. One of its own that has such a name is kept as `original_<name>`."""
+    for name in added.keys() & row.keys():
+        row = _with({k: v for k, v in row.items() if k != name}, {f"original_{name}": row[name]})
+    return {**row, **added}
+
+
+def _like(prompt: Text, completion: Text) -> Text:
+    return plain(completion) if isinstance(prompt, str) else as_messages(completion, "assistant")

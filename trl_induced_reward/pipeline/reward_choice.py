@@ -1,0 +1,61 @@
+"""The rewards that a run's settings ask for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..rewards.base import REWARD_FILE, Reward, load_reward
+from ..rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
+from ..rewards.induced import InducedRewardModel
+from ..rewards.reference import ReferenceReward
+from ..rewards.regression import RegressionRewardModel
+from ..rewards.rules import CopyReward, RepetitionReward
+from ..storage import read_record
+from .settings import RunSettings
+
+
+def open_reward(name: str, **kwargs: Any) -> Reward:
+    """A saved reward of any kind, or the reward induced from a model."""
+    saved = Path(name) / REWARD_FILE
+    if not saved.is_file() or read_record(saved)["kind"] == "InducedRewardModel":
+        return InducedRewardModel.from_pretrained(name, **kwargs)
+    return load_reward(name, **kwargs)
+
+
+def choose_rewards(
+    settings: RunSettings, start: str, view: dict[str, Any], loading: dict[str, Any], trained: Callable[[str], str]
+) -> tuple[list[Any], list[float]]:
+    """Rewards and their weights. `trained(kind)` gives the folder of the 'regression' or the 'reverse' model."""
+    template = {"template": settings.reward_template} if settings.reward_template else {}
+    reduction = settings.reward_reduction or ("sum" if settings.sparse else "balanced")
+    main: Any
+    if settings.reward == "regression":
+        main = RegressionRewardModel.from_pretrained(trained("regression"), **loading)
+    elif settings.reward != "induced":
+        main = ReferenceReward(settings.reward)
+    elif settings.reward_model or template or settings.sparse or settings.contrast_weight or settings.reward_reduction:
+        models: list[Any] = [
+            open_reward(name, **template, **loading)
+            if (Path(name) / REWARD_FILE).is_file()
+            else InducedRewardModel.from_pretrained(name, **{**view, **template}, reduction=reduction, **loading)
+            for name in (start if name == "start" else name for name in settings.reward_model or ["start"])
+        ]
+        if settings.contrast_weight:
+            models = [ContrastReward(model, weight=settings.contrast_weight) for model in models]
+        main = models[0] if len(models) == 1 else AverageReward(models)
+    else:
+        main = None  # the trainer induces it from its own copy of the start
+
+    chosen: list[tuple[Any, float]] = [
+        (SparseReward(main) if settings.sparse and hasattr(main, "score") else main, 1.0)
+    ]
+    if settings.reverse_weight:
+        backward = InducedRewardModel.from_pretrained(
+            trained("reverse"), value="logsumexp", reduction="mean", **loading
+        )
+        chosen.append((ReverseReward(backward), settings.reverse_weight))
+    if settings.copy_penalty:
+        chosen.append((CopyReward(n=settings.copy_ngram), settings.copy_penalty))
+    if settings.repetition_penalty:
+        chosen.append((RepetitionReward(n=settings.repetition_ngram), settings.repetition_penalty))
+    return [reward for reward, _ in chosen], [weight for _, weight in chosen]

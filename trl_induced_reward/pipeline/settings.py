@@ -1,0 +1,97 @@
+"""The settings of a run that belong to no trainer: data, first stage, rewards and evaluation."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .tasks import TASKS, parse_decoding
+
+# Each method is a trainer and the settings that make it that method.
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "synced": ("synced", {}),
+    "thesis": ("thesis", {}),
+    "teacher_forcing": ("teacher_forcing", {}),
+    "self_training": ("self_training", {}),
+    "gold_s": ("gold", {"gold_reward": "s"}),
+    "gold_p": ("gold", {"gold_reward": "p"}),
+    "sparse": ("synced", {"sparse": True}),
+    "regression": ("synced", {"reward": "regression"}),
+    "regression_sparse": ("synced", {"reward": "regression", "sparse": True}),
+    "bleu": ("synced", {"reward": "bleu"}),
+    "gold_synced": ("synced", {"after": "gold_s"}),
+}
+REWARDS = ("induced", "regression", "bleu", "chrf", "rouge1", "rouge2", "rougeL")
+
+
+def _setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class RunSettings:
+    """Flags of `induced-reward train` and `compare`, and keys of their YAML files."""
+
+    task: str = _setting("generic", f"Sets the metrics and the decoding: {', '.join(TASKS)}.")
+    method: str = _setting("synced", f"For train: {', '.join(METHODS)}.")
+    methods: list[str] | None = _setting(None, "For compare: methods, or names under `arms` in the YAML file.")
+    seeds: list[int] | None = _setting(None, "For compare: a run of each method for each of these.")
+    after: str | None = _setting(None, "A method that takes the first half of the steps.")
+    overwrite: bool = _setting(False, "Replace what another run left in output_dir.")
+
+    dataset_name: str | None = _setting(None, "A file, a folder of splits or a Hub name.")
+    dataset_config: str | None = _setting(None, "The configuration of a Hub data set.")
+    completions_file: str | None = _setting(None, "A text file parallel to dataset_name, a completion on each line.")
+    unlabeled_dataset_name: str | None = _setting(None, "Unlabeled prompts from elsewhere.")
+    prompt_column: str | None = _setting(None, "The prompts' column, if its name is unusual.")
+    completion_column: str | None = _setting(None, "The completions' column, if its name is unusual.")
+    chat: bool = _setting(False, "Present each text prompt as a user's message.")
+    validation_fraction: float = _setting(0.1, "Pairs held back if there is no validation split, at most 2,000.")
+    unlabeled_fraction: float = _setting(0.5, "Pairs stripped of their completion if there are no unlabeled prompts.")
+    max_pairs: int | None = _setting(None, "Use only this many labeled pairs.")
+    max_unlabeled: int | None = _setting(None, "Use only this many unlabeled prompts.")
+    mix_pairs: bool = _setting(False, "Mix teacher forcing on the pairs into the second stage.")
+
+    teacher_forcing_steps: int | None = _setting(None, "By default two epochs, and at least 50. 0 skips it.")
+    teacher_forcing_learning_rate: float = _setting(3e-4, "The first stage's learning rate.")
+    teacher_forcing_batch_size: int = _setting(16, "The first stage's batch size on each device.")
+    start_dir: str | None = _setting(None, "Where the first stage's model is kept, so that runs can share it.")
+
+    reward: str = _setting("induced", f"The main reward: {', '.join(REWARDS)}.")
+    reward_model: list[str] | None = _setting(None, "Models or saved rewards to average. By default the start.")
+    reward_template: str | None = _setting(None, "The reward's view of the prompt. By default the policy's.")
+    sparse: bool = _setting(False, "Pay the main reward's score whole at the last token.")
+    reward_reduction: str | None = _setting(None, "How an induced reward's advantages become that score.")
+    contrast_weight: float = _setting(0.0, "Subtract this much of the reward without the prompt.")
+    reverse_weight: float = _setting(0.0, "Add this much of how well the completion predicts the prompt.")
+    copy_penalty: float = _setting(0.0, "The cost of a word that completes a run of copy_ngram words of the prompt.")
+    copy_ngram: int = _setting(4, "The length of that run.")
+    repetition_penalty: float = _setting(0.0, "The cost of a word that completes a repeated run of repetition_ngram.")
+    repetition_ngram: int = _setting(3, "The length of that run.")
+    regression_steps: int = _setting(300, "Training steps of the regression reward.")
+
+    decodings: list[str] | None = _setting(None, "For the scores: greedy, num_beams=5, temperature=1 and the like.")
+    eval_split: str | None = _setting(None, "'validation' or 'test'. By default the test split, if there is one.")
+    max_eval_rows: int | None = _setting(None, "Score only the first rows of that split.")
+    curve_rows: int = _setting(500, "Validation rows for each evaluation during training.")
+
+    def __post_init__(self) -> None:
+        choices = {
+            "task": TASKS,
+            "method": METHODS,
+            "reward": REWARDS,
+            "after": METHODS,
+            "eval_split": ("validation", "test"),
+        }
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) is not None and value not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+        if not self.dataset_name:
+            raise ValueError("dataset_name is missing: give a file, a folder of splits or a Hub name.")
+        if not (0 <= self.validation_fraction < 1 and 0 <= self.unlabeled_fraction < 1):
+            raise ValueError("validation_fraction and unlabeled_fraction must be in [0, 1).")
+        for name in ("max_pairs", "max_unlabeled", "max_eval_rows", "curve_rows", "regression_steps"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}.")
+        if self.teacher_forcing_steps is not None and self.teacher_forcing_steps < 0:
+            raise ValueError("teacher_forcing_steps must not be negative.")
+        for decoding in self.decodings or ():
+            parse_decoding(decoding)

@@ -1,0 +1,73 @@
+"""Settings that all our trainers share."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..text import template_fields
+from .trl_internals import BaseConfig
+
+
+def setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class TokenTrainerConfig(BaseConfig):
+    """TRL's training arguments, with defaults that work untouched on a CPU and on a GPU.
+
+    bf16 is on only where a GPU supports it, and activation checkpointing is off.
+    """
+
+    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
+
+    per_device_train_batch_size: int = setting(16, "Completions in a batch on each device.")
+    model_init_kwargs: dict | str | None = setting(None, "Loading arguments for a model given by name.")
+    template: str | None = setting(None, "The policy's view of the prompt, such as 'paraphrase: {prompt}'.")
+    system_prompt: str | None = setting(None, "A system message for the policy, in place of the prompt's own.")
+    max_length: int | None = setting(None, "The most tokens in a row, if fewer than the model's own limit.")
+    max_completion_length: int = setting(64, "The most tokens generated for a prompt.")
+    disable_dropout: bool = setting(False, "Train without dropout.")
+    labeled_weight: float = setting(1.0, "The weight of teacher forcing on `labeled_dataset`, where one is given.")
+    frozen_dtype: str | None = setting(None, "Hold the frozen and lagged copies in 'bfloat16' or 'float16'.")
+    offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
+
+    def __post_init__(self) -> None:
+        self._check()
+        if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
+        if self.bf16 is None:  # type: ignore[has-type]
+            on_gpu = torch.cuda.is_available() and not self.use_cpu
+            self.bf16 = on_gpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
+        if not hasattr(self, "activation_checkpointing"):
+            self.gradient_checkpointing = bool(self.gradient_checkpointing)  # type: ignore[has-type]
+        elif self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
+            self.activation_checkpointing = False
+        if self.ddp_find_unused_parameters is None:  # type: ignore[has-type]
+            self.ddp_find_unused_parameters = False
+        super().__post_init__()
+
+    def _check(self) -> None:
+        if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            raise ValueError("DeepSpeed is not supported. To shard a model, use FSDP2: examples/accelerate/fsdp2.yaml.")
+        if self.auto_find_batch_size:
+            raise ValueError("auto_find_batch_size is not supported. Raise gradient_accumulation_steps instead.")
+        self._require("at least 1", lambda x: x >= 1, "per_device_train_batch_size", "gradient_accumulation_steps")
+        self._require("at least 1", lambda x: x >= 1, "max_completion_length", "max_length")
+        self._require("0 or more", lambda x: x >= 0, "labeled_weight", "learning_rate")
+        self._require("in [0, 1)", lambda x: 0 <= x < 1, "label_smoothing_factor")
+        self._choose("frozen_dtype", None, "bfloat16", "float16")
+        for template in (self.template, self.system_prompt):
+            template_fields(template or "")
+
+    def _require(self, wording: str, holds: Any, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, str) or not holds(value)):
+                raise ValueError(f"{name} must be {wording}, not {value!r}.")
+
+    def _choose(self, name: str, *choices: object) -> None:
+        if getattr(self, name) not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}.")

@@ -1,0 +1,50 @@
+"""Work for many steps done at once, which a fixed behavior policy allows."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Lookahead(Generic[T]):
+    """A buffer of at most `window` steps that never crosses a multiple of `period`.
+
+    Windows depend on the step alone, so a resumed run makes the very batches that an unbroken one makes.
+    `prepare(steps)` runs in the caller's thread and returns the job. With `overlap`, the next window's job runs in
+    another thread while this one is used, and whatever it raises is raised by `get`.
+    """
+
+    def __init__(
+        self, prepare: Callable[[range], Callable[[], list[T]]], window: int, period: int | None, overlap: bool = False
+    ) -> None:
+        self._prepare, self._window, self._period, self._overlap = prepare, window, period, overlap
+        self._ready: dict[int, T] = {}
+        self._coming: Future[list[T]] | None = None
+
+    def get(self, step: int, max_steps: int) -> T:
+        if step not in self._ready:
+            steps = self._window_of(step, max_steps)
+            coming, self._coming = self._coming, None
+            self._ready = dict(zip(steps, coming.result() if coming else self._prepare(steps)(), strict=True))
+            before_sync = self._period is not None and steps.stop % self._period == 0
+            if self._overlap and steps.stop < max_steps and not before_sync:
+                worker = ThreadPoolExecutor(1)
+                self._coming = worker.submit(self._prepare(self._window_of(steps.stop, max_steps)))
+                worker.shutdown(wait=False)
+        return self._ready.pop(step)
+
+    def wait(self) -> None:
+        """Return once the other thread is idle."""
+        if self._coming is not None:
+            self._coming.exception()
+
+    def clear(self) -> None:
+        self.wait()
+        self._ready, self._coming = {}, None
+
+    def _window_of(self, step: int, max_steps: int) -> range:
+        period = self._period or max_steps
+        synced = step - step % period
+        start = step - (step - synced) % self._window
+        return range(start, min(start + self._window, synced + period, max_steps))

@@ -1,0 +1,98 @@
+"""The settings of the synced trainer: our default update, and the thesis's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..models.sampling import Decoding
+from .config import TokenTrainerConfig, setting
+
+THESIS: dict[str, Any] = {
+    "exact_term": False,
+    "entropy_coef": 0.0,
+    "discount": 1.0,
+    "baseline": "none",
+    "ratio_cap": None,
+    "reward_scale": 0.01,
+    "reward_clip": 1.0,
+    "loss_normalization": "sequences",
+    "target_length": None,
+    "num_generations": 1,
+    "sync_steps": 5000,
+    "learning_rate": 1e-5,
+    "max_grad_norm": 0.0,
+}
+
+
+@dataclass
+class SyncedReinforceConfig(TokenTrainerConfig):
+    """The shared settings, and those of sampling and of the update. A batch size counts completions."""
+
+    learning_rate: float = setting(1e-4, "The peak learning rate.")
+    disable_dropout: bool = setting(True, "Train without dropout, so that ratios are 1 right after a sync.")
+    sync_steps: int | None = setting(20, "Optimizer steps between syncs. 1 is on-policy. None or 0: never.")
+
+    num_generations: int = setting(2, "Samples for each prompt.")
+    temperature: float = setting(1.0, "The temperature of the behavior policy, and of the policy in the loss.")
+    top_k: int | None = setting(0, "Sample from this many likeliest tokens. 0 or None: all.")
+    top_p: float = setting(1.0, "Sample from the likeliest tokens of this total probability.")
+    steps_per_generation: int | None = setting(None, "Batches sampled at once. By default, as many as fit the buffer.")
+    rollout_device: str | None = setting(None, "A device that samples and scores during the update, such as cuda:1.")
+    mask_truncated_completions: bool = setting(False, "Do not train on samples that reached no stop token.")
+
+    reward_weights: list[float] | None = setting(None, "A weight for each reward.")
+    reward_scale: float = setting(1.0, "Multiplies every reward.")
+    reward_clip: float | None = setting(None, "Bounds each scaled reward on both sides.")
+    baseline: str = setting("centred", "'centred' subtracts V(s) and centres the credit. 'none' pays equation 3.12.")
+    exact_term: bool = setting(True, "Sum the current step's advantage over the vocabulary instead of sampling it.")
+    entropy_coef: float | None = setting(None, "The entropy bonus α. By default half the induced rewards' weight.")
+    discount: float = setting(0.3, "γ, on later tokens' dense credit. Scalar rewards are not discounted.")
+    ratio_cap: float | None = setting(2.0, "The largest importance ratio, c.")
+    beta: float = setting(0.0, "The weight of a KL penalty toward the starting model.")
+    loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
+
+    target_length: str | None = setting("start", "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
+    collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
+    probe_steps: int = setting(20, "Steps between the greedy probes that the length target and the guard read.")
+    probe_size: int = setting(48, "Prompts in a probe.")
+    log_completions: bool = setting(False, "Print some samples with each log.")
+    num_completions_to_print: int | None = setting(4, "How many. None: the whole step's.")
+
+    @classmethod
+    def thesis(cls, output_dir: str | None = None, **settings: Any) -> "SyncedReinforceConfig":
+        """Algorithm 1 as printed, with the thesis's scaling and clipping. `settings` override any part of it."""
+        return cls(**{"output_dir": output_dir, **THESIS, **settings})
+
+    def _check(self) -> None:
+        super()._check()
+        self._require("0 or more", lambda x: x >= 0, "sync_steps", "entropy_coef", "beta")
+        self._require(
+            "at least 1", lambda x: x >= 1, "num_generations", "steps_per_generation", "probe_steps", "probe_size"
+        )
+        self._require("above 0", lambda x: x > 0, "temperature", "reward_scale", "reward_clip", "ratio_cap")
+        self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount")
+        self._choose("baseline", "centred", "none")
+        self._choose("loss_normalization", "tokens", "sequences")
+        self._choose("collapse_guard", "warn", "stop", "off")
+        self._decoding()
+        if self.baseline == "none" and (self.exact_term or self.discount != 1):
+            raise ValueError(
+                "baseline='none' keeps the logits' offsets, which cancel only with discount=1 and exact_term=False."
+            )
+        target = str(self.target_length).lower()
+        if target not in ("start", "references", "none") and not (
+            target.replace(".", "", 1).isdigit() and float(target) >= 1
+        ):
+            raise ValueError(f"target_length must be 'start', 'references', 'none' or a number, not {target!r}.")
+        self.target_length = None if target == "none" else target
+        if self.collapse_guard == "stop" and self.save_total_limit is None:  # type: ignore[has-type]
+            self.save_total_limit = 2  # it saves at every healthy probe
+
+    def _check_step_size(self, completions: int) -> None:
+        if completions % self.num_generations:
+            raise ValueError(
+                f"A step has {completions} completions (batch size × accumulation × processes), which must be a "
+                f"multiple of num_generations ({self.num_generations})."
+            )
+
+    def _decoding(self) -> Decoding:
+        return Decoding(self.max_completion_length, self.temperature, self.top_k or 0, self.top_p)
