@@ -1,0 +1,194 @@
+"""The synced trainer's gradients against full enumeration and plain formulas."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from tiny import (
+    ONE_SGD_STEP,
+    PAIRS,
+    STOP,
+    assert_close,
+    fix_samples,
+    flat_gradient,
+    ids_of,
+    logs,
+    plain_log_probs,
+    plain_logits,
+    step_taken,
+    synced,
+    tiny_model,
+    word_tokenizer,
+    wrap,
+)
+
+from trl_induced_reward import InducedRewardModel, PatternReward, SparseReward
+from trl_induced_reward.models.sampling import Decoding, sample
+
+PROMPT, VOCABULARY = (3,), 4
+SEQUENCES = [(STOP,), *((a, b) for a in range(VOCABULARY) if a != STOP for b in range(VOCABULARY))]
+SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, 9, 4, 5), (STOP,)]
+ALONE = {**ONE_SGD_STEP, "target_length": None, "collapse_guard": "off"}
+
+
+def expected_step(folder, kind, thesis, **overrides):
+    """The trainer's step for every possible sample, weighted by its probability under another behavior policy."""
+    policy, judge, behavior = (tiny_model(kind, seed, VOCABULARY) for seed in range(3))
+    tokenizer = word_tokenizer(["a"])
+    options = {**ALONE, "per_device_train_batch_size": 1, "num_generations": 1, "max_completion_length": 2, **overrides}
+    reward, total = InducedRewardModel(judge, tokenizer), 0
+    for sequence in SEQUENCES:
+        extra = {"processing_class": tokenizer}
+        trainer = synced(folder, copy.deepcopy(policy), reward, [{"prompt": "a"}], thesis, extra, **options)
+        fix_samples(trainer, behavior, [sequence])
+        total += plain_log_probs(behavior, PROMPT, sequence).sum().exp().item() * step_taken(trainer)
+    return total, policy, judge, behavior
+
+
+def tables(model):
+    """Logits at the first state, and at the second state after each first token."""
+    rows = [plain_logits(model, PROMPT, (first, 0)) for first in range(VOCABULARY)]
+    return rows[0][0], torch.stack([row[1] for row in rows])
+
+
+GOES_ON = torch.arange(VOCABULARY) != STOP
+
+
+def test_algorithm_1_is_the_off_policy_gradient_of_equation_3_20(kind, tmp_path):
+    step, policy, judge, behavior = expected_step(tmp_path, kind, thesis=True, reward_scale=1.0, reward_clip=None)
+    (pi_1, pi_2), (b_1, b_2) = ([x.softmax(-1) for x in tables(model)] for model in (policy, behavior))
+    f_1, f_2 = tables(judge)
+    q_1 = f_1 + GOES_ON * ((b_2 * f_2).sum(-1) - f_2.amax(-1))
+    objective = (pi_1 * q_1).sum() + (GOES_ON * b_1 * (pi_2 * f_2).sum(-1)).sum()
+    assert_close(step, flat_gradient(objective, policy))
+
+
+def test_the_default_update_against_enumeration(kind, tmp_path):
+    options = {"loss_normalization": "sequences", "discount": 0.6, "entropy_coef": 0.4, "ratio_cap": 1.5}
+    step, policy, judge, behavior = expected_step(tmp_path, kind, thesis=False, **options)
+    (pi_1, pi_2), (b_1, b_2) = ([x.softmax(-1) for x in tables(model)] for model in (policy, behavior))
+    a_1, a_2 = (f - f.amax(-1, keepdim=True) for f in tables(judge))
+    exact = (pi_1 * (a_1 - 0.4 * pi_1.log())).sum() + (GOES_ON * b_1 * (pi_2 * (a_2 - 0.4 * pi_2.log())).sum(-1)).sum()
+    later = (b_2 * (a_2 - (a_1[:, None] + a_2) / 2)).sum(-1)  # centred on the sample's two tokens
+    sampled = (GOES_ON * (b_1 * (pi_1 / b_1).clamp(max=1.5)).detach() * 0.6 * later * pi_1.log()).sum()
+    assert_close(step, flat_gradient(exact + sampled, policy))
+
+
+def one_step(folder, policy, reward, thesis=False, **overrides):
+    options = {**ALONE, **overrides}
+    trainer = synced(folder, copy.deepcopy(policy), reward, [{"prompt": "a b"}], thesis, **options)
+    fix_samples(trainer, policy, SAMPLES)
+    return step_taken(trainer)
+
+
+def reinforce(policy, returns, divisor):
+    terms = [
+        (torch.as_tensor(g) * plain_log_probs(policy, (3, 4), s)).sum() for g, s in zip(returns, SAMPLES, strict=True)
+    ]
+    return flat_gradient(sum(terms) / divisor, policy)
+
+
+def test_the_thesis_scales_and_clips_each_reward(tmp_path):
+    policy, judge = tiny_model("bart"), tiny_model("bart", 1)
+    judge.final_logits_bias += 150
+    returns = []
+    for ids in SAMPLES:
+        f = plain_logits(judge, (3, 4), ids).detach()
+        rewards = [f[t, a] - (f[t + 1].max() if t + 1 < len(ids) else 0) for t, a in enumerate(ids)]
+        returns.append([sum(min(r / 100, 1.0) for r in rewards[t:]) for t in range(len(ids))])
+    step = one_step(tmp_path, policy, InducedRewardModel(judge, word_tokenizer()), thesis=True)
+    assert_close(step, reinforce(policy, returns, 4))
+
+
+@pytest.mark.parametrize("exact_term", [True, False])
+def test_an_offset_of_each_states_logits_changes_nothing(exact_term, tmp_path):
+    policy, judge = tiny_model(), tiny_model(seed=1, tie_word_embeddings=False)
+    before = one_step(tmp_path, policy, InducedRewardModel(judge, word_tokenizer()), exact_term=exact_term)
+    judge.lm_head.weight.data += 3 * torch.randn(32)
+    assert_close(one_step(tmp_path, policy, InducedRewardModel(judge, word_tokenizer()), exact_term=exact_term), before)
+
+
+def lengths(completion_ids, **_):
+    return [float(len(ids)) for ids in completion_ids]
+
+
+@pytest.mark.parametrize(("group", "advantages"), [(2, [1, -1, 5, -5]), (1, [0, -1, 3, -2])])
+def test_a_scalar_reaches_every_token_less_its_baseline(group, advantages, tmp_path):
+    step = one_step(tmp_path, tiny_model(), lengths, num_generations=group, reward_weights=[0.5])
+    assert_close(step, reinforce(tiny_model(), [0.5 * a for a in advantages], 12))
+
+
+def test_a_dense_rule_is_centred_and_discounted(tmp_path):
+    step = one_step(tmp_path, tiny_model(), PatternReward("c", 6.0), discount=0.5)  # c is token 5; the mean credit is 1
+    returns = [[1.25, 4.5, -1], [-1.5, -1], [-1.78125, -1.5625, -1.125, -0.25, 1.5, 5], [-1]]
+    assert_close(step, reinforce(tiny_model(), returns, 12))
+
+
+def test_a_sparse_reward_is_the_same_total_as_a_scalar(tmp_path):
+    totals = one_step(tmp_path, tiny_model(), SparseReward(PatternReward("b", 2.0)), num_generations=1)
+    assert_close(totals, reinforce(tiny_model(), [1, -1, 1, -1], 12))
+
+
+def test_masked_truncated_samples_enter_no_gradient_and_no_baseline(tmp_path):
+    step = one_step(tmp_path, tiny_model(), lengths, num_generations=1, mask_truncated_completions=True)
+    assert_close(step, reinforce(tiny_model(), [1, 0, 0, -1], 6))
+
+
+def test_a_step_of_only_truncated_samples_changes_nothing_and_warns(tmp_path, caplog):
+    trainer = synced(tmp_path, mask_truncated_completions=True, max_steps=4, target_length=None)
+    fix_samples(trainer, tiny_model(), [SAMPLES[2]])
+    assert not step_taken(trainer).any()
+    assert "Raise max_completion_length" in caplog.text
+
+
+def test_accumulation_gives_the_same_gradient(kind, tmp_path):
+    def step(batch):
+        rewards = [InducedRewardModel(tiny_model(kind, 1), word_tokenizer()), lengths]
+        sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 4 // batch}
+        return step_taken(synced(tmp_path, tiny_model(kind), rewards, **ALONE, **sizes))
+
+    whole = step(4)
+    assert_close(step(2), whole)
+    assert_close(step(1), whole)
+
+
+def test_the_kl_penalty_is_the_gradient_of_the_divergence(tmp_path):
+    start, moved = tiny_model(), tiny_model(seed=5)
+    trainer = synced(
+        tmp_path,
+        copy.deepcopy(start),
+        lambda prompts, **_: [0.0] * 4,
+        [{"prompt": "a b"}],
+        **ALONE,
+        beta=0.3,
+        discount=0.0,
+    )
+    trainer.model.load_state_dict(moved.state_dict())
+    fix_samples(trainer, moved, SAMPLES)
+    ours, theirs = (torch.cat([plain_logits(m, (3, 4), s) for s in SAMPLES]).log_softmax(-1) for m in (moved, start))
+    assert_close(step_taken(trainer), flat_gradient(-0.3 * (ours.exp() * (ours - theirs)).sum(-1).mean(), moved))
+
+
+def test_teacher_forcing_mixes_in(tmp_path):
+    policy, row = tiny_model(), PAIRS[0]
+    extra = {"labeled_dataset": [row]}
+    mixed = one_step(tmp_path, policy, lengths, extra=extra, labeled_weight=0.25) - one_step(tmp_path, policy, lengths)
+    likelihood = plain_log_probs(policy, ids_of(row["prompt"]), (*ids_of(row["completion"]), STOP)).mean()
+    assert_close(mixed, flat_gradient(0.25 * likelihood, policy))
+
+
+@pytest.mark.parametrize(("kind", "exact_term"), [("llama", True), ("t5", True), ("llama", False)])
+def test_a_tiny_policy_learns_the_reward_models_greedy_output(kind, exact_term, tmp_path):
+    judge, targets = tiny_model(kind, 1), {(3,): (6, 4, STOP), (4,): (7, 9, 8, STOP)}
+    optimizer = torch.optim.Adam(judge.parameters(), 1e-2)
+    for _, (prompt, target) in itertools.product(range(30), targets.items()):
+        optimizer.zero_grad()
+        (-plain_log_probs(judge, prompt, target).mean()).backward()
+        optimizer.step()
+    options = {"max_steps": 120, "sync_steps": 4, "per_device_train_batch_size": 32, "learning_rate": 4e-3}
+    reward, data = InducedRewardModel(judge, word_tokenizer()), [{"prompt": "a"}, {"prompt": "b"}]
+    trainer = synced(tmp_path, tiny_model(kind), reward, data, exact_term=exact_term, **options, target_length=None)
+    trainer.train()
+    assert [drawn.ids for drawn in sample(wrap(trainer.model), list(targets), Decoding(6))] == list(targets.values())
+    assert logs(trainer)[-1]["reward"] > logs(trainer)[0]["reward"]
