@@ -1,0 +1,111 @@
+"""Teacher forcing, GOLD and self-training."""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset
+from tiny import (
+    ONE_SGD_STEP,
+    PAIRS,
+    PROMPTS,
+    STOP,
+    assert_close,
+    flat_gradient,
+    ids_of,
+    plain_log_probs,
+    plain_logits,
+    settings,
+    step_taken,
+    tiny_model,
+    word_tokenizer,
+    wrap,
+)
+from trl import SFTConfig, SFTTrainer
+
+from trl_induced_reward import (
+    OfflineGOLDConfig,
+    OfflineGOLDTrainer,
+    PatternReward,
+    SelfTrainingConfig,
+    SelfTrainingTrainer,
+    TeacherForcingConfig,
+    TeacherForcingTrainer,
+)
+from trl_induced_reward.models.sampling import Decoding, sample
+
+TOKENS = [(ids_of(row["prompt"]), (*ids_of(row["completion"]), STOP)) for row in PAIRS]
+WHOLE = {"per_device_train_batch_size": len(PAIRS), "disable_dropout": True}
+
+
+def test_teacher_forcing_smooths_labels(kind, tmp_path):
+    model = tiny_model(kind)
+    log_probs = torch.cat([plain_logits(model, *row) for row in TOKENS]).log_softmax(-1)
+    targets = [token for _, completion in TOKENS for token in completion]
+    expected = flat_gradient((0.9 * log_probs[range(len(targets)), targets] + 0.1 * log_probs.mean(-1)).mean(), model)
+    config = TeacherForcingConfig(**settings(tmp_path, **ONE_SGD_STEP, **WHOLE))
+    assert_close(step_taken(TeacherForcingTrainer(model, config, PAIRS, processing_class=word_tokenizer())), expected)
+
+
+def gold(folder, model, **overrides):
+    config = OfflineGOLDConfig(**settings(folder, **{**WHOLE, **overrides}))
+    return OfflineGOLDTrainer(model, config, PAIRS, processing_class=word_tokenizer())
+
+
+def test_gold_equals_trls_dft_where_they_coincide(tmp_path):
+    options = {**ONE_SGD_STEP, "max_steps": 3, "per_device_train_batch_size": len(PAIRS)}
+    ours = gold(tmp_path, tiny_model(), **options, weight_floor=0.0, reward_floor=1.0, return_window=1, sync_steps=1)
+    rows = [{"input_ids": [*p, *c], "completion_mask": [0] * len(p) + [1] * len(c)} for p, c in TOKENS]
+    shared = {k: v for k, v in settings(tmp_path, **options).items() if k != "max_completion_length"}
+    config = SFTConfig(**shared, loss_type="dft", completion_only_loss=True)
+    theirs = SFTTrainer(tiny_model(), config, train_dataset=Dataset.from_list(rows), processing_class=word_tokenizer())
+    assert_close(step_taken(ours), step_taken(theirs))
+
+
+@pytest.mark.parametrize(("reward", "window"), [("s", 3), ("p", None)])
+def test_gold_weights_come_from_the_start_and_the_lagged_copy_whatever_the_batch(kind, reward, window, tmp_path):
+    start = tiny_model(kind)
+    trainer = gold(
+        tmp_path, copy.deepcopy(start), gold_reward=reward, return_window=window, sync_steps=2, weight_floor=0.05
+    )
+    trainer.train()
+    for example in trainer._examples(2):
+        log_p = plain_log_probs(start, *example.tokens).tolist()
+        earned = [torch.tensor(x).exp() if reward == "s" else max(x + 10, 0) for x in log_p + [0.0] * (window or 0)]
+        returns = torch.tensor([sum(earned[t : t + window] if window else earned[t:]) for t in range(len(log_p))])
+        assert_close(
+            example.weights, plain_log_probs(trainer.model.eval(), *example.tokens).exp().clamp(min=0.05) * returns
+        )
+
+
+def self_training(folder, model, reward=None, **overrides):
+    config = SelfTrainingConfig(**settings(folder, **{**WHOLE, **overrides}))
+    return SelfTrainingTrainer(model, config, PROMPTS, processing_class=word_tokenizer(), reward_funcs=reward)
+
+
+@pytest.mark.parametrize(("labels", "beams"), [("greedy", 1), ("beam", 5)])
+def test_self_training_is_teacher_forcing_on_the_starts_outputs(kind, labels, beams, tmp_path):
+    model, prompts = tiny_model(kind), [prompt for prompt, _ in TOKENS]
+    outputs = sample(wrap(model), prompts, Decoding(6, num_beams=beams))
+    likelihood = torch.cat(
+        [plain_log_probs(model, p, drawn.ids) for p, drawn in zip(prompts, outputs, strict=True)]
+    ).mean()
+    expected = flat_gradient(likelihood, model)
+    assert_close(step_taken(self_training(tmp_path, model, **ONE_SGD_STEP, pseudo_labels=labels)), expected)
+
+
+def test_self_training_keeps_the_best_sample(tmp_path):
+    def kept_matches(value):
+        trainer = self_training(tmp_path, tiny_model(), PatternReward("b", value), pseudo_labels="sample", best_of=12)
+        return sum(example.tokens.completion.count(4) for example in trainer._labels.get(0, 1))
+
+    assert kept_matches(-1.0) == 0 and kept_matches(1.0) >= len(PROMPTS)
+
+
+def test_another_model_can_write_the_labels(tmp_path):
+    labeler = tiny_model(seed=3)
+    labeler.save_pretrained(tmp_path / "labeler")
+    word_tokenizer().save_pretrained(tmp_path / "labeler")
+    examples = self_training(tmp_path, tiny_model(), labeler_name_or_path=str(tmp_path / "labeler"))._labels.get(0, 1)
+    expected = sample(wrap(labeler), [example.tokens.prompt for example in examples], Decoding(6))
+    assert [example.tokens.completion for example in examples] == [drawn.ids for drawn in expected]
