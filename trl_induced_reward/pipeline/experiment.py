@@ -18,7 +18,7 @@ from ..models.loading import load_model, load_tokenizer
 from ..models.sampling import derive_seed
 from ..rewards.regression import RegressionRewardModel
 from ..storage import read_record, write_record
-from ..text import plain
+from ..text import fill, plain
 from ..trainers.config import TokenTrainerConfig
 from ..trainers.evaluating import token_losses
 from .folders import Run, check_claim, claim, finish
@@ -135,6 +135,9 @@ class Experiment:
         uses_pairs = settings.mix_pairs or settings.reward == "regression" or settings.reverse_weight or settings.after
         if not self.data.pairs and (uses_pairs or _needs_pairs(kind, settings)):
             raise ValueError(f"These settings need labeled pairs, and {settings.dataset_name} has no completions.")
+        row = (self.data.pairs if _needs_pairs(kind, settings) else self.data.unlabeled)[0]
+        for template in filter(None, (config.template, config.system_prompt, settings.reward_template)):
+            fill(template, row)
         if settings.after and config.max_steps < 2:
             raise ValueError("A method that follows another needs max_steps, of at least 2.")
         step = config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size

@@ -28,7 +28,7 @@ from .config import TokenTrainerConfig
 from .evaluating import generate, token_losses
 from .feed import Feed, Row, check_dataset
 from .meter import Meter
-from .policy import autocast_dtype, prepare_policy
+from .policy import autocast_dtype, check_sharding, embeddings_in_root, prepare_policy
 from .resuming import ResumableTrainer
 
 PAIR = ("prompt", "completion")
@@ -116,7 +116,7 @@ class TokenTrainer(ResumableTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
-        self._check_sharding()
+        check_sharding(self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None)
         module.add_model_tags(self._tag_names)
         encoder = Encoder(module, tokenizer, args.template, args.system_prompt, args.max_length)
         self._policy = LanguageModel(module, encoder, autocast_dtype(self.accelerator.mixed_precision))
@@ -183,17 +183,14 @@ class TokenTrainer(ResumableTrainer):
         self._whole_policy[1].sync()
         return self._whole_policy[0]
 
-    def _check_sharding(self) -> None:
-        plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
-        if plugin and (plugin.fsdp_version != 2 or plugin.cpu_ram_efficient_loading):
-            raise ValueError(
-                "Use fsdp_version 2 without fsdp_cpu_ram_efficient_loading: examples/accelerate/fsdp2.yaml."
-            )
-
     def _run_identity(self) -> dict[str, Any]:
         return {"trainer": self._name, "number of completions in a step": self._step_size, "seed": self.args.seed}
 
     # What follows connects the above to the Trainer's loop.
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        with embeddings_in_root(self._policy.module) if self.is_fsdp_enabled else nullcontext():
+            return super()._prepare_for_training(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         """Only its length is used: `get_batch_samples` asks for each step's examples by number."""

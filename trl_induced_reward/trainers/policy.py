@@ -1,6 +1,8 @@
-"""The model to train, from what a user passes to a trainer."""
+"""The model to train, from what a user passes to a trainer, made ready for Accelerate."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,3 +40,23 @@ def prepare_policy(
 
 def autocast_dtype(mixed_precision: str) -> torch.dtype | None:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision)
+
+
+def check_sharding(plugin: Any) -> None:
+    if plugin is not None and (plugin.fsdp_version != 2 or plugin.cpu_ram_efficient_loading):
+        raise ValueError("Use fsdp_version 2 without fsdp_cpu_ram_efficient_loading: examples/accelerate/fsdp2.yaml.")
+
+
+@contextmanager
+def embeddings_in_root(model: Model) -> Iterator[None]:
+    """Hide an encoder-decoder's embeddings while Accelerate shards it, so that they stay in FSDP's root group.
+
+    Accelerate would group two of the four modules that share them, which FSDP2 refuses.
+    """
+    hidden = ("get_input_embeddings", "get_output_embeddings") if model.config.is_encoder_decoder else ()
+    vars(model).update(dict.fromkeys(hidden, lambda: None))
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del vars(model)[name]

@@ -1,0 +1,155 @@
+"""Runs that the tests launch in real processes: `distributed_jobs.py JOB FOLDER`. They leave their results in FOLDER."""
+
+import copy
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from datasets import Dataset
+from peft import LoraConfig
+from tiny import PAIRS, PROMPTS, STOP, settings, synced, tiny_model, word_tokenizer
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from trl import GRPOConfig, GRPOTrainer
+
+from trl_induced_reward import (
+    DenseGRPOTrainer,
+    InducedRewardModel,
+    OfflineGOLDConfig,
+    OfflineGOLDTrainer,
+    PatternReward,
+    SyncedReinforceTrainer,
+)
+from trl_induced_reward.models.copies import LaggedWeights
+from trl_induced_reward.trainers.resuming import last_whole_checkpoint
+
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
+RANK = int(os.environ.get("RANK", 0))
+# With so large an epsilon, Adam does not blow up the rounding that differs between one process and two.
+COMMON = {"max_steps": 6, "sync_steps": 3, "adam_epsilon": 1.0, "save_strategy": "steps", "save_steps": 4}
+CASES = ["llama", "t5", "bart", "lora", "gold", "one_rank_masked"]
+
+
+def weights(model):
+    parts = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+    return torch.cat([part.detach().flatten() for part in parts])
+
+
+def length(completion_ids, log_metric, **_):
+    if RANK == 1:
+        log_metric("only_here", 1.0)
+    return [float(len(ids)) for ids in completion_ids]
+
+
+def build(case, folder):
+    """The same four completions a step, however many processes share them."""
+    options = {**COMMON, "per_device_train_batch_size": 2 // WORLD, "gradient_accumulation_steps": 2}
+    if case == "gold":
+        config = OfflineGOLDConfig(**settings(folder, **options, disable_dropout=True))
+        return OfflineGOLDTrainer(tiny_model(), config, PAIRS, processing_class=word_tokenizer())
+    extra = {
+        "eval_dataset": PAIRS[:3],
+        "labeled_dataset": PAIRS,
+        "peft_config": LoraConfig() if case == "lora" else None,
+    }
+    options |= {"num_generations": 4, "mask_truncated_completions": True, "target_length": 3, "probe_steps": 2}
+    trainer = synced(
+        folder, tiny_model(case if case in ("t5", "bart") else "llama"), [None, length], extra=extra, **options
+    )
+    if case == "one_rank_masked":
+        sampler, places = trainer._source.sampler, range(4)[trainer._own]
+
+        def second_half_truncated(*arguments):
+            ends = [(STOP,) if places[i % len(places)] < 2 else (4,) for i in range(len(arguments[0]))]
+            return [s._replace(ids=s.ids[:-1] + end) for s, end in zip(sampler(*arguments), ends, strict=True)]
+
+        trainer._source.sampler = second_half_truncated
+    return trainer
+
+
+def use_fsdp2_on_the_cpu():
+    """Accelerate picks FSDP only for accelerators, though it runs over gloo."""
+    options = {"auto_wrap_policy": "transformer_based_wrap", "state_dict_type": "FULL_STATE_DICT"}
+    original = AcceleratorState.__init__
+
+    def forced(self, *arguments, **keywords):
+        original(self, *arguments, **keywords)
+        if self.distributed_type != DistributedType.FSDP:
+            self.distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = FullyShardedDataParallelPlugin(
+                fsdp_version=2, cpu_ram_efficient_loading=False, **options
+            )
+
+    AcceleratorState.__init__ = forced
+
+
+def train_and_resume(folder, wrapper):
+    for case in CASES:
+        AcceleratorState._reset_state()  # it remembers the last model's layers
+        trainer, resumed = build(case, folder / case), build(case, folder / f"{case}-resumed")
+        trainer.train()
+        assert trainer.accelerator.num_processes == 2 and isinstance(trainer.model_wrapped, wrapper)
+        resumed.train(folder / case / "checkpoint-4")
+        assert torch.equal(weights(resumed.model), weights(trainer.model))
+        result = {"weights": weights(trainer.model), "log": trainer.state.log_history[0]}
+        result["metrics"] = trainer.evaluate(PAIRS[:3])
+        trainer.save_model()
+        torch.save(result, folder / f"{case}-{RANK}.pt")
+
+
+def grpo(folder):
+    """With four samples of one prompt over two processes, advantages sum to 0 only if both were gathered."""
+    for kind in (GRPOTrainer, DenseGRPOTrainer):
+        config = GRPOConfig(**settings(folder, num_generations=4, per_device_train_batch_size=2))
+        rewards = [InducedRewardModel(tiny_model("t5"), word_tokenizer()), PatternReward("b")]
+        trainer = kind(
+            copy.deepcopy(tiny_model()), rewards, config, Dataset.from_list(PROMPTS), processing_class=word_tokenizer()
+        )
+        trainer.train()
+        advantages = trainer._generate_and_score_completions(PROMPTS[:1] * 2)["advantages"]
+        second = trainer.accelerator.gather(advantages if advantages.ndim == 1 else advantages[:, 1].contiguous())
+        assert len(second) == 4 and second.abs().max() > 0.1 and second.sum().abs() < 1e-3
+
+
+def survive(folder):
+    """Trains, from the last whole checkpoint, and is killed at the call that KILL_AT names, such as `sync:2`."""
+    places = {
+        "sync": (LaggedWeights, "sync"),
+        "save": (SyncedReinforceTrainer, "_save_optimizer_and_scheduler"),
+        "rng": (SyncedReinforceTrainer, "_save_rng_state"),
+        "step": (SyncedReinforceTrainer, "_loss"),
+    }
+    if "KILL_AT" in os.environ:
+        place, count = os.environ["KILL_AT"].split(":")
+        calls, original = iter(range(1, 1000)), getattr(*places[place])
+
+        def deadly(*arguments):
+            if next(calls) == int(count) and RANK == WORLD - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*arguments)
+
+        setattr(*places[place], deadly)
+    steps = int(os.environ.get("STEPS", 8))
+    options = {"max_steps": steps, "sync_steps": 3, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    trainer = synced(folder, **options)
+    (folder / "started").touch()
+    trainer.train(last_whole_checkpoint(folder) is not None)
+    torch.save(weights(trainer.model), folder / f"weights-{RANK}.pt")
+
+
+if __name__ == "__main__":
+    job, folder = sys.argv[1], Path(sys.argv[2])
+    if job == "fsdp":
+        use_fsdp2_on_the_cpu()
+        train_and_resume(folder, FSDPModule)
+    elif job == "ddp":
+        train_and_resume(folder, DistributedDataParallel)
+        grpo(folder)
+        survive(folder / "unbroken")
+    else:
+        survive(folder)

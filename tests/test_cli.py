@@ -1,0 +1,198 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from datasets import Dataset
+from tiny import PAIRS, WORDS, byte_tokenizer, flat, step_taken, tiny_model, word_tokenizer
+from trl import DPOConfig, DPOTrainer
+
+from trl_induced_reward import InducedRewardModel, RepetitionReward
+from trl_induced_reward.cli import main
+from trl_induced_reward.models.loading import load_model
+from trl_induced_reward.pipeline import experiment
+from trl_induced_reward.pipeline.settings import METHODS
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind in ("llama", "t5"):
+        tiny_model(kind).save_pretrained(kind)
+        word_tokenizer(chat=kind == "llama").save_pretrained(kind)
+    write("pairs.jsonl", PAIRS)
+    write(
+        "many.jsonl", [{"prompt": f"{a} {b} <b>", "completion": f"{b} {a} c d e"} for a in WORDS[:6] for b in WORDS[:5]]
+    )
+
+
+def write(name, rows):
+    with open(name, "w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read(name):
+    with open(name) as file:
+        return json.load(file) if name.endswith(".json") else [json.loads(line) for line in file]
+
+
+def run(command, *more):
+    main([*command.split(), *more])
+
+
+TRAINING = (
+    "--dataset_name many.jsonl --output_dir out --max_steps 2 --teacher_forcing_steps 2 --max_completion_length 6 "
+    "--per_device_train_batch_size 4 --use_cpu --disable_tqdm true --validation_fraction 0.2"
+)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys\nfrom trl_induced_reward.cli import main\ntry: main(['train', '--help'])\nfinally: print('torch' in sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "--max_pairs" in output and output.endswith("False\n")
+
+
+def test_score_adds_the_rewards_and_keeps_the_users_columns():
+    write("in.jsonl", [{**row, "score": 5, "hint": "g"} for row in PAIRS])
+    run("score in.jsonl --model t5 -o out.jsonl --reduction mean --template", "{hint} {prompt}")
+    reward = InducedRewardModel.from_pretrained("t5", reduction="mean")
+    for row, given in zip(read("out.jsonl"), PAIRS, strict=True):
+        [expected] = reward.score([f"g {given['prompt']}"], [given["completion"]])
+        assert [row["score"], *row["rewards"]] == pytest.approx([expected.score, *expected.rewards], abs=1e-3)
+        assert row["original_score"] == 5
+
+
+def test_rerank_keeps_the_best_or_writes_pairs_that_dpo_reads():
+    candidates = ["b c", "d d e", "f"]
+    write("in.jsonl", [{"prompt": "a", "candidates": candidates[:2]}, PAIRS[1], {"prompt": "a", "completion": "f"}])
+    scores = InducedRewardModel.from_pretrained("llama")([[{"role": "user", "content": "a"}]] * 3, candidates)
+    worst, _, best = (candidate for _, candidate in sorted(zip(scores, candidates, strict=True)))
+    run("rerank in.jsonl --model llama --chat -o best.jsonl")
+    assert [row["completion"] for row in read("best.jsonl")] == [best, PAIRS[1]["completion"]]
+    run("rerank in.jsonl --model llama --chat -o dpo.jsonl --pairs")
+    [pair] = read("dpo.jsonl")
+    assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == (best, worst)
+    config = DPOConfig("dpo", max_steps=1, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
+    assert step_taken(DPOTrainer("llama", args=config, train_dataset=Dataset.from_list([pair]))).any()
+
+
+def test_check_measures_agreement_beside_length():
+    RepetitionReward(n=1).save_pretrained("rule")
+    write(
+        "prefs.jsonl",
+        [{"prompt": "a", "chosen": "b c", "rejected": "b b b"}] * 3
+        + [{"prompt": "a", "chosen": "b b", "rejected": "c"}],
+    )
+    run("check prefs.jsonl --model rule -o prefs.json")
+    agreement, spoiled = (
+        {name: x["value"] for name, x in table.items()} for table in read("prefs.json")["figures"].values()
+    )
+    assert agreement == {"the reward": 75, "the longer one wins": 25} and (spoiled["looping"], spoiled["shuffled"]) == (
+        100,
+        50,
+    )
+    write("scores.jsonl", [{"prompt": "a", "completion": "b " * n, "score": str(-n)} for n in range(1, 6)])
+    run("check scores.jsonl --model rule -o scores.json")
+    assert read("scores.json")["figures"]["Pearson correlation with the scores"]["the reward"][
+        "value"
+    ] == pytest.approx(1)
+
+
+def test_show_keeps_markup_and_escape_codes_as_text(capsys, tmp_path):
+    tokenizer, nasty = byte_tokenizer(), "<script>[red]\x1b[2J🙂"
+    reward = InducedRewardModel(tiny_model(vocab_size=len(tokenizer)), tokenizer)
+    reward.save_pretrained("bytes")
+    run("show --model bytes --prompt", nasty, "--completion", nasty)
+    terminal = capsys.readouterr().out
+    assert "\x1b" not in terminal and r"<script>[red]\x1b[2J" in terminal and terminal.count("🙂") == 2
+    run("show --model bytes -o page.html --prompt", nasty, "--completion", nasty)
+    [scored] = reward.score([nasty], [nasty])
+    for page in ((tmp_path / "page.html").read_text(), scored._repr_html_()):
+        assert "<script" not in page and ">&lt;<" in page and f">{scored.advantages[0]:.1f}<" in page
+
+
+def test_evaluate_a_model_or_predictions(tmp_path):
+    run("evaluate many.jsonl --model t5 --task summarization --decoding greedy --max_completion_length 5 -o model.json")
+    (tmp_path / "same.txt").write_text("\n".join(read("model.json")["predictions"]) + "\n")
+    run("evaluate many.jsonl --predictions same.txt --task summarization -o same.json")
+    assert read("same.json") == read("model.json")
+    run("evaluate many.jsonl --predictions many.jsonl --task translation -o perfect.json")
+    assert read("perfect.json")["scores"]["sacrebleu"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["llama --chat --use_peft --lora_target_modules q_proj", "t5 --reverse_weight 1 --contrast_weight 0.2 --mix_pairs"],
+)
+def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(
+        "learning_rate: 1e-2\nsync_steps: 7\nmax_steps: 9\ncopy_penalty: 1\ndecodings: top_k=2\n"
+    )
+    run(f"train --config run.yaml {TRAINING} --model_name_or_path {flags}")
+    results = read("out/results.json")
+    assert [row["name"] for row in results["rows"]] == ["copy the input", "start", "synced"]
+    assert [results["settings"][name] for name in ("learning_rate", "sync_steps", "max_steps")] == [0.01, 7, 2]
+    assert results["evaluated_rows"] == 6 and not flat(load_model("out")).equal(flat(load_model("out/start")))
+
+    with pytest.raises(SystemExit):
+        run(f"train --config run.yaml {TRAINING} --model_name_or_path {flags} --sync_steps 3")
+    assert "sync_steps was 7 and is now 3" in capsys.readouterr().err and read("out/results.json") == results
+    run(f"train --config run.yaml {TRAINING} --model_name_or_path {flags} --sync_steps 3 --overwrite")
+    assert read("out/results.json")["settings"]["sync_steps"] == 3
+
+
+def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption(tmp_path, monkeypatch):
+    trained, run_stage = [], experiment.run_stage
+
+    def interrupted_once(kind, model, options, folder, *arguments, **keywords):
+        trained.append(folder.name)
+        if len(trained) == 4:
+            raise KeyboardInterrupt
+        return run_stage(kind, model, options, folder, *arguments, **keywords)
+
+    monkeypatch.setattr(experiment, "run_stage", interrupted_once)
+    command = f"compare {TRAINING} --model_name_or_path t5 --methods all --regression_steps 2 --seeds 1"
+    with pytest.raises(SystemExit):
+        run(command)
+    run(command)
+    assert [name for name in trained if trained.count(name) > 1] == [trained[3]] * 2
+    results = read("out/results.json")
+    assert {row["name"] for row in results["rows"]} == {"copy the input", "start", *METHODS}
+    assert [step for step, _ in results["curves"]["synced"]] == [0, 1, 2] and "gain" in results["rows"][-1]
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "&lt;b&gt;" in page and "<svg" in page and "http" not in page
+
+
+def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog):
+    (tmp_path / "splits").mkdir()
+    write("splits/train.jsonl", PAIRS)
+    write("splits/test.jsonl", [{"prompt": "A b C", "completion": "d"}, {"prompt": "i i i", "completion": "d"}])
+    run(f"train {TRAINING} --dataset_name splits --model_name_or_path t5 --method gold_p --validation_fraction 0")
+    assert "1 of 2 test prompts occur in the training data" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("score missing.csv --model t5", "no file missing.csv"),
+        ("score pairs.jsonl --model ./nowhere", "no model folder"),
+        ("score pairs.jsonl --model t5 -o many.jsonl", "--overwrite"),
+        ("score pairs.jsonl --model t5 --template {rubric}", "no 'rubric'"),
+        ("score pairs.jsonl", "--model"),
+        ("show --model t5", "either a file"),
+        ("evaluate pairs.jsonl --predictions many.jsonl", "30 predictions for 8"),
+        (f"train {TRAINING}", "model_name_or_path is missing"),
+        (f"train {TRAINING} --model_name_or_path t5 --sync_stepz 3", "Did you mean 'sync_steps'"),
+        (f"train {TRAINING} --model_name_or_path t5 --discount 3", "discount must be"),
+        (f"train {TRAINING} --model_name_or_path t5 --weight_floor 0.2", "a setting of gold"),
+        (f"train {TRAINING} --model_name_or_path t5 --reward_model ./nowhere", "no model folder"),
+        (f"train {TRAINING} --model_name_or_path t5 --reward_template {{rubric}}", "'rubric'"),
+        (f"compare {TRAINING} --model_name_or_path t5 --methods synced ppo", "method must be one of"),
+    ],
+)
+def test_a_mistake_gives_one_line_before_any_training(command, message, capsys, tmp_path):
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stopped:
+        run(command)
+    [line] = capsys.readouterr().err.splitlines()
+    assert stopped.value.code and message in line and not (tmp_path / "out").exists()

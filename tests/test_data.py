@@ -1,0 +1,178 @@
+import csv
+import io
+import json
+import random
+
+import pytest
+from datasets import Dataset, DatasetDict
+from openpyxl import Workbook
+
+from trl_induced_reward import load_text_dataset
+from trl_induced_reward.data import loading
+from trl_induced_reward.data.writers import write_rows
+
+ROWS = [
+    {"prompt": "NA", "completion": "007"},
+    {"prompt": 'Say "hi", then; go', "completion": "True"},
+    {"prompt": "two\nlines", "completion": "null"},
+    {"prompt": "café 漢字", "completion": ""},
+]
+
+
+def load(tmp_path, name, text, **options):
+    (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return load_text_dataset(tmp_path / name, **options)["train"].to_list()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_table_as_people_save_it_reads_as_a_clean_one(seed, tmp_path):
+    rng, out = random.Random(seed), io.StringIO()
+    pieces = ["a", " ", ",", ";", "\t", '"', "\n", "é", "NA", "|", "=1"]
+    rows = ROWS + [{name: "x" + "".join(rng.choices(pieces, k=5)) for name in ROWS[0]} for _ in range(4)]
+    rows = [row for row in rows if not any("\n" in cell and "\t" in cell for cell in row.values())]
+    padding = [""] * rng.randint(0, 1)
+    writer = csv.writer(
+        out, delimiter=rng.choice(",;\t"), lineterminator="\n", quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+    )
+    writer.writerows(rng.choice([[], [["My prompts, by week", ""], []]]))
+    writer.writerow(rng.choice([["prompt", "completion"], ["Prompt", "COMPLETION "]]) + padding)
+    for row in rows:
+        writer.writerows([[*row.values(), *padding], *rng.choice([[], [[]], [["", ""]]])])
+    text = rng.choice(["", "\ufeff"]) + out.getvalue().replace("\n", rng.choice(["\n", "\r\n"]))
+    assert load(tmp_path, rng.choice(["a.csv", "a.CSV", "a.tsv"]), text) == rows
+
+
+def test_json_parquet_spreadsheets_and_saved_data_sets(tmp_path):
+    lines = "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS))
+    assert load(tmp_path, "a.jsonl", lines) == load(tmp_path, "b.json", lines) == ROWS
+    assert (
+        load(tmp_path, "c.json", json.dumps(ROWS, indent=1))
+        == load(tmp_path, "d.json", json.dumps({"data": ROWS}))
+        == ROWS
+    )
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    book = Workbook()
+    for cells in [["Title"], [], ["Prompt", "Completion"], *(list(row.values()) for row in ROWS)]:
+        book.active.append(cells)
+    book.save(tmp_path / "a.xlsx")
+    for name in ("a.parquet", "saved", "a.xlsx"):
+        assert load_text_dataset(tmp_path / name)["train"].to_list() == ROWS
+
+
+def test_plain_parallel_and_dialogue_text(tmp_path):
+    assert load(tmp_path, "a.txt", "one, two\r\n\r\nNA\r\n") == [{"prompt": "one, two"}, {"prompt": "NA"}]
+    (tmp_path / "b.en").write_text("1\n\n2\n")
+    assert list(load_text_dataset((tmp_path / "a.txt", tmp_path / "b.en"))["train"]["completion"]) == ["1", "2"]
+    (tmp_path / "b.en").write_text("1\n")
+    with pytest.raises(ValueError, match="line 3 has text in only one"):
+        load_text_dataset((tmp_path / "a.txt", tmp_path / "b.en"))
+    pairs = load(tmp_path, "d.txt", "Hi , you . __eou__ It ’ s me ! __eou__ Bye . __eou__\n")
+    assert [tuple(row.values()) for row in pairs] == [("Hi, you.", "It’s me!"), ("It’s me!", "Bye.")]
+
+
+def test_quora_layouts_keep_the_duplicates_and_say_so(tmp_path, caplog):
+    glue = 'id\tqid1\tqid2\tquestion1\tquestion2\tis_duplicate\n1\t2\t3\t"Why" so?\t"How\t1\n4\t5\t6\ta\tb\t0\n'
+    kaggle = 'id,qid1,qid2,question1,question2,is_duplicate\n1,2,3,"""Why"" so?","""How",1\n4,5,6,,b,0\n'
+    [row] = load(tmp_path, "a.tsv", glue)
+    assert [row] == load(tmp_path, "a.csv", kaggle) and (row["prompt"], row["completion"]) == ('"Why" so?', '"How')
+    assert "left out 1 others" in caplog.text
+
+
+def test_other_layouts(tmp_path):
+    ask, yes, no = (
+        {"role": role, "content": text} for role, text in [("user", "q"), ("assistant", "y"), ("assistant", "n")]
+    )
+    for row, expected in [
+        ({"article": "a", "highlights": "b", "id": "1"}, {"prompt": "a", "completion": "b", "id": "1"}),
+        ({"document": "a", "summary": "b"}, {"prompt": "a", "completion": "b"}),
+        ({"messages": [ask, yes]}, {"prompt": [ask], "completion": [yes]}),
+        ({"chosen": [ask, yes], "rejected": [ask, no]}, {"prompt": [ask], "chosen": [yes], "rejected": [no]}),
+    ]:
+        assert load(tmp_path, "a.jsonl", json.dumps(row)) == [expected]
+    swapped = load(
+        tmp_path, "a.csv", "prompt,completion\na,b\n", prompt_column="Completion", completion_column="prompt"
+    )
+    assert swapped == [{"prompt": "b", "completion": "a"}]
+    assert load(tmp_path, "a.csv", "Notes\nde;en\na;b\n", prompt_column="DE", completion_column="en") == [
+        {"prompt": "a", "completion": "b"}
+    ]
+
+
+def test_a_folder_of_splits_and_a_hub_name(tmp_path, monkeypatch):
+    for name, text in {
+        "train.csv": "prompt,completion\na,b",
+        "dev.jsonl": '{"prompt": "c"}',
+        "unlabeled.txt": "d",
+        "notes.txt": "e",
+    }.items():
+        (tmp_path / name).write_text(text)
+    splits = load_text_dataset(tmp_path)
+    assert {name: split["prompt"][0] for name, split in splits.items()} == {
+        "train": "a",
+        "validation": "c",
+        "unlabeled": "d",
+    }
+
+    def hub(path, name):
+        labels = {"train": [0, 1], "test": [-1, -1]}
+        return DatasetDict(
+            {
+                k: Dataset.from_dict({"question1": [path, name], "question2": ["x", "y"], "label": v})
+                for k, v in labels.items()
+            }
+        )
+
+    monkeypatch.setattr(loading, "load_dataset", hub)
+    assert load_text_dataset("nyu-mll/glue", name="qqp")["train"].to_list() == [
+        {"prompt": "qqp", "completion": "y", "label": 1}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "a.csv",
+            "prompt,completion\na,b\nc, d,e\n",
+            r"a\.csv, line 3: 3 cells under a header of 2.*'prompt', 'completion'",
+        ),
+        ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "line 2: .*quotation mark"),
+        ("a.csv", "x,y\n1,2\n", "no prompt column.*'x', 'y'"),
+        ("a.csv", "prompt,Prompt\n1,2\n", "two columns of the same name"),
+        ("a.csv", "prompt,completion\n,b\n", "line 2: the prompt is empty"),
+        ("a.csv", "prompt,completion\n", "no rows"),
+        ("a.csv", "prompt\ncafé".encode("cp1252"), "not UTF-8"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n', "line 2: not valid JSON"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b"}\n{"prompt": "c"}', "row 2 has no completion"),
+        ("a.jsonl", '{"prompt": ["a"]}', "line 1: Expected text or a list of chat messages"),
+        ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32"),
+        ("a.jsonl", "[" * 200_000, "nested too deep"),
+        ("a.txt", "a" * 5_000_001, "more than 5,000,000 characters"),
+        ("a.docx", "", "not of a kind"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_fault_is_named_with_its_place(name, text, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, name, text)
+
+
+def test_written_text_never_opens_as_a_formula(tmp_path):
+    write_rows(tmp_path / "a.csv", [{"=name": text, "score": -1.5} for text in ("=1+1", " @x", "-a", "fine")])
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
+        assert list(csv.reader(file)) == [
+            ["'=name", "score"],
+            *([text, "-1.5"] for text in ("'=1+1", "' @x", "'-a", "fine")),
+        ]
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    def rows():
+        yield ROWS[0]
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "a.jsonl").write_text("good")
+    with pytest.raises(OSError, match="No space"):
+        write_rows(tmp_path / "a.jsonl", rows())
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["good"]

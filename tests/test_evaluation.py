@@ -1,0 +1,65 @@
+import random
+
+import evaluate
+import pytest
+import sacrebleu
+from nltk import wordpunct_tokenize
+from nltk.translate.bleu_score import corpus_bleu
+
+from trl_induced_reward.evaluation import IBLEU, generation_metrics, paired_bootstrap
+from trl_induced_reward.evaluation.agreement import accuracy, correlation
+
+
+def corpus(seed, rows=60):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(["The", "cat's", "the", "mat,"], k=rng.randint(0, 12))) for _ in range(rows)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ibleu_equals_nltks_corpus_bleu(seed):
+    predictions, references, sources = (corpus(3 * seed + i) for i in range(3))
+
+    def nltk(against, n):
+        ours, theirs = ([wordpunct_tokenize(text.lower()) for text in side] for side in (predictions, against))
+        return 100 * corpus_bleu([[row] for row in theirs], ours, [1 / n] * n)
+
+    expected = {"bleu2": nltk(references, 2), "bleu4": nltk(references, 4), "self_bleu4": nltk(sources, 4)}
+    expected["ibleu4"] = 0.9 * expected["bleu4"] - 0.1 * expected["self_bleu4"]
+    for metric in (IBLEU(), evaluate.combine([IBLEU()])):
+        assert metric.compute(predictions=predictions, references=references, sources=sources) == pytest.approx(
+            expected
+        )
+
+
+def test_other_metrics_equal_their_libraries():
+    predictions, references = corpus(0), corpus(1)
+    scores = generation_metrics(predictions, references, references, ["sacrebleu", "chrf"])
+    assert scores["sacrebleu"] == pytest.approx(sacrebleu.corpus_bleu(predictions, [references]).score)
+    assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(predictions, [references]).score)
+    scores = generation_metrics(["a b a b", "c"], ["a b", "d"], ["", ""], ["rouge1", "distinct2"])
+    assert (scores["rouge1"], scores["distinct2"]) == pytest.approx((100 / 3, 200 / 3))
+
+
+def test_empty_copied_and_looping_outputs_are_counted():
+    outputs = ["? ?", "why not", "I know. " * 6, "I know, I know."]
+    assert generation_metrics(outputs, None, ["Why not?"] * 4) == {
+        "length": 7,
+        "empty": 25,
+        "copied": 25,
+        "looping": 25,
+    }
+
+
+def test_the_bootstrap_is_paired():
+    references, start = corpus(0), corpus(1)
+    better = references[:10] + start[10:]
+    assert paired_bootstrap("bleu2", [start], [start], references, references) == (0, 0, 0)
+    gain = paired_bootstrap("bleu2", [better, start], [start], references, references)
+    after, before = (generation_metrics(side, references, references)["bleu2"] for side in (better, start))
+    assert gain.value == pytest.approx((after - before) / 2) and 0 < gain.low < gain.value < gain.high
+
+
+def test_agreement():
+    assert accuracy([2, 1, 0, 5], [1, 1, 3, 0]).value == 62.5
+    assert correlation([1, 2, 3], [1, 3, 2]).value == pytest.approx(0.5)
+    assert correlation([1, 2, 30], [1, 2, 3], ranks=True).value == pytest.approx(1)
