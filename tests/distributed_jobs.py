@@ -1,4 +1,4 @@
-"""Runs that the tests launch in real processes: `distributed_jobs.py JOB FOLDER`. They leave their results in FOLDER."""
+"""Runs that the tests launch in real processes: `distributed_jobs.py JOB FOLDER`. Results go to FOLDER."""
 
 import copy
 import os

@@ -47,7 +47,8 @@ TRAINING = (
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys\nfrom trl_induced_reward.cli import main\ntry: main(['train', '--help'])\nfinally: print('torch' in sys.modules)"
+    lines = ["import sys, trl_induced_reward.cli as cli", "try: cli.main(['train', '--help'])"]
+    code = "\n".join([*lines, "finally: print('torch' in sys.modules)"])
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--max_pairs" in output and output.endswith("False\n")
 

@@ -84,6 +84,8 @@ def test_it_is_frozen_even_if_made_from_a_model_that_trl_has_patched(lora, tmp_p
         parameter.data.normal_()
     assert reward(PROMPTS, COMPLETIONS) == before
     assert_close(pickle.loads(pickle.dumps(reward))(PROMPTS, COMPLETIONS), before)
+    reward.save_pretrained(tmp_path / "reward")
+    assert_close(load_reward(tmp_path / "reward")(PROMPTS, COMPLETIONS), before)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,12 @@ def test_teacher_forcing_smooths_labels(kind, tmp_path):
     assert_close(step_taken(TeacherForcingTrainer(model, config, PAIRS, processing_class=word_tokenizer())), expected)
 
 
+def test_a_completion_that_cannot_fit_is_refused_before_training(tmp_path):
+    rows, config = [*PAIRS, {"prompt": "a", "completion": "b " * 200}], TeacherForcingConfig(**settings(tmp_path))
+    with pytest.raises(ValueError, match=r"201 tokens does not fit the model's limit of 128\. It begins 'b b"):
+        TeacherForcingTrainer(tiny_model(), config, rows, processing_class=word_tokenizer())
+
+
 def gold(folder, model, **overrides):
     config = OfflineGOLDConfig(**settings(folder, **{**WHOLE, **overrides}))
     return OfflineGOLDTrainer(model, config, PAIRS, processing_class=word_tokenizer())

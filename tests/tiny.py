@@ -69,7 +69,7 @@ ARCHITECTURES = {
 }
 
 
-def tiny_model(kind="llama", seed=0, vocab_size=3 + len(WORDS), **overrides):
+def tiny_model(kind="llama", seed=0, vocab_size=16, **overrides):
     torch.manual_seed(seed)
     special = {"vocab_size": vocab_size, "pad_token_id": PAD, "eos_token_id": STOP, "bos_token_id": STOP}
     config = AutoConfig.for_model(kind, **{**special, **ARCHITECTURES[kind], **overrides})

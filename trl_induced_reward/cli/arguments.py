@@ -19,7 +19,7 @@ _TRAINING_HELP = """\
 {settings}
 
 Every setting of the method's trainer config and of TRL's ModelConfig is a flag too, such as
---max_steps, --learning_rate, --template, --sync_steps and --use_peft. See docs/reference.md.
+--max_steps, --learning_rate, --template, --sync_steps and --use_peft. See docs/settings.md.
 Several GPUs: accelerate launch -m trl_induced_reward train ..."""
 
 

@@ -85,7 +85,7 @@ def _complete(row: Row) -> Row:
         replied = len(messages) > 1 and messages[-1].get("role") == "assistant"
         row.update({"prompt": messages[:-1], "completion": messages[-1:]} if replied else {"prompt": messages})
     elif "prompt" not in row and row.get("chosen") and row.get("rejected"):
-        from trl.data_utils import extract_prompt
+        from trl import extract_prompt
 
         row.update(extract_prompt(row))
     for name in ("prompt", "completion", "chosen", "rejected"):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise, zip_longest
 from pathlib import Path
+from typing import Any
 
 from .layouts import Columns, Row, check_size
 from .lines import read_lines
@@ -77,7 +78,7 @@ def _read_text(path: Path, names: set[str]) -> Numbered:
             yield number, {"prompt": line.rstrip("\n")}
 
 
-def _parse(text: str, path: Path, first_line: int = 1) -> Row:
+def _parse(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

@@ -58,6 +58,9 @@ class PlainDecoder:
 class CachedDecoder:
     """Reads each distinct prompt once, and each new token once."""
 
+    logits: Tensor
+    _mask: Tensor  # over the encoder's states, or over all that a causal model has read
+
     def __init__(self, model: LanguageModel, prompts: Sequence[Ids], max_new_tokens: int) -> None:
         self._model = model
         parameters = inspect.signature(type(model.base).forward).parameters
@@ -72,7 +75,7 @@ class CachedDecoder:
         (self._encode if model.encoder.is_encoder_decoder else self._prefill)(unique)
         rows = rows.to(model.device)
         self.logits = self.logits[rows]
-        attention = getattr(self._cache, "self_attention_cache", self._cache)
+        attention: Any = getattr(self._cache, "self_attention_cache", self._cache)
         attention.layers = [_ReservedLayer(x) if type(x) is DynamicLayer else x for x in attention.layers]
         self.keep(rows)
 

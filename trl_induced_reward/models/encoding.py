@@ -117,7 +117,10 @@ class Encoder:
         ids, spans = self._opening + ids, [(0, 0)] * len(self._opening) + spans
         if stop or not ids:
             ids, spans = (*ids, self._end_of_turn if is_chat else self.stop_ids[0]), [*spans, (len(text), len(text))]
-        return Tokens(self._fit(prompt_ids, len(ids)), ids), spans
+        try:
+            return Tokens(self._fit(prompt_ids, len(ids)), ids), spans
+        except ValueError as error:
+            raise ValueError(f"{error} It begins {text[:60]!r}.") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a completion, without its stop token and other special tokens."""

@@ -1,7 +1,7 @@
 """Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
 
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 from peft import PeftConfig, PeftModel
 from transformers import (
@@ -17,7 +17,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..storage import PathLike
 
-Model = PreTrainedModel | PeftModel
+Model: TypeAlias = PreTrainedModel | PeftModel
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 

@@ -1,6 +1,5 @@
 """Teacher forcing on pairs, then any method from that start."""
 
-import logging
 import os
 import re
 import sys
@@ -30,8 +29,6 @@ from .settings import METHODS, RunSettings
 from .splits import load_splits
 from .stage import TRAINERS, run_stage, trainer_config
 from .tasks import TASKS
-
-logger = logging.getLogger(__name__)
 
 _LEAST_STEPS = 50
 _VIEW = ("template", "system_prompt", "max_length")

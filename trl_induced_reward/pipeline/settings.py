@@ -1,5 +1,6 @@
 """The settings of a run that belong to no trainer: data, first stage, rewards and evaluation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +75,7 @@ class RunSettings:
     curve_rows: int = _setting(500, "Validation rows for each evaluation during training.")
 
     def __post_init__(self) -> None:
-        choices = {
+        choices: dict[str, Iterable[str]] = {
             "task": TASKS,
             "method": METHODS,
             "reward": REWARDS,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from ..models.loading import load_tokenizer
@@ -17,10 +16,12 @@ _BATCH_ROWS = 16
 class ClassifierReward:
     """Reads the prompt followed by the completion and returns the first logit, as TRL's trainers do."""
 
-    def __init__(self, model: str | nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    model: Any
+
+    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         if isinstance(model, str):
             model = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, trust_remote_code=False)
-        self.model: Any = model
+        self.model = model
         if self.model.can_generate():
             raise ValueError(f"{type(model).__name__} is a language model. Wrap it in InducedRewardModel.")
         self.__name__ = name_of(model)

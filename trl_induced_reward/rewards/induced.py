@@ -149,7 +149,7 @@ class _Owned:
 
 def induce_from(model: LanguageModel, **settings: Any) -> InducedRewardModel:
     """The reward of a frozen model, with that model's view of the prompt, and without copying it."""
-    view = {"template": model.encoder.template, "system_prompt": model.encoder.system_prompt}
+    view: dict[str, Any] = {"template": model.encoder.template, "system_prompt": model.encoder.system_prompt}
     reward = InducedRewardModel(_Owned(model.module), model.encoder.tokenizer, **view, **settings)
     reward._model, reward.__name__ = model, "induced"
     return reward

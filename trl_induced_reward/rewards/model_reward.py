@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from peft import PeftModel
 
 from ..models.copies import checksum, frozen_copy
 from ..models.encoding import Tokens
@@ -63,7 +64,11 @@ class ModelReward(Reward):
         return encoder.template, encoder.system_prompt, getattr(self, "value", None), checksum(self._model.module)
 
     def _save_weights(self, folder: Path) -> None:
-        self._model.module.save_pretrained(folder)
+        """An adapter is merged where it can be, so that the saved reward does not depend on its base model."""
+        module = self._model.module
+        if isinstance(module, PeftModel) and not self._model.has_virtual_tokens:
+            module = frozen_copy(module).merge_and_unload()
+        module.save_pretrained(folder)
         self._model.encoder.tokenizer.save_pretrained(folder)
 
     def __getstate__(self) -> dict[str, Any]:

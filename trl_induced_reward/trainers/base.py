@@ -121,8 +121,8 @@ class TokenTrainer(ResumableTrainer):
         encoder = Encoder(module, tokenizer, args.template, args.system_prompt, args.max_length)
         self._policy = LanguageModel(module, encoder, autocast_dtype(self.accelerator.mixed_precision))
         _ = self._policy.packs  # tried now, while the model is whole
-        [row] = self._feed.first(1)
-        encoder.view(row["prompt"], row)
+        for feed in filter(None, (self._feed, self._labeled)):
+            feed.check_encodable(encoder)
         self._dropout = WithoutDropout(module) if args.disable_dropout else nullcontext()
         self._meter = Meter()
         self._metrics_of = compute_metrics or generation_metrics

@@ -11,6 +11,7 @@ import numpy as np
 from datasets import IterableDataset
 from torch.utils.data import IterableDataset as TorchIterableDataset
 
+from ..models.encoding import Encoder
 from ..text import plain
 
 Row = Mapping[str, Any]
@@ -23,7 +24,7 @@ class Feed:
 
     def __init__(self, dataset: Any, name: str, columns: Sequence[str], size: int, seed: int) -> None:
         check_dataset(dataset, name, columns)
-        self._dataset, self._size, self._seed = dataset, size, seed
+        self._dataset, self._columns, self._size, self._seed = dataset, columns, size, seed
         self.steps_per_epoch = None if _is_stream(dataset) else -(-len(dataset) // size)
         self._epoch, self._order = -1, np.arange(0)
         self._stream: Iterator[Row] = iter(())
@@ -47,6 +48,14 @@ class Feed:
             self._dataset[i] for i in np.random.default_rng(self._seed).permutation(len(self._dataset))[:count].tolist()
         ]
 
+    def check_encodable(self, encoder: Encoder) -> None:
+        """Find now what would stop the run later: a column that a template lacks, a completion that cannot fit."""
+        for row in _checked_rows(self._dataset):
+            encoder.view(row["prompt"], row)
+            # A token holds at least a byte, so most completions need not be tokenised to be cleared.
+            if "completion" in self._columns and len(plain(row["completion"]).encode()) + 8 > encoder.max_length:
+                encoder.pair("", row["completion"], row)
+
     def _streamed(self, step: int) -> list[Row]:
         if self._next_step is None or step < self._next_step:
             self._stream, self._next_step = self._cycle(), 0
@@ -66,6 +75,10 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset | TorchIterableDataset) or not hasattr(dataset, "__len__")
 
 
+def _checked_rows(dataset: Any) -> Iterator[Row]:
+    return islice(dataset, _CHECKED_STREAM_ROWS if _is_stream(dataset) else len(dataset))
+
+
 def check_dataset(dataset: Any, name: str, columns: Sequence[str]) -> None:
     """Every row of a map-style data set, and the first rows of a stream, must have these columns."""
     if dataset is None or isinstance(dataset, Mapping):
@@ -73,7 +86,7 @@ def check_dataset(dataset: Any, name: str, columns: Sequence[str]) -> None:
             f"{name} is missing." if dataset is None else f"{name} must be one split, such as data['train']."
         )
     number = 0
-    for number, row in enumerate(islice(dataset, _CHECKED_STREAM_ROWS if _is_stream(dataset) else len(dataset)), 1):
+    for number, row in enumerate(_checked_rows(dataset), 1):
         if not isinstance(row, Mapping):
             raise ValueError(f"The rows of {name} must be dictionaries with a 'prompt', not {row!r:.60}.")
         for column in columns:

@@ -21,7 +21,7 @@ def record(meter: Meter, rollouts: Sequence[Rollout], rewards: RewardMixture) ->
 
 
 def summarise(values: dict[str, Tensor], ratio_cap: float | None) -> dict[str, float]:
-    logs = {}
+    logs: dict[str, float] = {}
     for name, column in values.items():
         mean, spread = column.mean().item(), column.std().item() if len(column) > 1 else 0.0
         least, most = column.min().item(), column.max().item()

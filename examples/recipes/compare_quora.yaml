@@ -1,0 +1,15 @@
+# Every method on Quora, at a size that fits 2 cores. docs/methods.md has the table to expect.
+# induced-reward compare --config examples/recipes/compare_quora.yaml --dataset_name DATA/quora
+task: paraphrase
+model_name_or_path: google-t5/t5-small
+output_dir: runs/compare_quora
+template: "paraphrase: {prompt}"
+max_completion_length: 40
+max_pairs: 4000
+methods: all
+max_steps: 40
+eval_steps: 20
+regression_steps: 80
+curve_rows: 150
+max_eval_rows: 600
+decodings: greedy

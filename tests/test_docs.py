@@ -1,0 +1,69 @@
+"""The manual's snippets, the examples and the recipes, run with tiny models in place of the real ones."""
+
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from tiny import CHAT, byte_tokenizer, flat, tiny_model
+from transformers import Trainer
+
+from trl_induced_reward.models.loading import load_model
+from trl_induced_reward.pipeline import Experiment
+from trl_induced_reward.storage import read_record
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+MODELS = ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+SHORT = "--max_steps 2 --teacher_forcing_steps 1 --max_completion_length 4 --probe_size 2 --output_dir out"
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(tmp_path, monkeypatch):
+    """A folder named like a Hub model is loaded in its place."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples" / "data", "examples/data")
+    for seed, name in enumerate(MODELS):
+        tokenizer = byte_tokenizer()
+        tokenizer.chat_template = None if "t5" in name else CHAT
+        options = {} if "t5" in name else {"max_position_embeddings": 1024}
+        tiny_model("t5" if "t5" in name else "llama", seed, len(tokenizer), **options).save_pretrained(name)
+        tokenizer.save_pretrained(name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_snippets_run(page, monkeypatch):
+    steps, train = [], Trainer.train
+
+    def briefly(trainer, *arguments, **keywords):
+        trainer.args.max_steps = 1
+        steps.append(train(trainer, *arguments, **keywords).global_step)
+
+    monkeypatch.setattr(Trainer, "train", briefly)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(code, {"__name__": "snippet"})
+    assert len(steps) >= code.count(".train(") and set(steps) <= {1}
+
+
+@pytest.mark.parametrize("name", ["paraphrase", "dialogue", "question_generation", "translation", "summarization"])
+def test_each_task_example_leaves_a_model_and_its_scores(name, monkeypatch):
+    data = [] if name in ("paraphrase", "summarization") else ["--dataset_name", "examples/data/paraphrase"]
+    monkeypatch.setattr(sys, "argv", [name, *SHORT.split(), *data])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    results = read_record("out/results.json")
+    assert results["task"] == name and results["metric"] in results["rows"][-1]["scores"]
+    assert not flat(load_model("out")).equal(flat(load_model(results["settings"]["model_name_or_path"])))
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/recipes/*.yaml")), ids=lambda path: path.name)
+def test_each_recipe_is_accepted(recipe):
+    flags = ["--config", str(recipe), "--dataset_name", "examples/data/paraphrase", "--output_dir", "out"]
+    experiment = Experiment.from_command_line(flags)
+    assert experiment.check()[2] == Path("out") and experiment.settings.task != "generic"
+
+
+def test_the_page_of_settings_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "settings_page.py"))["page"]()
+    assert page == (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
