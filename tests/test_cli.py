@@ -127,7 +127,7 @@ def test_evaluate_a_model_or_predictions(tmp_path):
 )
 def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
     (tmp_path / "run.yaml").write_text(
-        "learning_rate: 1e-2\nsync_steps: 7\nmax_steps: 9\ncopy_penalty: 1\ndecodings: top_k=2\n"
+        "learning_rate: 1e-2\nsync_steps: 7\nmax_steps: 9\ncopy_penalty: 1\nsave_strategy: no\ndecodings: top_k=2\n"
     )
     run(f"train --config run.yaml {TRAINING} --model_name_or_path {flags}")
     results = read("out/results.json")
@@ -162,6 +162,13 @@ def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption
     assert [step for step, _ in results["curves"]["synced"]] == [0, 1, 2] and "gain" in results["rows"][-1]
     page = (tmp_path / "out" / "report.html").read_text()
     assert "&lt;b&gt;" in page and "<svg" in page and "http" not in page
+
+
+def test_a_run_that_failed_before_saving_does_not_block_the_corrected_command():
+    with pytest.raises(SystemExit):
+        run(f"train {TRAINING} --model_name_or_path ./t6")
+    run(f"train {TRAINING} --model_name_or_path t5 --method self_training")
+    assert read("out/results.json")["rows"][-1]["name"] == "self_training"
 
 
 def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog):

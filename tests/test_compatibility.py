@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file
 from stored.write import CALL, trainer_from
 from tiny import assert_close, flat
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 import trl_induced_reward
 from trl_induced_reward import evaluation, load_reward, pipeline
@@ -47,7 +47,8 @@ def interface():
             elif name != "DenseReward":
                 yield f"{name}{signature(value)}"
             for method, member in inspect.getmembers(value, callable) if inspect.isclass(value) else ():
-                if not method.startswith("_") and is_ours(member) and not inspect.isclass(member):
+                own = is_ours(member) and not inspect.isclass(member) and not hasattr(Trainer, method)
+                if not method.startswith("_") and (own or name == "Experiment"):
                     yield f"{name}.{method}{signature(member)}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield from (f"induced-reward {command} {flag}" for flag in parser._option_string_actions)

@@ -17,7 +17,7 @@ from trl_induced_reward.storage import read_record
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 MODELS = ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-SHORT = "--max_steps 2 --teacher_forcing_steps 1 --max_completion_length 4 --probe_size 2 --output_dir out"
+SHORT = "--max_steps 2 --teacher_forcing_steps 1 --max_completion_length 4 --output_dir out"
 
 
 @pytest.fixture(autouse=True)

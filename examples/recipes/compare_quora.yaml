@@ -7,9 +7,10 @@ template: "paraphrase: {prompt}"
 max_completion_length: 40
 max_pairs: 4000
 methods: all
-max_steps: 40
-eval_steps: 20
-regression_steps: 80
-curve_rows: 150
-max_eval_rows: 600
+max_steps: 30
+eval_steps: 15
+sync_steps: 10
+regression_steps: 50
+curve_rows: 100
+max_eval_rows: 500
 decodings: greedy

@@ -17,7 +17,7 @@ from .language_model import LanguageModel
 from .packing import pad, padding_mask
 
 _CPU_CACHE_BYTES = 640 * 2**20
-_CPU_ROWS, _ACCELERATOR_ROWS = 128, 1024
+_CPU_ROWS, _ACCELERATOR_ROWS = 320, 1024
 _TOKENS_BETWEEN_HOST_CHECKS = 8
 _BEAM_ROWS = 96
 

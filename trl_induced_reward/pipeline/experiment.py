@@ -85,7 +85,8 @@ class Experiment:
         kind, options, folder = self.check(name, **overrides)
         if name is not None and self.output_dir not in self._claimed:
             # The results will go there, and must not replace those of a run made in it directly.
-            self._claim(self.output_dir, {"model_name_or_path": options["model_name_or_path"], "runs": "in folders"})
+            shared = {name: self._identity(self.options)[name] for name in ("model_name_or_path", "training data")}
+            self._claim(self.output_dir, {**shared, "runs": "in folders"})
         settings, start = RunSettings(**subset(options, RunSettings)), self.start(**overrides)
         identity, model, first_half = self._identity(options), start.model, Run(start.model, folder)
         if finished := self._claim(folder, identity):
@@ -243,7 +244,7 @@ class Experiment:
         used = field_names(RunSettings) | field_names(ModelConfig) | field_names(TRAINERS[kind].config_class)
         size = options.get("per_device_train_batch_size", TokenTrainerConfig.per_device_train_batch_size)
         return {
-            **{name: value for name, value in options.items() if name in used - _INCIDENTAL},
+            **{name: value for name, value in options.items() if name in used - _INCIDENTAL and value is not None},
             "completions in a step": size * options.get("gradient_accumulation_steps", 1) * self._config.world_size,
             "training data": f"{derive_seed(self.data.pairs, self.data.unlabeled):x}",
         }

@@ -11,7 +11,7 @@ from accelerate import PartialState
 from ..storage import read_record, write_record
 
 RUN_FILE = "run.json"
-_OUTPUTS = (RUN_FILE, "results.json", "report.html", "predictions-*.json", "model*.safetensors*", "adapter_*")
+_OUTPUTS = ("results.json", "report.html", "predictions-*.json", "model*.safetensors*", "adapter_*")
 
 
 @dataclass
@@ -37,7 +37,7 @@ def check_claim(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool
     """Whether the folder already belongs to these settings. If it holds something else, refuse unless `overwrite`."""
     if overwrite:
         return False
-    if (folder / RUN_FILE).is_file():
+    if (folder / RUN_FILE).is_file() and not _holds_nothing(folder):
         then, now = read_record(folder / RUN_FILE)["settings"], json.loads(json.dumps(settings, default=str))
         if changed := sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
             name = changed[0]
@@ -46,9 +46,14 @@ def check_claim(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool
                 "Choose another output_dir, or pass --overwrite."
             )
         return True
-    if any(path for pattern in (*_OUTPUTS, "checkpoint-*") for path in folder.glob(pattern)):
+    if not _holds_nothing(folder):
         raise FileExistsError(f"{folder} holds another run's files. Choose another output_dir, or pass --overwrite.")
     return False
+
+
+def _holds_nothing(folder: Path) -> bool:
+    """A run that failed before it saved anything must not stand in the way of the corrected command."""
+    return not any(path for pattern in (*_OUTPUTS, "checkpoint-*") for path in folder.glob(pattern))
 
 
 def claim(folder: Path, settings: dict[str, Any], overwrite: bool) -> Run | None:

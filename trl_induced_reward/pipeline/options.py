@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
+from transformers.hf_argparser import string_to_bool
 from trl import ModelConfig, TrlParser
 
 from ..trainers.gold import OfflineGOLDConfig
@@ -39,6 +40,8 @@ class _Parser(TrlParser):
             convert = actions[name].type if callable(actions[name].type) else str
             is_list = actions[name].nargs == "+"
             items = value if is_list and isinstance(value, list) else [value]
+            if value is False and convert is not string_to_bool:  # YAML reads a bare `off` or `no` as false
+                items = ["off" if name == "collapse_guard" else "no"]
             try:
                 items = [x if x is None or isinstance(x, dict) else convert(str(x)) for x in items]
             except (ValueError, argparse.ArgumentTypeError):

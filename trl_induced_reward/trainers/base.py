@@ -83,6 +83,7 @@ class TokenTrainer(ResumableTrainer):
         processing_class: PreTrainedTokenizerBase | None = None,
         peft_config: PeftConfig | None = None,
         callbacks: list[TrainerCallback] | None = None,
+        *,
         optimizers: tuple[Any, Any] = (None, None),
         labeled_dataset: Any = None,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
@@ -130,6 +131,10 @@ class TokenTrainer(ResumableTrainer):
         if self.is_fsdp_enabled:
             whole = self._frozen(offload=True)
             self._whole_policy = whole, LaggedWeights(module, whole.module)
+        self._hold_copies()
+
+    def _hold_copies(self) -> None:
+        """For a subclass that needs frozen copies of the starting model, and no arguments of its own."""
 
     def _examples(self, step: int) -> Sequence[Example]:
         """This process's share of an optimizer step."""

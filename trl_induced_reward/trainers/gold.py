@@ -47,8 +47,7 @@ class OfflineGOLDTrainer(TokenTrainer):
     _tag_names = ["trl", "offline-gold"]  # noqa: RUF012
     _paper = {"title": "Text Generation by Learning from Demonstrations", "id": "2009.07839"}  # noqa: RUF012
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _hold_copies(self) -> None:
         self._lagged = self._frozen()
         self._lagged_weights: LaggedWeights = LaggedWeights(self.model, self._lagged.module)
         self._start_checksum = checksum(self._lagged.module)

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft import PeftConfig
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..models.copies import checksum
 from ..models.encoding import Encoder, Tokens
@@ -63,8 +65,20 @@ class SelfTrainingTrainer(TokenTrainer):
     _name = "Self-training"
     _tag_names = ["trl", "self-training"]  # noqa: RUF012
 
-    def __init__(self, model: Model | PathLike, *args: Any, reward_funcs: Any = None, **kwargs: Any) -> None:
-        super().__init__(model, *args, **kwargs)
+    def __init__(
+        self,
+        model: Model | PathLike,
+        args: SelfTrainingConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        *,
+        reward_funcs: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
         if (self.args.best_of > 1) != (reward_funcs is not None):
             raise ValueError("reward_funcs and a best_of above 1 go together.")
         self._labeler = self._load_labeler() if self.args.labeler_name_or_path else self._frozen()

@@ -14,7 +14,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft import PeftConfig
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..functional import reinforce_objective
 from ..models.copies import LaggedWeights
@@ -117,11 +119,16 @@ class SyncedReinforceTrainer(TokenTrainer):
         model: Model | PathLike,
         reward_funcs: Any = None,
         args: SyncedReinforceConfig | None = None,
-        *shared: Any,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        *,
         reward_processing_classes: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model, args, *shared, **kwargs)
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
         args, device = self.args, rollout_device(self.args)
         assert args is not None
         behavior = self._frozen(device)
