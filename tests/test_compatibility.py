@@ -34,7 +34,7 @@ def signature(function):
 
 
 def is_ours(value):
-    return getattr(value, "__module__", "").startswith("trl_induced_reward")
+    return str(getattr(value, "__module__", "")).startswith("trl_induced_reward")
 
 
 def interface():
