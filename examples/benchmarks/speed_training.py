@@ -43,7 +43,8 @@ def shared_settings(steps: int) -> dict:
 def prompts(args, kind: str) -> Dataset:
     rows = tir.load_text_dataset(args.questions if kind == "chat" else args.pairs)["train"]["prompt"][:2000]
     rows = [[{"role": "user", "content": text}] if kind == "chat" else text for text in rows]
-    return Dataset.from_dict({"prompt": rows * -(-args.steps * BATCH // len(rows))})
+    count = args.steps * BATCH // SAMPLES  # exactly one epoch, so that every side sees the same prompts
+    return Dataset.from_dict({"prompt": (rows * count)[:count]})
 
 
 class Stopwatch(TrainerCallback):
