@@ -1,6 +1,6 @@
 """Does a good short answer beat bad ones, under each reduction? The questions and answers are model-written.
 
-    python examples/benchmarks/probes.py [MODEL]
+python examples/benchmarks/probes.py [MODEL]
 """
 
 import sys

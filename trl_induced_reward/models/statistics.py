@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..functional import pick
 from .encoding import Tokens
+from .head import Head
 from .language_model import LanguageModel
 
 
@@ -35,10 +36,19 @@ def token_statistics(
     keep_states: bool = False,
     temperature: float = 1.0,
 ) -> list[TokenStatistics]:
-    def reduce(logits: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        logits = logits if temperature == 1 else logits / temperature
-        fields = {"taken": pick(logits, tokens), "values": logits.amax(-1) if value == "max" else logits.logsumexp(-1)}
-        return {**fields, "best": logits.argmax(-1)} if first_choices else fields
+    def reduce(head: Head, states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+        # Allocated first: small results made between chunks would keep the allocator from reusing the logits' memory.
+        fields = {name: torch.empty_like(tokens, dtype=torch.float32) for name in ("taken", "values")}
+        if first_choices:
+            fields["best"] = torch.empty_like(tokens)
+        for chunk in head.chunks(states):
+            logits = head(states[chunk]) if temperature == 1 else head(states[chunk]) / temperature
+            fields["taken"][chunk] = pick(logits, tokens[chunk])
+            fields["values"][chunk] = logits.amax(-1) if value == "max" else logits.logsumexp(-1)
+            if first_choices:
+                fields["best"][chunk] = logits.argmax(-1)
+            del logits
+        return fields
 
     results: dict[int, TokenStatistics] = {}
     with model.inference():
@@ -46,10 +56,9 @@ def token_statistics(
         for indices in batches(model, rows, max_batch_tokens):
             batch = [rows[i] for i in indices]
             states = model.states(batch)
-            tokens = completion_tokens(batch, states.device)
-            parts = [reduce(head(states[chunk]), tokens[chunk]) for chunk in head.chunks(states)]
             lengths = [len(row.completion) for row in batch]
-            fields = {name: torch.cat([part[name] for part in parts]).cpu().split(lengths) for name in parts[0]}
+            reduced = reduce(head, states, completion_tokens(batch, states.device))
+            fields = {name: column.cpu().split(lengths) for name, column in reduced.items()}
             if keep_states:
                 fields["states"] = states.split(lengths)
             for row, index in enumerate(indices):
