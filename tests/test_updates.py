@@ -70,7 +70,8 @@ def test_the_default_update_against_enumeration(kind, tmp_path):
     (pi_1, pi_2), (b_1, b_2) = ([x.softmax(-1) for x in tables(model)] for model in (policy, behavior))
     a_1, a_2 = (f - f.amax(-1, keepdim=True) for f in tables(judge))
     exact = (pi_1 * (a_1 - 0.4 * pi_1.log())).sum() + (GOES_ON * b_1 * (pi_2 * (a_2 - 0.4 * pi_2.log())).sum(-1)).sum()
-    later = (b_2 * (a_2 - (a_1[:, None] + a_2) / 2)).sum(-1)  # centred on the sample's two tokens
+    c_1, c_2 = a_1 - 0.4 * b_1.log(), a_2 - 0.4 * b_2.log()
+    later = (b_2 * (c_2 - (c_1[:, None] + c_2) / 2)).sum(-1)  # centred on the sample's two tokens
     sampled = (GOES_ON * (b_1 * (pi_1 / b_1).clamp(max=1.5)).detach() * 0.6 * later * pi_1.log()).sum()
     assert_close(step, flat_gradient(exact + sampled, policy))
 

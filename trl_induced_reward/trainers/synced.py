@@ -6,6 +6,7 @@
 - `baseline`: V(s) is subtracted and the rest is centred, so stopping early earns nothing.
 - `discount`, `ratio_cap`: later tokens' advantages count less, and ratios are capped.
 - `entropy_coef`, `target_length`: an entropy bonus, and a bonus for going on that feedback adjusts.
+- `limit_copying`: a charge for copying the prompt more than the reward model does, also adjusted by feedback.
 """
 
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ from ..rewards.mixture import RewardMixture
 from ..storage import PathLike
 from . import synced_logs
 from .base import Example, TokenTrainer
+from .copying import CopyLimit, copying_tokens
 from .evaluating import shared_out
 from .feed import Row
 from .guard import CollapseGuard
@@ -37,7 +39,7 @@ from .probe import Probe
 from .rollouts import Rollout, RolloutSource, rollout_device
 from .steering import typical_length
 from .synced_config import SyncedReinforceConfig
-from .weights import token_returns
+from .weights import token_returns, with_entropy_bonus
 
 _REFERENCES_MEASURED = 1000
 
@@ -68,7 +70,8 @@ class SyncedReinforceTrainer(TokenTrainer):
             self._lagged_weights.sync()
         rollouts = self._source.get(self.state)
         active = [not (args.mask_truncated_completions and rollout.truncated) for rollout in rollouts]
-        payments, centred = [rollout.payment for rollout in rollouts], args.baseline == "centred"
+        payments = [with_entropy_bonus(r.payment, r.behavior_log_probs, self._entropy_coef) for r in rollouts]
+        centred = args.baseline == "centred"
         returns = token_returns(payments, active, self._own, args.num_generations, args.discount, centred)
         self._record(rollouts, since_sync)
         return [_Sampled(r.tokens, g, a, rollout=r) for r, g, a in zip(rollouts, returns, active, strict=True)]
@@ -83,13 +86,14 @@ class SyncedReinforceTrainer(TokenTrainer):
         tokens = completion_tokens(batch, args.device)[keep]
         behavior = joined([rollout.behavior_log_probs for rollout in rollouts])
         returns = joined([example.weights for example in examples])
+        copies = copying_tokens(batch, self._policy.encoder.stop_ids).to(args.device)[keep]
         states = [
             [joined(side) for side in zip(*judge, strict=True)]
             for judge in zip(*(r.payment.states for r in rollouts), strict=True)
         ]
 
         def chunk_loss(logits: Tensor, c: slice) -> Tensor:
-            advantages = self._advantages(logits, [(hidden[c], values[c]) for hidden, values in states])
+            advantages = self._advantages(logits, [(hidden[c], values[c]) for hidden, values in states], copies[c])
             tempered = logits if args.temperature == 1 else logits / args.temperature
             terms = reinforce_objective(
                 tempered, tokens[c], behavior[c], returns[c], advantages, self._alpha, args.ratio_cap
@@ -101,17 +105,20 @@ class SyncedReinforceTrainer(TokenTrainer):
         return self._policy.loss(batch, chunk_loss, keep)
 
     @torch.no_grad()
-    def _advantages(self, logits: Tensor, states: list[tuple[Tensor, Tensor]]) -> Tensor | None:
-        """`A(s, ·)` for the exact term: what each reward would pay for every token, less the cost of stopping."""
+    def _advantages(self, logits: Tensor, states: list[tuple[Tensor, Tensor]], copies: Tensor) -> Tensor | None:
+        """`A(s, ·)` for the exact term: what each reward would pay for every token, less the controllers' costs."""
         total = None
         with self._source.precision(logits.device):
             for judge, (hidden, values) in zip(self._source.judges, states, strict=True):
                 advantages = judge.advantages(hidden, values, logits.shape[-1])
                 total = advantages if total is None else total.add_(advantages)
+        per_logit = max(self._alpha, 0.25)  # the policy's logit moves by an advantage / α
+        if total is not None and self._limits_copying:
+            self._copy_limit.charge(total, logits, copies, per_logit)
         if self._probe.bonus:
             total = torch.zeros_like(logits) if total is None else total
             for stop in self._policy.encoder.stop_ids:
-                total[:, stop] -= self._probe.bonus * max(self._alpha, 0.25)  # the policy's logit moves by this / α
+                total[:, stop] -= self._probe.bonus * per_logit
         return total
 
     def __init__(
@@ -154,12 +161,14 @@ class SyncedReinforceTrainer(TokenTrainer):
         )
         # Half the reward's weight makes the best policy the reward model at a temperature of 0.5.
         default_alpha = max(sum(weight for weight, _ in rewards.induced), 0.0) / 2
-        self._alpha = (default_alpha if args.entropy_coef is None else args.entropy_coef) + args.beta * args.exact_term
+        self._entropy_coef = default_alpha if args.entropy_coef is None else args.entropy_coef
+        self._alpha = self._entropy_coef + args.beta * args.exact_term
 
         self._guard = None if args.collapse_guard == "off" else CollapseGuard(stop=args.collapse_guard == "stop")
         rows = self._feed.first(args.probe_size)
         self._probe = Probe(self._readable_policy, rows, self._target_length(), self._guard, self._meter)
-        for callback in filter(None, (self._probe, self._guard)):
+        self._copy_limit, self._limits_copying = CopyLimit(self._meter), args.limit_copying and bool(rewards.exact)
+        for callback in filter(None, (self._probe, self._guard, self._copy_limit)):
             self.add_callback(callback)
         self._latest: Sequence[Rollout] = ()
 
@@ -212,10 +221,11 @@ class SyncedReinforceTrainer(TokenTrainer):
         return super()._run_identity() | own | {"reward": self._reward_identity}
 
     def _run_state(self) -> dict[str, Any]:
-        return {"probe": self._probe.saved()}
+        return {"probe": self._probe.saved(), "copy_limit": self._copy_limit.saved()}
 
     def _begin_run(self, state: dict[str, Any] | None) -> None:
         self._probe.restore(state["probe"] if state else None)
+        self._copy_limit.restore(state["copy_limit"] if state else None)
 
     def _end_run(self) -> None:
         self._source.clear()

@@ -16,6 +16,7 @@ THESIS: dict[str, Any] = {
     "reward_clip": 1.0,
     "loss_normalization": "sequences",
     "target_length": None,
+    "limit_copying": False,
     "num_generations": 1,
     "sync_steps": 5000,
     "learning_rate": 1e-5,
@@ -51,6 +52,7 @@ class SyncedReinforceConfig(TokenTrainerConfig):
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
     target_length: str | None = setting("start", "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
+    limit_copying: bool = setting(True, "Charge for copying the prompt more often than the exact term's reward does.")
     collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
     probe_steps: int = setting(20, "Steps between the greedy probes that the length target and the guard read.")
     probe_size: int = setting(48, "Prompts in a probe.")

@@ -1,6 +1,7 @@
 """From what the rewards paid for a step's samples to the return that multiplies each token's ratio."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from accelerate.utils import gather_object
@@ -9,6 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..functional import baselined_scores, centre, discounted_returns
 from ..rewards.mixture import Payment
+
+
+def with_entropy_bonus(payment: Payment, behavior_log_probs: Tensor, entropy_coef: float) -> Payment:
+    """Later tokens earn the bonus too. Without it the return favours predictable futures: copies and loops."""
+    return replace(payment, exact=payment.exact - entropy_coef * behavior_log_probs)
 
 
 def token_returns(
