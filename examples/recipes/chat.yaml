@@ -1,0 +1,21 @@
+task: translation
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/chat
+chat: true
+system_prompt: You translate German to English.
+template: "Translate to English: {prompt}"
+max_completion_length: 32
+teacher_forcing_steps: 0
+decodings: greedy
+
+use_peft: true
+lora_target_modules: all-linear
+reward_model: HuggingFaceTB/SmolLM2-360M-Instruct
+max_steps: 50
+per_device_train_batch_size: 8
+learning_rate: 5e-4
+sync_steps: 10
+num_generations: 1
+top_k: 4
+target_length: none  # the starting model rambles, so its length is not worth holding
+probe_size: 24

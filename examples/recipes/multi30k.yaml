@@ -1,0 +1,20 @@
+task: translation
+model_name_or_path: google/flan-t5-small
+output_dir: runs/multi30k
+template: "Translate German to English: {prompt}"
+max_completion_length: 48
+teacher_forcing_steps: 0
+decodings: greedy
+
+reward_model: google/flan-t5-base
+max_steps: 150
+learning_rate: 5e-4
+entropy_coef: 1.0
+sync_steps: 10
+num_generations: 1
+top_k: 4
+target_length: none
+
+arms:
+  sequence_credit: {method: sparse, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
+  larger_outputs: {method: self_training, labeler_name_or_path: google/flan-t5-base, max_steps: 190}

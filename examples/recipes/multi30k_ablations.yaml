@@ -1,0 +1,25 @@
+task: translation
+model_name_or_path: google/flan-t5-small
+output_dir: runs/multi30k_ablations
+template: "Translate German to English: {prompt}"
+max_completion_length: 48
+teacher_forcing_steps: 0
+decodings: greedy
+eval_split: validation
+
+reward_model: google/flan-t5-base
+max_steps: 60
+per_device_train_batch_size: 8
+learning_rate: 3e-4
+entropy_coef: 1.0
+sync_steps: 10
+num_generations: 1
+top_k: 4
+target_length: none
+
+arms:
+  no_exact_term: {exact_term: false}
+  no_ratio: {sync_steps: 1}
+  discount_0: {discount: 0.0}
+  discount_1: {discount: 1.0}
+  no_entropy_bonus: {entropy_coef: 0.0}
