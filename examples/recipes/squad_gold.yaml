@@ -8,9 +8,11 @@ unlabeled_fraction: 0.0
 teacher_forcing_steps: 250
 decodings: greedy
 
-method: gold_s
-max_steps: 100
+method: gold_p
+max_steps: 80
+learning_rate: 1e-4
 sync_steps: 20
+weight_floor: 0.2
 
 arms:
-  teacher_forcing: {method: teacher_forcing}
+  teacher_forcing: {method: teacher_forcing, label_smoothing_factor: 0.0}

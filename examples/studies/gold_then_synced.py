@@ -2,16 +2,16 @@
 
 import study
 
+from trl_induced_reward.pipeline import Experiment
+
 experiment = study.begin()
 gold = experiment.train("gold_s", method="gold_s", label_smoothing_factor=0.0)
-twice = {"method": "gold_synced", "max_steps": 2 * experiment.options["max_steps"]}
+from_gold = {"model_name_or_path": gold.model, "teacher_forcing_steps": 0, "start_dir": None}
+second = Experiment(**experiment.options | from_gold | {"output_dir": str(experiment.output_dir / "after_gold")})
+rewards = {"induced": {"reward_model": [experiment.start().model]}, "bleu": {"reward": "bleu"}}
 gains = {
-    reward: study.gain(experiment, experiment.train(f"gold_then_{reward}", reward=reward, **twice), gold)
-    for reward in ("induced", "bleu")
+    name: study.gain(experiment, second.train(name, method="synced", **reward), gold)
+    for name, reward in rewards.items()
 }
-study.end(
-    experiment,
-    "gold_then_synced",
-    gains,
-    study.plot_gains(experiment, {"GOLD-s, then synced": gains}, "GOLD-s", "reward"),
-)
+figure = study.plot_gains(experiment, {"GOLD-s, then synced": gains}, "GOLD-s", "reward")
+study.end(experiment, "gold_then_synced", gains, figure)
