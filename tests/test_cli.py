@@ -11,6 +11,7 @@ from trl_induced_reward import InducedRewardModel, RepetitionReward
 from trl_induced_reward.cli import main
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import experiment
+from trl_induced_reward.pipeline.options import parse_options
 from trl_induced_reward.pipeline.settings import METHODS
 
 
@@ -140,6 +141,15 @@ def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
     assert "sync_steps was 7 and is now 3" in capsys.readouterr().err and read("out/results.json") == results
     run(f"train --config run.yaml {TRAINING} --model_name_or_path {flags} --sync_steps 3 --overwrite")
     assert read("out/results.json")["settings"]["sync_steps"] == 3
+
+
+@pytest.mark.parametrize(("word", "meaning"), [("false", False), ("off", False), ("'No'", False), ("true", True)])
+def test_a_yaml_file_switches_settings_that_are_on_by_default(word, meaning, tmp_path):
+    (tmp_path / "run.yaml").write_text(f"exact_term: {word}\narms:\n  other: {{limit_copying: {word}}}\n")
+    assert parse_options(["--config", "run.yaml"]) == {
+        "exact_term": meaning,
+        "arms": {"other": {"limit_copying": meaning}},
+    }
 
 
 def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption(tmp_path, monkeypatch):

@@ -34,7 +34,8 @@ class _Parser(TrlParser):
 
     def typed(self, settings: Mapping[str, Any]) -> Options:
         """YAML reads 1e-4 as text, and people write one item where a list may stand."""
-        actions, options = {action.dest: action for action in self._actions}, {}
+        # A flag that is on by default has a later twin, --no_flag, which has no type.
+        actions, options = {action.dest: action for action in reversed(self._actions)}, {}
         for key, value in settings.items():
             check_names([name := str(key).replace("-", "_")])
             convert = actions[name].type if callable(actions[name].type) else str
