@@ -14,8 +14,15 @@ experiment = Experiment.from_command_line(
     model_name_or_path="google-t5/t5-small",
     template="reply: {prompt}",
     max_completion_length=40,
-    max_steps=200,
+    max_steps=120,
+    learning_rate=3e-4,
+    sync_steps=10,
+    top_k=3,
     target_length="references",
-    repetition_penalty=2.0,
+    probe_steps=10,
+    probe_size=32,
+    contrast_weight=0.3,
+    repetition_penalty=4.0,
+    repetition_ngram=2,
 )
 commands.train(experiment)

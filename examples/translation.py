@@ -17,5 +17,11 @@ experiment = Experiment.from_command_line(
     teacher_forcing_steps=0,
     max_completion_length=48,
     max_steps=150,
+    learning_rate=5e-4,
+    entropy_coef=1.0,
+    sync_steps=10,
+    num_generations=1,
+    top_k=4,
+    target_length="none",
 )
 commands.train(experiment)

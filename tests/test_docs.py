@@ -17,20 +17,29 @@ from trl_induced_reward.storage import read_record
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 MODELS = ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+MODELS += ["HuggingFaceTB/SmolLM2-360M-Instruct", "runs/quora_reward"]
+RECIPES = ROOT / "examples" / "recipes"
 SHORT = "--max_steps 2 --teacher_forcing_steps 1 --max_completion_length 4 --output_dir out"
 
 
+@pytest.fixture(scope="module")
+def tiny_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for seed, name in enumerate(MODELS):
+        kind, tokenizer = "llama" if "Smol" in name else "t5", byte_tokenizer()
+        tokenizer.chat_template = None if kind == "t5" else CHAT
+        options = {} if kind == "t5" else {"max_position_embeddings": 1024}
+        tiny_model(kind, seed, len(tokenizer), **options).save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def stand_ins(tmp_path, monkeypatch):
+def stand_ins(tiny_models, tmp_path, monkeypatch):
     """A folder named like a Hub model is loaded in its place."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples" / "data", "examples/data")
-    for seed, name in enumerate(MODELS):
-        tokenizer = byte_tokenizer()
-        tokenizer.chat_template = None if "t5" in name else CHAT
-        options = {} if "t5" in name else {"max_position_embeddings": 1024}
-        tiny_model("t5" if "t5" in name else "llama", seed, len(tokenizer), **options).save_pretrained(name)
-        tokenizer.save_pretrained(name)
+    shutil.copytree(tiny_models, ".", dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
@@ -57,11 +66,31 @@ def test_each_task_example_leaves_a_model_and_its_scores(name, monkeypatch):
     assert not flat(load_model("out")).equal(flat(load_model(results["settings"]["model_name_or_path"])))
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/recipes/*.yaml")), ids=lambda path: path.name)
-def test_each_recipe_is_accepted(recipe):
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.name)
+def test_each_recipe_and_each_of_its_arms_is_accepted(recipe):
     flags = ["--config", str(recipe), "--dataset_name", "examples/data/paraphrase", "--output_dir", "out"]
     experiment = Experiment.from_command_line(flags)
     assert experiment.check()[2] == Path("out") and experiment.settings.task != "generic"
+    for name, arm in experiment.arms.items():
+        assert experiment.check(name, **arm)[2] == Path("out", name)
+
+
+@pytest.mark.parametrize(
+    ("script", "recipe", "flags", "rivals"),
+    [
+        ("arms", "multi30k", "--methods recipe sequence_credit --seeds 1 2", {"sequence_credit": 2}),
+        ("rloo", "chat", "", {"rloo": 1}),
+    ],
+)
+def test_a_benchmark_reports_a_recipe_beside_its_rival(script, recipe, flags, rivals, monkeypatch):
+    flags += " --dataset_name examples/data/paraphrase --output_dir out --max_steps 1 --max_completion_length 3"
+    flags += " --per_device_train_batch_size 4 --probe_size 1 --max_eval_rows 2"
+    monkeypatch.setattr(sys, "argv", [script, "--config", str(RECIPES / f"{recipe}.yaml"), *flags.split()])
+    runpy.run_path(str(ROOT / "examples" / "benchmarks" / f"{script}.py"))
+    seeds = {
+        row["name"]: len(row["scores_by_seed"]) for row in read_record("out/results.json")["rows"] if "gain" in row
+    }
+    assert seeds == {"recipe": max(rivals.values()), **rivals}
 
 
 def test_the_page_of_settings_is_current():

@@ -1,6 +1,6 @@
 """A chat recipe beside TRL's RLOOTrainer, which gets the same model, adapter, prompts, reward and training time.
 
-python examples/benchmarks/rloo.py --config examples/recipes/chat.yaml --dataset_name DATA/squad_qg
+python examples/benchmarks/rloo.py --config examples/recipes/chat.yaml --dataset_name DATA/multi30k
 """
 
 import time
@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import ModelConfig, RLOOConfig, RLOOTrainer, get_peft_config
 
-from trl_induced_reward import InducedRewardModel
+from trl_induced_reward import InducedRewardModel, SyncedReinforceConfig
 from trl_induced_reward.pipeline import Experiment
 from trl_induced_reward.pipeline.folders import Run
 from trl_induced_reward.pipeline.options import subset
@@ -36,6 +36,7 @@ def rloo(learning_rate: float) -> Run:
     folder, started = experiment.output_dir / f"rloo-{learning_rate}", time.perf_counter()
     if (folder / "adapter_config.json").exists():
         return Run(str(folder), folder, ours.seconds)
+    own = SyncedReinforceConfig(**subset(options, SyncedReinforceConfig))
     shared = ("per_device_train_batch_size", "max_completion_length", "bf16", "use_cpu")
     config = RLOOConfig(
         str(folder),
@@ -46,11 +47,12 @@ def rloo(learning_rate: float) -> Run:
         gradient_checkpointing=False,
         save_strategy="no",
         model_init_kwargs={"dtype": "float32"},
-        **{name: options[name] for name in shared if name in options},
+        **{name: getattr(own, name) for name in shared},
     )
+    [reward_model], dtype = experiment.settings.reward_model, "bfloat16" if config.bf16 else "float32"
     trainer = RLOOTrainer(
         options["model_name_or_path"],
-        InducedRewardModel.from_pretrained(*experiment.settings.reward_model, dtype="bfloat16" if config.bf16 else "float32"),
+        InducedRewardModel.from_pretrained(reward_model, dtype=dtype),
         config,
         Dataset.from_list([as_the_policy_sees(row) for row in experiment.data.unlabeled]),
         peft_config=get_peft_config(ModelConfig(**subset(options, ModelConfig))),

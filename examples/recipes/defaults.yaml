@@ -17,4 +17,4 @@ per_device_train_batch_size: 8
 arms:
   third: {learning_rate: 3.3e-5}
   triple: {learning_rate: 3e-4}
-  long: {max_steps: 1000}
+  long: {max_steps: 1000, per_device_train_batch_size: 4}

@@ -13,7 +13,6 @@ entropy_coef: 1.0
 sync_steps: 10
 num_generations: 1
 top_k: 4
-limit_copying: false
 copy_penalty: 0.55
 
 arms:
