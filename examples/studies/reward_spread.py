@@ -9,11 +9,8 @@ experiment = study.begin()
 start, template = experiment.start(), experiment.options.get("template")
 rows = experiment.sources(), experiment.predictions(start, "temperature=1")
 
-folder = experiment.output_dir / "spread_regression"
-if not (folder / "reward.json").exists():
-    regression = RegressionRewardModel(start.model, template=template)
-    regression.fit(experiment.data.pairs[: experiment.settings.max_pairs], experiment.settings.regression_steps)
-    regression.save_pretrained(folder)
+experiment.train("regression", method="regression")  # fits the regression reward, and keeps it beside the start
+folder = f"{start.folder}-regression"
 
 
 def to_go(credits):
