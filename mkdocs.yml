@@ -9,6 +9,7 @@ nav:
   - Reading the logs: logs.md
   - The mathematics: mathematics.md
   - Results: results.md
+  - The sources' claims: studies.md
   - Speed: speed.md
   - Settings: settings.md
   - Reference: reference.md

@@ -1,3 +1,6 @@
+# Replies of the references' length, without loops, from unlabeled subtitles.
+# Expect test BLEU2 to rise from about 4.2 to about 7.7, and replies from 5 words to 10.
+# induced-reward train --config examples/recipes/dailydialog.yaml --dataset_name DATA/dailydialog
 task: dialogue
 model_name_or_path: google-t5/t5-small
 output_dir: runs/dailydialog

@@ -1,3 +1,5 @@
+# A short form of multi30k.yaml, less one part at a time. docs/results.md has the scores to expect.
+# python examples/benchmarks/arms.py --config examples/recipes/multi30k_ablations.yaml --dataset_name DATA/multi30k
 task: translation
 model_name_or_path: google/flan-t5-small
 output_dir: runs/multi30k_ablations
@@ -6,11 +8,12 @@ max_completion_length: 48
 teacher_forcing_steps: 0
 decodings: greedy
 eval_split: validation
+max_eval_rows: 500
 
 reward_model: google/flan-t5-base
-max_steps: 60
+max_steps: 40
 per_device_train_batch_size: 8
-learning_rate: 3e-4
+learning_rate: 5e-4
 entropy_coef: 1.0
 sync_steps: 10
 num_generations: 1
@@ -23,3 +26,5 @@ arms:
   discount_0: {discount: 0.0}
   discount_1: {discount: 1.0}
   no_entropy_bonus: {entropy_coef: 0.0}
+  sequence_credit: {method: sparse, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
+  larger_outputs: {method: self_training, labeler_name_or_path: google/flan-t5-base, max_steps: 50}

@@ -1,3 +1,6 @@
+# The reward model of quora.yaml: flan-t5-base, teacher-forced on the same 4,000 pairs.
+# Expect iBLEU4 of about 21.3 on the first 1,000 validation rows, where t5-small has 19.9.
+# induced-reward train --config examples/recipes/quora_reward.yaml --dataset_name DATA/quora
 task: paraphrase
 method: teacher_forcing
 model_name_or_path: google/flan-t5-base

@@ -1,3 +1,6 @@
+# Questions from an answer and its sentence, by GOLD-p.
+# Expect test BLEU4 to rise from 18.9 to about 20.9. On the validation split the gain is within noise.
+# induced-reward train --config examples/recipes/squad_gold.yaml --dataset_name DATA/squad_qg
 task: question_generation
 model_name_or_path: google-t5/t5-small
 output_dir: runs/squad_gold

@@ -16,3 +16,6 @@ regression_steps: 100
 curve_rows: 200
 eval_split: validation
 max_eval_rows: 500
+
+arms:  # for examples/benchmarks/arms.py
+  collapse: {method: thesis, learning_rate: 1e-3, sync_steps: 20, probe_steps: 10, collapse_guard: stop}
