@@ -188,6 +188,7 @@ def test_a_tiny_policy_learns_the_reward_models_greedy_output(kind, exact_term, 
         (-plain_log_probs(judge, prompt, target).mean()).backward()
         optimizer.step()
     options = {"max_steps": 120, "sync_steps": 4, "per_device_train_batch_size": 32, "learning_rate": 4e-3}
+    options["entropy_coef"] = None if exact_term else 2.0  # a sampled update learns only the tokens that it draws
     reward, data = InducedRewardModel(judge, word_tokenizer()), [{"prompt": "a"}, {"prompt": "b"}]
     trainer = synced(tmp_path, tiny_model(kind), reward, data, exact_term=exact_term, **options, target_length=None)
     trainer.train()
