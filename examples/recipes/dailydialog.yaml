@@ -25,4 +25,3 @@ arms:
   no_length_steering: {target_length: none}
   no_contrast: {contrast_weight: 0.0}
   no_repetition_penalty: {repetition_penalty: 0.0}
-  with_reverse: {reverse_weight: 1.0}
