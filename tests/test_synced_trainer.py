@@ -246,6 +246,24 @@ def test_the_guard_names_each_collapse_and_its_remedy(output, kind, remedy):
     assert list(guard.findings) == [kind] and remedy in guard.findings[kind]
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind", "before", "now", "warns"),
+    [
+        ("I'm not sure.", "one phrase", 24, 31, False),
+        ("I'm not sure.", "one phrase", 24, 33, True),
+        ("Why {}?", "copy their prompt", 32, 40, True),
+        ("Why {}?", "copy their prompt", 38, 40, False),
+    ],
+)
+def test_the_guard_sees_a_fault_take_over_that_the_start_already_had(fault, kind, before, now, warns):
+    def outputs(faulty):
+        return [(fault if i < faulty else "Because of {}.").format(i) for i in range(40)]
+
+    guard = CollapseGuard()
+    guard.observe(TrainerState(), [f"Why {i}?" for i in range(40)], outputs(before), outputs(now))
+    assert list(guard.findings) == ([kind] if warns else [])
+
+
 def test_on_request_the_guard_stops_and_keeps_the_last_healthy_checkpoint(tmp_path):
     class Sabotage(TrainerCallback):
         def on_optimizer_step(self, args, state, control, model, **_):

@@ -17,6 +17,7 @@ MIN_EFFECTIVE_SAMPLE_SIZE = 0.3
 MAX_TRUNCATED = 0.95
 TRUNCATED_PATIENCE = 3
 MAX_PHRASE_RISE = 0.4
+CHANCE_OUTPUTS = 3
 
 # For each fault of one output: its test, by how much its share may exceed the starting model's, and the remedy.
 _FAULTS: dict[str, tuple[Callable[[str, str], bool], float, str]] = {
@@ -93,10 +94,15 @@ def _faults(prompts: Sequence[str], start: Sequence[str], outputs: Sequence[str]
     for kind, (is_faulty, margin, remedy) in _FAULTS.items():
         faulty = [(p, text) for p, text in zip(prompts, outputs, strict=True) if is_faulty(text, p)]
         before, now = sum(map(is_faulty, start, prompts)) / len(prompts), len(faulty) / len(prompts)
-        if now > before + margin:
+        if _has_risen(before, now, margin, len(prompts)):
             example = " → ".join(f"'{printable(text[:80])}'" for text in faulty[0])
             yield kind, f"{now:.0%} of greedy outputs {kind} ({before:.0%} at the start), as in {example}. {remedy}"
     (phrase, now), (_, before) = commonest_phrase(outputs), commonest_phrase(start)
-    if now > before + MAX_PHRASE_RISE:
+    if _has_risen(before, now, MAX_PHRASE_RISE, len(prompts)):
         remedy = "Raise entropy_coef, lower learning_rate or add a ContrastReward"
         yield "one phrase", f"'{printable(phrase)}' is in {now:.0%} of greedy outputs. {remedy}"
+
+
+def _has_risen(before: float, now: float, margin: float, outputs: int) -> bool:
+    """A start that already has the fault leaves no room for the whole margin, so half of the room left counts too."""
+    return now - before > min(margin, max((1 - before) / 2, CHANCE_OUTPUTS / outputs))
