@@ -124,7 +124,10 @@ def test_evaluate_a_model_or_predictions(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    ["llama --chat --use_peft --lora_target_modules q_proj", "t5 --reverse_weight 1 --contrast_weight 0.2 --mix_pairs"],
+    [
+        "llama --chat --use_peft --lora_target_modules q_proj",
+        "t5 --repetition_penalty 1 --contrast_weight 0.2 --mix_pairs",
+    ],
 )
 def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
     (tmp_path / "run.yaml").write_text(

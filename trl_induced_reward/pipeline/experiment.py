@@ -113,7 +113,7 @@ class Experiment:
                 start.model,
                 self._view(options),
                 self._loading,
-                lambda part: self._reward_part(part, start, options),
+                lambda: self._regression_reward(start, options),
             )
             options = {"reward_weights": weights, **options}
         options = {"model_init_kwargs": self._policy_loading, **options}
@@ -130,7 +130,7 @@ class Experiment:
         kind, preset = METHODS[RunSettings(**subset(given, RunSettings)).method]
         options, folder = {**self.options, **preset, **overrides}, self.output_dir / (name or "")
         settings, config = RunSettings(**subset(options, RunSettings)), trainer_config(kind, options, folder)
-        uses_pairs = settings.mix_pairs or settings.reward == "regression" or settings.reverse_weight or settings.after
+        uses_pairs = settings.mix_pairs or settings.reward == "regression" or settings.after
         if not self.data.pairs and (uses_pairs or _needs_pairs(kind, settings)):
             raise ValueError(f"These settings need labeled pairs, and {settings.dataset_name} has no completions.")
         row = (self.data.pairs if _needs_pairs(kind, settings) else self.data.unlabeled)[0]
@@ -191,20 +191,18 @@ class Experiment:
         """Score each method's runs against the start, print a table, and write `results.json` and `report.html`."""
         return write_results(self, runs)
 
-    def _teacher_force(self, folder: Path, options: Options, reverse: bool = False) -> Run:
+    def _teacher_force(self, folder: Path, options: Options) -> Run:
         settings, name = RunSettings(**subset(options, RunSettings)), options["model_name_or_path"]
         pairs = self.data.pairs[: settings.max_pairs]
-        if reverse:
-            pairs = [{"prompt": plain(row["completion"]), "completion": plain(row["prompt"])} for row in pairs]
         step_size = settings.teacher_forcing_batch_size * self._config.world_size
         own = {
             "max_steps": settings.teacher_forcing_steps or max(-(-2 * len(pairs) // step_size), _LEAST_STEPS),
             "learning_rate": settings.teacher_forcing_learning_rate,
             "per_device_train_batch_size": settings.teacher_forcing_batch_size,
             "seed": self._data_seed,
-            **({} if reverse else self._view(options)),
+            **self._view(options),
         }
-        skipped = not pairs or (settings.teacher_forcing_steps == 0 and not reverse)
+        skipped = not pairs or settings.teacher_forcing_steps == 0
         training = {} if skipped else {**own, "pairs": f"{derive_seed(pairs):x}"}
         if finished := self._claim(folder, {**subset(options, ModelConfig), **training}):
             return finished
@@ -215,11 +213,9 @@ class Experiment:
         arguments = {"train_dataset": pairs, "peft_config": self._new_adapter(name)}
         return run_stage("teacher_forcing", name, own, folder, self.task.metrics, **arguments)
 
-    def _reward_part(self, kind: str, start: Run, options: Options) -> str:
-        """The folder of the regression reward or of the reverse model, trained on the pairs when first needed."""
-        folder, settings = Path(f"{start.folder}-{kind}"), RunSettings(**subset(options, RunSettings))
-        if kind == "reverse":
-            return self._teacher_force(folder, options, reverse=True).model
+    def _regression_reward(self, start: Run, options: Options) -> str:
+        """The folder of the regression reward, trained on the pairs when first needed."""
+        folder, settings = Path(f"{start.folder}-regression"), RunSettings(**subset(options, RunSettings))
         identity = {**read_record(start.folder / "run.json")["settings"], "regression_steps": settings.regression_steps}
         if not self._claim(folder, identity):
             if PartialState().is_main_process:

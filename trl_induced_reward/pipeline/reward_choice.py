@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..rewards.base import REWARD_FILE, Reward, load_reward
-from ..rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
+from ..rewards.combined import AverageReward, ContrastReward, SparseReward
 from ..rewards.induced import InducedRewardModel
 from ..rewards.reference import ReferenceReward
 from ..rewards.regression import RegressionRewardModel
@@ -23,14 +23,14 @@ def open_reward(name: str, **kwargs: Any) -> Reward:
 
 
 def choose_rewards(
-    settings: RunSettings, start: str, view: dict[str, Any], loading: dict[str, Any], trained: Callable[[str], str]
+    settings: RunSettings, start: str, view: dict[str, Any], loading: dict[str, Any], regression: Callable[[], str]
 ) -> tuple[list[Any], list[float]]:
-    """Rewards and their weights. `trained(kind)` gives the folder of the 'regression' or the 'reverse' model."""
+    """Rewards and their weights. `regression()` gives the folder of the trained regression reward."""
     template = {"template": settings.reward_template} if settings.reward_template else {}
     reduction = settings.reward_reduction or ("sum" if settings.sparse else "balanced")
     main: Any
     if settings.reward == "regression":
-        main = RegressionRewardModel.from_pretrained(trained("regression"), **loading)
+        main = RegressionRewardModel.from_pretrained(regression(), **loading)
     elif settings.reward != "induced":
         main = ReferenceReward(settings.reward)
     elif settings.reward_model or template or settings.sparse or settings.contrast_weight or settings.reward_reduction:
@@ -49,11 +49,6 @@ def choose_rewards(
     chosen: list[tuple[Any, float]] = [
         (SparseReward(main) if settings.sparse and hasattr(main, "score") else main, 1.0)
     ]
-    if settings.reverse_weight:
-        backward = InducedRewardModel.from_pretrained(
-            trained("reverse"), value="logsumexp", reduction="mean", **loading
-        )
-        chosen.append((ReverseReward(backward), settings.reverse_weight))
     if settings.copy_penalty:
         chosen.append((CopyReward(n=settings.copy_ngram), settings.copy_penalty))
     if settings.repetition_penalty:

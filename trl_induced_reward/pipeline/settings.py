@@ -62,7 +62,6 @@ class RunSettings:
     sparse: bool = _setting(False, "Pay the main reward's score whole at the last token.")
     reward_reduction: str | None = _setting(None, "How an induced reward's advantages become that score.")
     contrast_weight: float = _setting(0.0, "Subtract this much of the reward without the prompt.")
-    reverse_weight: float = _setting(0.0, "Add this much of how well the completion predicts the prompt.")
     copy_penalty: float = _setting(0.0, "The cost of a word that completes a run of copy_ngram words of the prompt.")
     copy_ngram: int = _setting(4, "The length of that run.")
     repetition_penalty: float = _setting(0.0, "The cost of a word that completes a repeated run of repetition_ngram.")
