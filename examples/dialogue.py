@@ -15,14 +15,14 @@ experiment = Experiment.from_command_line(
     template="reply: {prompt}",
     max_completion_length=40,
     max_steps=120,
-    learning_rate=3e-4,
+    learning_rate=1.5e-4,
     sync_steps=10,
     top_k=3,
     target_length="references",
     probe_steps=10,
     probe_size=32,
-    contrast_weight=0.3,
-    repetition_penalty=4.0,
+    contrast_weight=0.4,
+    repetition_penalty=10.0,
     repetition_ngram=2,
 )
 commands.train(experiment)

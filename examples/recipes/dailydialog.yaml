@@ -1,5 +1,5 @@
 # Replies of the references' length, without loops, from unlabeled subtitles.
-# Expect test BLEU2 to rise from about 4.2 to about 7.7, and replies from 5 words to 10.
+# Expect test BLEU2 to rise from about 3.8 to about 8.4, and replies from 5 words to 11.
 # induced-reward train --config examples/recipes/dailydialog.yaml --dataset_name DATA/dailydialog
 task: dialogue
 model_name_or_path: google-t5/t5-small
@@ -10,14 +10,14 @@ max_pairs: 4000
 teacher_forcing_steps: 250
 
 max_steps: 120
-learning_rate: 3e-4
+learning_rate: 1.5e-4
 sync_steps: 10
 top_k: 3
 target_length: references
 probe_steps: 10
 probe_size: 32
-contrast_weight: 0.3
-repetition_penalty: 4.0
+contrast_weight: 0.4
+repetition_penalty: 10.0  # with less, replies loop while the length controller settles
 repetition_ngram: 2
 
 arms:

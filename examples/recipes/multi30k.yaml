@@ -1,5 +1,5 @@
 # German to English: flan-t5-small learns from flan-t5-base, on prompts alone.
-# Expect test sacreBLEU to rise from 17.4 to about 20.8.
+# Expect test sacreBLEU to rise from 17.4 to about 20.6.
 # induced-reward train --config examples/recipes/multi30k.yaml --dataset_name DATA/multi30k
 task: translation
 model_name_or_path: google/flan-t5-small
@@ -19,5 +19,7 @@ top_k: 4
 target_length: none
 
 arms:
-  sequence_credit: {method: sparse, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
-  larger_outputs: {method: self_training, labeler_name_or_path: google/flan-t5-base, max_steps: 190}
+  sequence_credit:
+    {method: sparse, reward_reduction: balanced, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
+  summed_credit: {method: sparse, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
+  larger_outputs: {method: self_training, labeler_name_or_path: google/flan-t5-base, max_steps: 190}  # equal time

@@ -1,5 +1,5 @@
 # Paraphrases: t5-small learns from a larger model that saw the same pairs. Run quora_reward.yaml first.
-# Expect test iBLEU4 to rise from 20.9 to about 21.4, with self-BLEU4 near 78 for both.
+# Expect test iBLEU4 to rise from 20.9 to between 21.0 and 21.5, by the seed, and self-BLEU4 to fall by about 1.
 # induced-reward train --config examples/recipes/quora.yaml --dataset_name DATA/quora
 task: paraphrase
 model_name_or_path: google-t5/t5-small
@@ -18,10 +18,11 @@ sync_steps: 10
 num_generations: 1
 top_k: 4
 limit_copying: false  # the limit holds copying lower than iBLEU likes
-copy_penalty: 0.2
+copy_penalty: 0.25
 
 arms:
   self_training: {method: self_training, learning_rate: 1e-4}
   teacher_forcing: {method: teacher_forcing, learning_rate: 1e-4}
   no_copy_penalty: {copy_penalty: 0.0}
-  copy_limit: {limit_copying: true}
+  less_copy_penalty: {copy_penalty: 0.2}
+  copy_limit: {limit_copying: true, copy_penalty: 0.2}
