@@ -217,3 +217,13 @@ def test_a_mistake_gives_one_line_before_any_training(command, message, capsys, 
         run(command)
     [line] = capsys.readouterr().err.splitlines()
     assert stopped.value.code and message in line and not (tmp_path / "out").exists()
+
+
+def test_one_item_may_stand_for_a_list_in_python(tmp_path):
+    options = {**parse_options(TRAINING.split()), "model_name_or_path": "t5", "teacher_forcing_steps": 0}
+    runs = experiment.Experiment(**options, decodings="greedy", seeds=1)
+    assert (runs.decodings, runs.settings.seeds) == (["greedy"], [1])
+    given = {"list": ["llama"], "name": "llama", "path": tmp_path / "llama"}
+    listed, *bare = (flat(load_model(runs.train(name, reward_model=value).model)) for name, value in given.items())
+    assert all(listed.equal(weights) for weights in bare)
+    assert not listed.equal(flat(load_model(runs.train("own").model)))

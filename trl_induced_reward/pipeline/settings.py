@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any
 
 from .tasks import TASKS, parse_decoding
@@ -74,6 +75,9 @@ class RunSettings:
     curve_rows: int = _setting(500, "Validation rows for each evaluation during training.")
 
     def __post_init__(self) -> None:
+        for name in ("methods", "seeds", "reward_model", "decodings"):
+            if isinstance(value := getattr(self, name), str | int | PathLike):  # one item where a list may stand
+                setattr(self, name, [value if isinstance(value, int) else str(value)])
         choices: dict[str, Iterable[str]] = {
             "task": TASKS,
             "method": METHODS,
