@@ -1,5 +1,5 @@
 # A chat model with LoRA learns to translate from a larger one, on prompts alone.
-# Expect sacreBLEU to rise from 5.5 to about 11.6.
+# Expect sacreBLEU to rise from 5.5 to between 11 and 12.
 # induced-reward train --config examples/recipes/chat.yaml --dataset_name DATA/multi30k --max_eval_rows 500
 task: translation
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
