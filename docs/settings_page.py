@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trl_induced_reward import OfflineGOLDConfig, SelfTrainingConfig, SyncedReinforceConfig, TeacherForcingConfig
 from trl_induced_reward.pipeline.settings import RunSettings
-from trl_induced_reward.trainers.config import TokenTrainerConfig
+from trl_induced_reward.trainers.core.config import TokenTrainerConfig
 
 INTRODUCTION = """\
 <!-- Written by settings_page.py. -->

@@ -25,8 +25,8 @@ from trl_induced_reward import (
     PatternReward,
     SyncedReinforceTrainer,
 )
-from trl_induced_reward.models.copies import LaggedWeights
-from trl_induced_reward.trainers.resuming import last_whole_checkpoint
+from trl_induced_reward.samplers.local import LaggedCopy
+from trl_induced_reward.trainers.core.resuming import last_whole_checkpoint
 
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))
@@ -62,13 +62,13 @@ def build(case, folder):
         folder, tiny_model(case if case in ("t5", "bart") else "llama"), [None, length], extra=extra, **options
     )
     if case == "one_rank_masked":
-        sampler, places = trainer._source.sampler, range(4)[trainer._own]
+        sampler, places = trainer.sampler.sample, trainer.args.own_places
 
         def second_half_truncated(*arguments):
             ends = [(STOP,) if places[i % len(places)] < 2 else (4,) for i in range(len(arguments[0]))]
             return [s._replace(ids=s.ids[:-1] + end) for s, end in zip(sampler(*arguments), ends, strict=True)]
 
-        trainer._source.sampler = second_half_truncated
+        trainer.sampler.sample = second_half_truncated
     return trainer
 
 
@@ -119,7 +119,7 @@ def grpo(folder):
 def survive(folder):
     """Trains, from the last whole checkpoint, and is killed at the call that KILL_AT names, such as `sync:2`."""
     places = {
-        "sync": (LaggedWeights, "sync"),
+        "sync": (LaggedCopy, "sync"),
         "save": (SyncedReinforceTrainer, "_save_optimizer_and_scheduler"),
         "rng": (SyncedReinforceTrainer, "_save_rng_state"),
         "step": (SyncedReinforceTrainer, "_loss"),

@@ -26,9 +26,9 @@ from tiny import (
 from transformers import AutoConfig, AutoModelForMaskedLM, LlamaForCausalLM, NllbTokenizer
 
 from trl_induced_reward import InducedRewardModel, TeacherForcingConfig, TeacherForcingTrainer
-from trl_induced_reward.models.encoding import Tokens
 from trl_induced_reward.models.head import Head
-from trl_induced_reward.models.sampling import Decoding, sample
+from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.protocols import Decoding, Tokens
 
 UNPACKED = {"bloom", "mamba", "lfm2", "bart", "marian", "pegasus", "mbart", "m2m_100"}
 ROWS = [*PAIRS, {"prompt": "a b c", "completion": "d f g h"}]
@@ -67,7 +67,7 @@ def test_scores_samples_and_trains_as_the_plain_computation(name, tmp_path):
     trainer = synced(tmp_path, model, max_steps=1)
     assert step_taken(trainer).abs().max() > 0
     assert_close([trainer.state.log_history[0][f"ratio/{end}"] for end in ("min", "max")], [1, 1], 5e-4)
-    policy = trainer._policy
+    policy = trainer._policy.model
     assert (policy.separates_head, policy.packs) == (True, name not in UNPACKED)
     assert policy.decodes_with_cache or name == "mamba"  # whose cache older transformers cannot reorder
 
@@ -147,7 +147,7 @@ def test_no_pad_token_and_embeddings_larger_than_the_tokenizer(tmp_path):
         reward = InducedRewardModel(tiny_model(seed=1, vocab_size=reward_size), tokenizer)
         trainer = synced(tmp_path, tiny_model(vocab_size=policy_size), reward, extra={"processing_class": tokenizer})
         step = step_taken(trainer)
-        assert step.isfinite().all() and step.abs().max() > 0 and len(trainer._source.judges) == 1
+        assert step.isfinite().all() and step.abs().max() > 0 and "copying/excess" in trainer.state.log_history[0]
 
 
 def test_bf16_weights_give_float32_statistics(kind, tmp_path):

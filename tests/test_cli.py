@@ -156,15 +156,15 @@ def test_a_yaml_file_switches_settings_that_are_on_by_default(word, meaning, tmp
 
 
 def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption(tmp_path, monkeypatch):
-    trained, run_stage = [], experiment.run_stage
+    trained, run_stage = [], experiment.Experiment._run
 
-    def interrupted_once(kind, model, options, folder, *arguments, **keywords):
-        trained.append(folder.name)
+    def interrupted_once(self, stage, **arguments):
+        trained.append(stage.folder.name)
         if len(trained) == 4:
             raise KeyboardInterrupt
-        return run_stage(kind, model, options, folder, *arguments, **keywords)
+        return run_stage(self, stage, **arguments)
 
-    monkeypatch.setattr(experiment, "run_stage", interrupted_once)
+    monkeypatch.setattr(experiment.Experiment, "_run", interrupted_once)
     command = f"compare {TRAINING} --model_name_or_path t5 --methods all --regression_steps 2 --seeds 1"
     with pytest.raises(SystemExit):
         run(command)
@@ -227,3 +227,19 @@ def test_one_item_may_stand_for_a_list_in_python(tmp_path):
     listed, *bare = (flat(load_model(runs.train(name, reward_model=value).model)) for name, value in given.items())
     assert all(listed.equal(weights) for weights in bare)
     assert not listed.equal(flat(load_model(runs.train("own").model)))
+
+
+@pytest.mark.parametrize("first_steps", [0, 2])
+def test_a_run_is_trained_and_scored_with_its_own_overrides(first_steps, tmp_path):
+    options = {**parse_options(TRAINING.split()), "model_name_or_path": "llama", "teacher_forcing_steps": first_steps}
+    own = {"template": "g h {prompt}", "use_peft": True, "max_completion_length": 3}
+    shared, alone = experiment.Experiment(**options), experiment.Experiment(**options | own | {"output_dir": "alone"})
+    usual, overridden, expected = shared.train("usual"), shared.train("x", **own), alone.train()
+    assert (tmp_path / "out" / "x" / "adapter_config.json").is_file() and not (
+        usual.folder / "adapter_config.json"
+    ).exists()
+    assert flat(load_model(overridden.model)).equal(flat(load_model(expected.model)))
+    assert shared.predictions(overridden) == alone.predictions(expected) != shared.predictions(usual)
+    assert experiment.Experiment(**options).losses(shared.train("x", **own)) == alone.losses(expected)
+    with pytest.raises(ValueError, match="share dataset_name"):
+        shared.train("y", dataset_name="pairs.jsonl")

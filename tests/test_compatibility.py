@@ -22,10 +22,11 @@ from trl_induced_reward.cli.arguments import build_parser
 from trl_induced_reward.evaluation.report import html_report, markdown_table
 from trl_induced_reward.pipeline.settings import RunSettings
 from trl_induced_reward.storage import read_record
-from trl_induced_reward.trainers.trl_internals import SUPPORTED_TRL
+from trl_induced_reward.trainers.core.trl_internals import SUPPORTED_TRL
 
 ROOT = Path(__file__).parents[1]
 STORED = sorted((ROOT / "tests" / "stored").glob("format_*"))
+INTERNAL = ("as_scorer", "with_view")  # how the package's own parts meet
 
 
 def signature(function):
@@ -44,10 +45,15 @@ def interface():
             if inspect.isclass(value) and issubclass(value, TrainingArguments):
                 inherited = {field.name for field in dataclasses.fields(TrainingArguments)}
                 yield from (f"{name}.{f.name}" for f in dataclasses.fields(value) if f.name not in inherited)
-            elif name != "DenseReward":
+            elif name not in ("DenseReward", "Sampler", "View"):
                 yield f"{name}{signature(value)}"
             for method, member in inspect.getmembers(value, callable) if inspect.isclass(value) else ():
-                own = is_ours(member) and not inspect.isclass(member) and not hasattr(Trainer, method)
+                own = (
+                    is_ours(member)
+                    and not inspect.isclass(member)
+                    and not hasattr(Trainer, method)
+                    and method not in INTERNAL
+                )
                 if not method.startswith("_") and (own or name == "Experiment"):
                     yield f"{name}.{method}{signature(member)}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
@@ -82,7 +88,7 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_an_unsupported_trl_is_told_which_versions_work():
     assert f"trl{SUPPORTED_TRL}" in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     code = "import importlib.metadata as m; m.version = lambda _: '0.9.0'"
-    code += "; import trl_induced_reward.trainers.trl_internals"
+    code += "; import trl_induced_reward.trainers.core.trl_internals"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert f"works with trl{SUPPORTED_TRL}, and 0.9.0 is installed" in error
 

@@ -4,25 +4,36 @@ import pytest
 import torch
 from tiny import STOP, logs, plain_log_probs, synced, tiny_model, word_tokenizer
 
-from trl_induced_reward import InducedRewardModel
-from trl_induced_reward.models.encoding import Tokens
-from trl_induced_reward.trainers.copying import MAX_PENALTY, NO_COPY, CopyLimit, copying_tokens
-from trl_induced_reward.trainers.meter import Meter
+from trl_induced_reward import Chunk, InducedRewardModel, Report, Rollout
+from trl_induced_reward.controllers.copying import MAX_PENALTY, CopyLimit
+from trl_induced_reward.protocols import Tokens
+
+
+def chunk_of(prompt, completion, log_probs, first=0):
+    rollout = Rollout({}, Tokens(prompt, completion), None, "", False, None)
+    return Chunk([(rollout, t) for t in range(first, len(completion))], log_probs, entropy_coef=0.5)
 
 
 def test_a_copy_continues_the_prompt_from_the_last_token_and_stopping_is_none():
-    batch = [Tokens((3, 4, 5, STOP), (3, 9, 4, 5, STOP)), Tokens((7, 8), (7,))]
-    assert copying_tokens(batch, [STOP]).tolist() == [NO_COPY, 4, NO_COPY, 5, NO_COPY, NO_COPY]
+    limit, zeros = CopyLimit((STOP,)), torch.zeros(5, 10)
+    limit.load_state_dict({"integral": 0.0, "penalty": 1.0})
+    shaped = limit.shape(zeros, chunk_of((3, 4, 5, STOP), (3, 9, 4, 5, STOP), zeros))
+    assert shaped.nonzero().tolist() == [[1, 4], [3, 5]] and not zeros.any()
 
 
 def after_steps(steps, policy_choices, reward_choices):
-    """What each token is charged at two states, of which only the first has a token that copies."""
-    limit = CopyLimit(Meter())
-    for _ in range(steps + 1):
-        advantages = torch.eye(3)[reward_choices]
-        limit.charge(advantages, torch.eye(3)[policy_choices], torch.tensor([2, NO_COPY]), scale=0.5)
-        limit.on_step_end()
-    return (torch.eye(3)[reward_choices] - advantages).tolist()
+    """Each token's penalty at two states, of which only the first has a token that copies."""
+    limit, advantages = CopyLimit((9,)), torch.eye(3)[reward_choices]
+    chunk = chunk_of((1, 2), (1, 0, 0), torch.eye(3)[policy_choices], first=1)
+    for step in range(steps):
+        limit.observe(Report(step, {name: x.mean().item() for name, x in limit.measure(advantages, chunk).items()}))
+    return (advantages - limit.shape(advantages, chunk)).tolist()
+
+
+def test_the_penalty_is_proportional_and_integral():
+    limit = CopyLimit((STOP,))
+    penalties = [limit.observe(Report(1, {"copying/excess": x}))["copying/penalty"] for x in (0.1, 0.05, -0.05)]
+    assert penalties == pytest.approx([2, 2, 0.5])
 
 
 @pytest.mark.parametrize(("policy", "reward"), [([2, 0], [2, 1]), ([1, 0], [2, 0]), ([1, 2], [0, 0])])

@@ -22,7 +22,8 @@ from tiny import (
 )
 
 from trl_induced_reward import InducedRewardModel, OfflineGOLDConfig, OfflineGOLDTrainer
-from trl_induced_reward.models.sampling import Decoding, sample
+from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.protocols import Decoding
 
 pytestmark = pytest.mark.gpu
 
@@ -52,13 +53,13 @@ def test_a_float32_step_equals_the_cpus(name, tmp_path):
 )
 def test_ratios_are_1_after_each_sync_in_mixed_precision(kind, options, tmp_path):
     trainer = synced(tmp_path, tiny_model(kind), use_cpu=False, max_steps=6, sync_steps=2, **copy.deepcopy(options))
-    assert trainer._policy.autocast is not None and trainer._policy.packs
+    assert trainer._policy.model.autocast is not None and trainer._policy.model.packs
     step = step_taken(trainer)
     assert step.isfinite().all() and step.any()
     for entry in logs(trainer)[::2]:
         assert entry["ratio/mean"] == pytest.approx(1, abs=0.03) and entry["effective_sample_size"] > 0.99
     if options.get("offload_frozen"):
-        assert trainer._lagged_weights._lagged.device.type == "cpu"
+        assert trainer.sampler.model.module.device.type == "cpu"
 
 
 def test_sampling_on_the_cpu_beside_an_update_on_the_gpu(kind, tmp_path):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny import CHAT, byte_tokenizer, flat, tiny_model
+from tiny import CHAT, assert_close, byte_tokenizer, flat, tiny_model
 from transformers import Trainer
 
 from trl_induced_reward.models.loading import load_model
@@ -56,14 +56,24 @@ def test_the_snippets_run(page, monkeypatch):
     assert len(steps) >= code.count(".train(") and set(steps) <= {1}
 
 
-@pytest.mark.parametrize("name", ["paraphrase", "dialogue", "question_generation", "translation", "summarization"])
-def test_each_task_example_leaves_a_model_and_its_scores(name, monkeypatch):
-    data = [] if name in ("paraphrase", "summarization") else ["--dataset_name", "examples/data/paraphrase"]
-    monkeypatch.setattr(sys, "argv", [name, *SHORT.split(), *data])
+@pytest.mark.parametrize("name", ["paraphrase", "summarization"])
+def test_each_task_example_trains_both_stages_and_leaves_its_scores(name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *SHORT.split()])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     results = read_record("out/results.json")
     assert results["task"] == name and results["metric"] in results["rows"][-1]["scores"]
-    assert not flat(load_model("out")).equal(flat(load_model(results["settings"]["model_name_or_path"])))
+    base, sft, trained = (flat(load_model(folder)) for folder in ("google-t5/t5-small", "out/start", "out"))
+    assert not base.equal(sft) and not sft.equal(trained)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--use_peft --max_pairs 9 --eval_strategy steps", "--copy_penalty 9 --copy_ngram 1"]
+)
+def test_the_paraphrase_example_trains_what_the_command_does(flags, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["paraphrase", *SHORT.split(), *flags.split(), "--decodings", "greedy"])
+    options = runpy.run_path(str(ROOT / "examples" / "paraphrase.py"))["experiment"].options
+    run = Experiment(**options | {"output_dir": "command"}).train()
+    assert_close(flat(load_model("out")), flat(load_model(run.model)), 1e-6)
 
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.name)

@@ -55,11 +55,11 @@ def test_scalar_baselines():
 
 def test_a_log_ratio_of_1000_gives_a_finite_loss_and_gradient():
     logits = torch.randn(2, 5, requires_grad=True)
-    terms = fn.reinforce_objective(
-        logits, torch.tensor([1, 2]), torch.tensor([-1000.0, -1.0]), torch.tensor([0.0, 1.0])
+    objective, _ = fn.reinforce_objective(
+        logits.log_softmax(-1), torch.tensor([1, 2]), torch.tensor([-1000.0, -1.0]), torch.tensor([0.0, 1.0])
     )
-    [gradient] = torch.autograd.grad(terms.objective.sum(), logits)
-    assert terms.objective.isfinite().all() and gradient[1].abs().sum() > 0
+    [gradient] = torch.autograd.grad(objective.sum(), logits)
+    assert objective.isfinite().all() and gradient[1].abs().sum() > 0
     assert gradient[0].tolist() == [0] * 5
 
 
@@ -67,7 +67,7 @@ def test_the_exact_term_is_stationary_at_the_tempered_reward_model():
     advantages = torch.randn(3, 6)
     logits = (advantages / 0.5).requires_grad_()
     zeros = torch.zeros(3)
-    objective = fn.reinforce_objective(logits, zeros.long(), zeros, zeros, advantages, entropy_coef=0.5).objective
+    objective, _ = fn.reinforce_objective(logits.log_softmax(-1), zeros.long(), zeros, zeros, advantages, 0.5)
     assert_close(torch.autograd.grad(objective.sum(), logits)[0], torch.zeros(3, 6), 1e-6)
 
 

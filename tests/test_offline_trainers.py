@@ -32,7 +32,9 @@ from trl_induced_reward import (
     TeacherForcingConfig,
     TeacherForcingTrainer,
 )
-from trl_induced_reward.models.sampling import Decoding, sample
+from trl_induced_reward.models.copies import frozen_copy
+from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.protocols import Decoding
 
 TOKENS = [(ids_of(row["prompt"]), (*ids_of(row["completion"]), STOP)) for row in PAIRS]
 WHOLE = {"per_device_train_batch_size": len(PAIRS), "disable_dropout": True}
@@ -72,16 +74,44 @@ def test_gold_equals_trls_dft_where_they_coincide(tmp_path):
 def test_gold_weights_come_from_the_start_and_the_lagged_copy_whatever_the_batch(kind, reward, window, tmp_path):
     start = tiny_model(kind)
     trainer = gold(
-        tmp_path, copy.deepcopy(start), gold_reward=reward, return_window=window, sync_steps=2, weight_floor=0.05
+        tmp_path,
+        copy.deepcopy(start),
+        gold_reward=reward,
+        return_window=window,
+        sync_steps=2,
+        weight_floor=0.05,
+        max_steps=4,
     )
+    steps = record_examples(trainer)
     trainer.train()
-    for example in trainer._examples(2):
-        log_p = plain_log_probs(start, *example.tokens).tolist()
-        earned = [torch.tensor(x).exp() if reward == "s" else max(x + 10, 0) for x in log_p + [0.0] * (window or 0)]
-        returns = torch.tensor([sum(earned[t : t + window] if window else earned[t:]) for t in range(len(log_p))])
-        assert_close(
-            example.weights, plain_log_probs(trainer.model.eval(), *example.tokens).exp().clamp(min=0.05) * returns
-        )
+    for step, (examples, _) in enumerate(steps):
+        lagged = steps[step - step % 2][1]
+        for example in examples:
+            log_p = plain_log_probs(start, *example.tokens).tolist()
+            rewards = [
+                torch.tensor(x).exp() if reward == "s" else max(x + 10, 0) for x in log_p + [0.0] * (window or 0)
+            ]
+            returns = torch.tensor([sum(rewards[t : t + window] if window else rewards[t:]) for t in range(len(log_p))])
+            assert_close(example.weights, plain_log_probs(lagged, *example.tokens).exp().clamp(min=0.05) * returns)
+    assert len(steps) == 4
+
+
+def record_examples(trainer):
+    """Fills with each step's examples, and the policy as it then was."""
+    steps, examples_of = [], trainer._examples
+
+    def recorded(step):
+        steps.append((examples_of(step), frozen_copy(trainer.model)))
+        return steps[-1][0]
+
+    trainer._examples = recorded
+    return steps
+
+
+def first_examples(trainer):
+    steps = record_examples(trainer)
+    trainer.train()
+    return steps[0][0]
 
 
 def self_training(folder, model, reward=None, **overrides):
@@ -103,7 +133,7 @@ def test_self_training_is_teacher_forcing_on_the_starts_outputs(kind, labels, be
 def test_self_training_keeps_the_best_sample(tmp_path):
     def kept_matches(value):
         trainer = self_training(tmp_path, tiny_model(), PatternReward("b", value), pseudo_labels="sample", best_of=12)
-        return sum(example.tokens.completion.count(4) for example in trainer._labels.get(0, 1))
+        return sum(example.tokens.completion.count(4) for example in first_examples(trainer))
 
     assert kept_matches(-1.0) == 0 and kept_matches(1.0) >= len(PROMPTS)
 
@@ -112,6 +142,6 @@ def test_another_model_can_write_the_labels(tmp_path):
     labeler = tiny_model(seed=3)
     labeler.save_pretrained(tmp_path / "labeler")
     word_tokenizer().save_pretrained(tmp_path / "labeler")
-    examples = self_training(tmp_path, tiny_model(), labeler_name_or_path=str(tmp_path / "labeler"))._labels.get(0, 1)
+    examples = first_examples(self_training(tmp_path, tiny_model(), labeler_name_or_path=str(tmp_path / "labeler")))
     expected = sample(wrap(labeler), [example.tokens.prompt for example in examples], Decoding(6))
     assert [example.tokens.completion for example in examples] == [drawn.ids for drawn in expected]

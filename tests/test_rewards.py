@@ -1,5 +1,6 @@
 """Alignment, rules, combinations, and the mixture that trainers use."""
 
+import json
 import math
 import random
 
@@ -30,11 +31,13 @@ from trl_induced_reward import (
     RepetitionReward,
     ReverseReward,
     SparseReward,
-    TokenCredit,
     load_reward,
 )
+from trl_induced_reward.protocols import Rollout, Tokens
 from trl_induced_reward.rewards.alignment import align
 from trl_induced_reward.rewards.mixture import RewardMixture
+from trl_induced_reward.rewards.scoring import Scoring
+from trl_induced_reward.rewards.signals import weighted_sum
 
 
 def induced(seed=0, tokenizer=None, **options):
@@ -47,8 +50,9 @@ def encoder_of(tokenizer):
 
 
 def test_credit_is_spread_by_characters():
-    credit = TokenCredit([4.0, 3.0, 1.0], [(0, 4), (4, 7), (7, 7)])
-    assert align(credit, [(0, 1), (1, 4), (5, 7), (7, 7)]) == pytest.approx([1, 3, 3, 1])
+    assert align([4.0, 3.0, 1.0], [(0, 4), (4, 7), (7, 7)], [(0, 1), (1, 4), (5, 7), (7, 7)]) == pytest.approx(
+        [1, 3, 3, 1]
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -61,9 +65,9 @@ def test_alignment_conserves_credit_and_keeps_it_in_place(seed):
         written = encoder.decode(ids)
         spans = encoder.spans(ids, written)
         [scored] = induced(tokenizer=source).score(["a"], [written])
-        assert sum(align(scored, spans)) == pytest.approx(scored.score)
+        assert sum(align(scored.credits, scored.spans, spans)) == pytest.approx(scored.score)
         [match] = PatternReward("dog", 1.0).score(["a"], [written])
-        paid = [token for token, credit in zip(ids, align(match, spans), strict=True) if credit]
+        paid = [token for token, credit in zip(ids, align(match.credits, match.spans, spans), strict=True) if credit]
         assert encoder.decode(paid).strip() == "dog"
 
 
@@ -71,7 +75,7 @@ def test_bytes_of_one_character_share_its_credit():
     tokenizer = byte_tokenizer()
     ids = [*tokenizer("a🙂b").input_ids, STOP]
     [match] = PatternReward("🙂", 4.0).score([""], ["a🙂b"])
-    assert align(match, encoder_of(tokenizer).spans(ids, "a🙂b")) == [0, 1, 1, 1, 1, 0, 0]
+    assert align(match.credits, match.spans, encoder_of(tokenizer).spans(ids, "a🙂b")) == [0, 1, 1, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -134,14 +138,55 @@ def test_the_regression_reward_learns_bleu_and_pays_it_densely_or_at_the_end(kin
     )
 
 
+def signals_of(rewards, weights, rows, completions, **options):
+    """Each reward's signals for these completions, and their weighted sum."""
+    encoder, cpu = encoder_of(word_tokenizer()), torch.device("cpu")
+    mixture = RewardMixture(
+        rewards, weights, Scoring(encoder, cpu, cpu, **{"exact": True, **options}), word_tokenizer()
+    )
+    rollouts = [
+        Rollout(
+            row, Tokens(encoder.prompt(row), ids), torch.zeros(len(ids)), encoder.decode(ids), STOP not in ids, None
+        )
+        for row, ids in zip(rows, completions, strict=True)
+    ]
+    each = mixture.signals(rollouts)
+    return each, weighted_sum((mixture.weights[name], signals) for name, signals in each.items())
+
+
 def test_a_vocabulary_of_the_same_size_with_other_ids_is_seen_to_differ(caplog):
     reward = induced(tokenizer=word_tokenizer(WORDS[::-1]))
-    mixture = RewardMixture(reward, None, encoder_of(word_tokenizer()), exact=True)
-    stopped, truncated = mixture(PAIRS[:1] * 2, [(4, 5, STOP), (4, 5)])
+    _, total = signals_of(reward, None, PAIRS[:1] * 2, [(4, 5, STOP), (4, 5)])
     advantages = reward.score(["a b c"], ["b c"])[0].advantages
-    assert_close(stopped.sampled, advantages)
-    assert_close(truncated.sampled, advantages[:2])
-    assert not mixture.exact and caplog.text.count("sampled term alone") == 1
+    assert_close(total.sampled, advantages + advantages[:2])
+    assert total.alternatives is None and caplog.text.count("sampled term alone") == 1
+
+
+@pytest.mark.parametrize("column", ["completion", "reference"])
+@pytest.mark.parametrize("words", [WORDS, WORDS[::-1]], ids=["same vocabulary", "another"])
+def test_a_template_finds_the_reference_by_either_name(column, words):
+    reward = induced(tokenizer=word_tokenizer(words), template=f"{{{column}}} {{prompt}}")
+    expected = induced(tokenizer=word_tokenizer(words))(["d e a b c"], ["b c"])
+    assert_close(signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)])[1].scores, expected)
+    assert_close(reward(["a b c"], ["b c"], reference=["d e"]), expected)
+
+
+def test_a_contrast_drops_every_turn_and_a_format_1_one_scores_as_it_did(tmp_path):
+    reward, system = induced(tokenizer=word_tokenizer(chat=True)), {"role": "system", "content": "i"}
+    turns = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
+    nothing = {"role": "user", "content": ""}
+    whole, bare, last_emptied = reward([[system, *turns], [system, nothing], [system, *turns[:2], nothing]], ["d"] * 3)
+    ContrastReward(reward).save_pretrained(tmp_path)
+    assert_close(load_reward(tmp_path)([[system, *turns]], ["d"]), [whole - bare / 2])
+    record = json.loads((tmp_path / "reward.json").read_text()) | {"format_version": 1, "settings": {"weight": 0.5}}
+    (tmp_path / "reward.json").write_text(json.dumps(record))
+    load_reward(tmp_path).save_pretrained(tmp_path / "again")
+    assert_close(load_reward(tmp_path / "again")([[system, *turns]], ["d"]), [whole - last_emptied / 2])
+
+
+def test_a_view_is_any_function_of_the_row():
+    reward = induced(view=lambda row: f"{row['hint']} {row['prompt']}")
+    assert_close(reward(["a"], ["b"], hint=["g"]), induced()(["g a"], ["b"]))
 
 
 def test_a_mixture_weighs_every_kind_of_reward():
@@ -153,11 +198,17 @@ def test_a_mixture_weighs_every_kind_of_reward():
 
     first, second = induced(), induced(1)
     rewards = [AverageReward([first, second]), PatternReward("c"), classifier, sometimes]
-    mixture = RewardMixture(rewards, [2, 3, 5, 7], encoder_of(word_tokenizer()), word_tokenizer(), exact=True)
     rows = [{"prompt": "a ", "completion": "d e"}, {"prompt": "a b ", "completion": "f"}]
-    paid, other = mixture(rows, [(4, 5, STOP), (4, STOP)])
-    assert_close(paid.exact, sum(torch.tensor(r.score(["a"], ["b c"])[0].advantages) for r in (first, second)))
-    assert paid.sampled.tolist() == [0, -3, 0] and len(paid.states) == 2
-    assert_close(paid.scalar, 5 * classifier(torch.tensor([[3, 4, 5]])).logits.item() + 21)
-    assert_close(other.scalar, 5 * classifier(torch.tensor([[3, 4, 4]])).logits.item())
-    assert math.isnan(other.scores[3])
+    each, total = signals_of(rewards, [2, 3, 5, 7], rows, [(4, 5, STOP), (4, STOP)])
+    assert_close(total.taken[:3], sum(torch.tensor(r.score(["a"], ["b c"])[0].advantages) for r in (first, second)))
+    assert total.sampled.tolist() == [0, -3, 0, 0, 0]
+    assert_close(
+        total.scalars, 5 * classifier(torch.tensor([[3, 4, 5], [3, 4, 4]])).logits[:, 0] + torch.tensor([21, 0])
+    )
+    assert math.isnan(each["sometimes"].scores[1])
+
+
+def test_scale_and_clip_apply_to_each_reward_before_its_weight():
+    rewards = [PatternReward("c", 8.0), PatternReward("b", -1.0), lambda prompts, **_: [-6.0]]
+    _, total = signals_of(rewards, [3, 5, 7], PAIRS[:1], [(4, 5, STOP)], scale=0.5, clip=2.0)
+    assert (total.sampled.tolist(), total.scalars.tolist()) == ([-2.5, 6, 0], [-14])

@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+from statistics import median
 
 import pytest
 import torch
@@ -22,21 +23,22 @@ from tiny import (
     tiny_model,
     word_tokenizer,
 )
-from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState
+from transformers import AutoModelForCausalLM, TrainerCallback
 
-from trl_induced_reward import InducedRewardModel, PatternReward, SyncedReinforceConfig
-from trl_induced_reward.trainers.guard import CollapseGuard
-from trl_induced_reward.trainers.resuming import last_whole_checkpoint
+from trl_induced_reward import InducedRewardModel, PatternReward, Report, SyncedReinforceConfig, SyncedReinforceTrainer
+from trl_induced_reward.controllers.guard import CollapseGuard
+from trl_induced_reward.protocols import Probe
+from trl_induced_reward.trainers.core.resuming import last_whole_checkpoint
 
 
 def watch_samples(trainer):
-    calls, sampler = [], trainer._source.sampler
+    calls, sampler = [], trainer.sampler.sample
 
     def watched(*arguments):
         calls.append((threading.current_thread(), sampler(*arguments)))
         return calls[-1][1]
 
-    trainer._source.sampler = watched
+    trainer.sampler.sample = watched
     return calls
 
 
@@ -66,7 +68,7 @@ def test_with_lora_the_copies_share_the_base_and_the_reward_stays(kind, starts_a
     [reward] = trainer._source.rewards.rewards
     assert_close(reward(["a b"], ["c d"]), expected)
     assert_close([logs(trainer)[2]["ratio/min"], logs(trainer)[2]["ratio/max"]], [1, 1])
-    copies = (trainer.model, trainer._lagged_weights._lagged, reward._model.module)
+    copies = (trainer.model, trainer.sampler.model.module, reward._model.module)
     assert len({m.get_input_embeddings().weight.data_ptr() for m in copies}) == 1
 
 
@@ -160,14 +162,14 @@ def test_settings_for_speed_and_memory_change_no_sample_and_no_weight(kind, opti
 def test_frozen_copies_in_half_precision(kind, tmp_path):
     trainer = synced(tmp_path, tiny_model(kind), frozen_dtype="bfloat16", sync_steps=1)
     trainer.train()
-    assert (trainer.model.dtype, trainer._lagged_weights._lagged.dtype) == (torch.float32, torch.bfloat16)
+    assert (trainer.model.dtype, trainer.sampler.model.module.dtype) == (torch.float32, torch.bfloat16)
     assert logs(trainer)[1]["ratio/mean"] == pytest.approx(1, abs=0.05)
 
 
 def test_a_failure_in_the_overlapped_sampler_stops_the_run_with_its_error(tmp_path):
     trainer = synced(tmp_path, rollout_device="cpu", steps_per_generation=1, max_steps=4)
-    sampler = trainer._source.sampler
-    trainer._source.sampler = lambda *a: sampler(*a) if threading.current_thread() is threading.main_thread() else 1 / 0
+    sampler = trainer.sampler.sample
+    trainer.sampler.sample = lambda *a: sampler(*a) if threading.current_thread() is threading.main_thread() else 1 / 0
     with pytest.raises(ZeroDivisionError):
         trainer.train()
 
@@ -211,22 +213,35 @@ def test_mistakes_are_refused_at_the_start(options, message, tmp_path):
 
 def test_the_default_config_works_untouched(tmp_path):
     config = SyncedReinforceConfig(str(tmp_path))
+    assert step_taken(SyncedReinforceTrainer(tiny_model(), None, config, PROMPTS, None, word_tokenizer())).any()
     assert config.bf16 == torch.cuda.is_available() and config.discount > 0 and config.num_generations <= 2
 
 
-@pytest.mark.parametrize("target", [3, 8])
-def test_feedback_steers_the_greedy_length(target, tmp_path):
+@pytest.mark.parametrize(("usual", "target"), [(9, 3), (2, 8)])
+def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
     model = tiny_model()
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(60):  # it counts a, b, c, ... and stops anywhere
+    for _ in range(60):  # it counts a, b, c, ... and stops anywhere, but mostly at its usual length
         optimizer.zero_grad()
-        rows = [(*range(3, 3 + length), STOP) for length in (1, 2, 3, 4, 4, 5, 6, 7, 8, 9)]
-        (-sum(plain_log_probs(model, (15,), row).sum() for row in rows)).backward()
+        rows = [(*range(3, 3 + length), STOP) for length in (*range(1, 10), *[usual] * 9)]
+        (-sum(rows.count(row) * plain_log_probs(model, (15,), row).sum() for row in dict.fromkeys(rows))).backward()
         optimizer.step()
-    options = {"max_steps": 60, "sync_steps": 2, "probe_steps": 5, "learning_rate": 2e-3, "max_completion_length": 12}
-    trainer = synced(tmp_path, model, data=[{"prompt": "<end>"}], target_length=target, **options)
-    trainer.train()
-    assert logs(trainer)[-1]["length/greedy"] == pytest.approx(target, abs=2)
+
+    def lengths(target_length):
+        options = {
+            "max_steps": 60,
+            "sync_steps": 2,
+            "probe_steps": 5,
+            "learning_rate": 2e-3,
+            "max_completion_length": 12,
+        }
+        trainer = synced(
+            tmp_path, copy.deepcopy(model), data=[{"prompt": "<end>"}], target_length=target_length, **options
+        )
+        trainer.train()
+        return median([entry["length/greedy"] for entry in logs(trainer) if "length/greedy" in entry][-5:])
+
+    assert abs(lengths(target) - target) <= 2 and lengths(None) == usual + 1
 
 
 @pytest.mark.parametrize(
@@ -240,9 +255,10 @@ def test_feedback_steers_the_greedy_length(target, tmp_path):
 )
 def test_the_guard_names_each_collapse_and_its_remedy(output, kind, remedy):
     guard, prompts, start = CollapseGuard(), [f"Why {i}?" for i in range(10)], [f"Because of {i}." for i in range(10)]
-    guard.observe(TrainerState(), prompts, start, start)
+    for outputs in (start, start):
+        guard.observe(Report(0, {}, Probe(prompts, outputs, 4, 0)))
     assert not guard.findings
-    guard.observe(TrainerState(), prompts, start, [output.format(i) for i in range(10)])
+    guard.observe(Report(1, {}, Probe(prompts, [output.format(i) for i in range(10)], 4, 0)))
     assert list(guard.findings) == [kind] and remedy in guard.findings[kind]
 
 
@@ -260,7 +276,8 @@ def test_the_guard_sees_a_fault_take_over_that_the_start_already_had(fault, kind
         return [(fault if i < faulty else "Because of {}.").format(i) for i in range(40)]
 
     guard = CollapseGuard()
-    guard.observe(TrainerState(), [f"Why {i}?" for i in range(40)], outputs(before), outputs(now))
+    for step, faulty in enumerate((before, now)):
+        guard.observe(Report(step, {}, Probe([f"Why {i}?" for i in range(40)], outputs(faulty), 4, 0)))
     assert list(guard.findings) == ([kind] if warns else [])
 
 

@@ -5,11 +5,22 @@ import copy
 import pytest
 import torch
 from datasets import Dataset
-from tiny import ONE_SGD_STEP, PROMPTS, assert_close, byte_tokenizer, settings, step_taken, tiny_model, word_tokenizer
+from tiny import (
+    ONE_SGD_STEP,
+    PROMPTS,
+    STOP,
+    assert_close,
+    byte_tokenizer,
+    plain_logits,
+    settings,
+    step_taken,
+    tiny_model,
+    word_tokenizer,
+)
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
-from trl_induced_reward import DenseGRPOTrainer, InducedRewardModel, PatternReward
+from trl_induced_reward import DenseGRPOTrainer, InducedRewardModel, PatternReward, TokenCredit
 from trl_induced_reward.text import plain
 
 
@@ -29,14 +40,17 @@ def policy(tmp_path):
 def test_stock_trainers_receive_the_scores_of_a_t5_with_another_tokenizer(name, chat, policy, tmp_path):
     tokenizer = byte_tokenizer()
     template = "{prompt}" if name == "online_dpo" else "{hint}: {prompt}"  # OnlineDPO passes no columns
-    reward = InducedRewardModel(tiny_model("t5", vocab_size=len(tokenizer)), tokenizer, template=template)
-    expected = []
+    reward = InducedRewardModel(
+        tiny_model("t5", vocab_size=len(tokenizer)), tokenizer, template=template, reduction="sum"
+    )
+    model, expected = tiny_model("t5", vocab_size=len(tokenizer)), []
 
     def witness(prompts, completions, **_):
         texts = [template.format(hint="the cat", prompt=plain(prompt)) for prompt in prompts]
-        expected.extend(
-            reward._with_template(None).score([t], [plain(c)])[0].score for t, c in zip(texts, completions, strict=True)
-        )
+        for text, completion in zip(texts, completions, strict=True):
+            ids = [*tokenizer(plain(completion)).input_ids, STOP]
+            logits = plain_logits(model, tokenizer(text).input_ids, ids)
+            expected.append((logits[range(len(ids)), ids] - logits.amax(-1)).sum().item())
         return [0.0] * len(prompts)
 
     options = settings(tmp_path, max_steps=1)
@@ -86,3 +100,15 @@ def test_a_tokens_advantage_is_its_reward_to_go_less_the_groups(scale, tmp_path)
     to_go = (2.0 * torch.tensor(letters)[ids] * mask).flip(1).cumsum(1).flip(1).view(2, 4, -1)
     spread = to_go[:, :, :1].std(1, keepdim=True) + 1e-4 if scale == "group" else 1
     assert_close(batch["advantages"][mask], ((to_go - to_go.mean(1, keepdim=True)) / spread).flatten(0, 1)[mask])
+
+
+def test_equal_totals_do_not_blow_up_the_tokens_advantages(tmp_path):
+    class OnePoint:
+        def score(self, prompts, completions, **_):
+            ends = [(0, 1) if i % 2 else (len(text), len(text)) for i, text in enumerate(completions)]
+            return [TokenCredit([1.0], [span]) for span in ends]
+
+    trainer = grpo(DenseGRPOTrainer, tmp_path, OnePoint())
+    trainer.model.train()
+    advantages = trainer._generate_and_score_completions(PROMPTS[:1] * 4)["advantages"]
+    assert advantages.abs().max() == pytest.approx(10)

@@ -23,8 +23,9 @@ from tiny import (
     wrap,
 )
 
-from trl_induced_reward import InducedRewardModel, PatternReward, SparseReward
-from trl_induced_reward.models.sampling import Decoding, sample
+from trl_induced_reward import AverageReward, ContrastReward, InducedRewardModel, PatternReward, SparseReward
+from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.protocols import Decoding
 
 PROMPT, VOCABULARY = (3,), 4
 SEQUENCES = [(STOP,), *((a, b) for a in range(VOCABULARY) if a != STOP for b in range(VOCABULARY))]
@@ -64,16 +65,60 @@ def test_algorithm_1_is_the_off_policy_gradient_of_equation_3_20(kind, tmp_path)
     assert_close(step, flat_gradient(objective, policy))
 
 
-def test_the_default_update_against_enumeration(kind, tmp_path):
-    options = {"loss_normalization": "sequences", "discount": 0.6, "entropy_coef": 0.4, "ratio_cap": 1.5}
-    step, policy, judge, behavior = expected_step(tmp_path, kind, thesis=False, **options)
-    (pi_1, pi_2), (b_1, b_2) = ([x.softmax(-1) for x in tables(model)] for model in (policy, behavior))
-    a_1, a_2 = (f - f.amax(-1, keepdim=True) for f in tables(judge))
-    exact = (pi_1 * (a_1 - 0.4 * pi_1.log())).sum() + (GOES_ON * b_1 * (pi_2 * (a_2 - 0.4 * pi_2.log())).sum(-1)).sum()
-    c_1, c_2 = a_1 - 0.4 * b_1.log(), a_2 - 0.4 * b_2.log()
-    later = (b_2 * (c_2 - (c_1[:, None] + c_2) / 2)).sum(-1)  # centred on the sample's two tokens
-    sampled = (GOES_ON * (b_1 * (pi_1 / b_1).clamp(max=1.5)).detach() * 0.6 * later * pi_1.log()).sum()
-    assert_close(step, flat_gradient(exact + sampled, policy))
+VARIANTS = {
+    "default": {},
+    "contrast": {"mix": (1.0, -0.25)},
+    "average": {"mix": (0.5, 0.5), "reward_weights": [2.0], "entropy_coef": None},
+    "beta": {"beta": 0.3},
+    "temperature": {"beta": 0.3, "temperature": 1.7},
+    "clip": {"mix": (1.0, -0.25), "reward_scale": 0.5, "reward_clip": 0.4, "entropy_coef": None},
+    "mask": {"mask_truncated_completions": True},
+}
+
+
+@pytest.mark.parametrize("exact_term", [True, False])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_update_against_enumeration(variant, exact_term, tmp_path):
+    """A step of every possible sample, from a behavior policy, a policy and an initial policy that all differ."""
+    kind = "t5" if variant == "default" else "llama"
+    policy, behavior, initial, *judges = (tiny_model(kind, seed, VOCABULARY) for seed in range(5))
+    options = {"discount": 0.6, "entropy_coef": 0.4, "ratio_cap": 1.5, "exact_term": exact_term, **VARIANTS[variant]}
+    mix, tokenizer = options.pop("mix", (1.0, 0.0)), word_tokenizer(["a"])
+    first, second = (InducedRewardModel(judge, tokenizer) for judge in judges)
+    reward = {0.0: first, -0.25: ContrastReward(first, second, 0.25), 0.5: AverageReward([first, second])}[mix[1]]
+    options |= {
+        **ALONE,
+        "per_device_train_batch_size": len(SEQUENCES),
+        "num_generations": 1,
+        "max_completion_length": 2,
+    }
+    trainer = synced(
+        tmp_path, copy.deepcopy(initial), reward, [{"prompt": "a"}], False, {"processing_class": tokenizer}, **options
+    )
+    trainer.model.load_state_dict(policy.state_dict())
+    fix_samples(trainer, behavior, SEQUENCES)
+
+    args = trainer.args
+    [weight], beta, clip = args.reward_weights or [1.0], args.beta, args.reward_clip or 1e9
+    alpha = args.entropy_coef or weight * args.reward_scale * sum(mix) / 2
+    rows = []
+    for ids in (ids for ids in SEQUENCES if ids[-1] == STOP or not args.mask_truncated_completions):
+        drawn, log_b = (range(len(ids)), ids), plain_log_probs(behavior, PROMPT, ids).detach()
+        log_pi, log_initial = (
+            (plain_logits(m, PROMPT, ids) / args.temperature).log_softmax(-1) for m in (policy, initial)
+        )
+        table = beta * log_initial.detach()
+        for share, f in zip(mix, (plain_logits(judge, PROMPT, ids).detach() for judge in judges), strict=True):
+            table = table + weight * share * (args.reward_scale * (f - f.amax(-1, keepdim=True))).clamp(min=-clip)
+        exact = (log_pi.exp() * ((table - beta * log_pi) * exact_term - alpha * log_pi)).sum()
+        own = table[drawn] - beta * log_b
+        rows.append((exact, log_pi[drawn], log_b, own, own - alpha * log_b))
+    mean_own, mean_later = (torch.cat([row[k] for row in rows]).mean() for k in (3, 4))
+    objective = 0
+    for exact, log_pi, log_b, own, later in rows:
+        returns = (own - mean_own) * (not exact_term) + 0.6 * torch.cat([later[1:] - mean_later, torch.zeros(1)])
+        objective += exact + ((log_pi.detach() - log_b).exp().clamp(max=1.5) * returns * log_pi).sum()
+    assert_close(step_taken(trainer), flat_gradient(objective / sum(len(row[1]) for row in rows), policy))
 
 
 def one_step(folder, policy, reward, thesis=False, **overrides):

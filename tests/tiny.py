@@ -4,10 +4,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
-from trl_induced_reward import SyncedReinforceConfig, SyncedReinforceTrainer
+from trl_induced_reward import Sample, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.models.encoding import Encoder
 from trl_induced_reward.models.language_model import LanguageModel
-from trl_induced_reward.models.sampling import Sample
 
 PAD, STOP, UNKNOWN = 0, 1, 2
 WORDS = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "user", "assistant", "system", "<end>"]
@@ -165,7 +164,7 @@ def fix_samples(trainer, behavior, completions):
         drawn = [completions[i % len(completions)] for i in range(len(prompts))]
         return [Sample(c, plain_log_probs(behavior, p, c)) for p, c in zip(prompts, drawn, strict=True)]
 
-    trainer._source.sampler = sampler
+    trainer.sampler.sample = sampler
 
 
 def flat(model):

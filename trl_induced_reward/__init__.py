@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data.loading import load_text_dataset
+    from .protocols import Chunk, Controller, Report, Rollout, Sample, Sampler, Scorer, Signals, View
     from .rewards.base import DenseReward, TokenCredit, load_reward
+    from .rewards.baselines.reference import ReferenceReward
+    from .rewards.baselines.regression import RegressionRewardModel
     from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
     from .rewards.induced import InducedRewardModel
-    from .rewards.reference import ReferenceReward
-    from .rewards.regression import RegressionRewardModel
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
     from .rewards.scored import ScoredCompletion
     from .trainers.dense_grpo import DenseGRPOTrainer
@@ -21,42 +22,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AverageReward",
-    "ContrastReward",
-    "CopyReward",
-    "DenseGRPOTrainer",
-    "DenseReward",
-    "InducedRewardModel",
-    "LengthReward",
-    "OfflineGOLDConfig",
-    "OfflineGOLDTrainer",
-    "PatternReward",
-    "ReferenceReward",
-    "RegressionRewardModel",
-    "RepetitionReward",
-    "ReverseReward",
-    "ScoredCompletion",
-    "SelfTrainingConfig",
-    "SelfTrainingTrainer",
-    "SparseReward",
-    "SyncedReinforceConfig",
-    "SyncedReinforceTrainer",
-    "TeacherForcingConfig",
-    "TeacherForcingTrainer",
-    "TokenCredit",
-    "load_reward",
-    "load_text_dataset",
-]
-
 # Imported on first use, because importing torch takes seconds and `induced-reward --help` must not.
 _MODULES = {
     "data.loading": ["load_text_dataset"],
+    "protocols": ["Chunk", "Controller", "Report", "Rollout", "Sample", "Sampler", "Scorer", "Signals", "View"],
     "rewards.base": ["DenseReward", "TokenCredit", "load_reward"],
     "rewards.combined": ["AverageReward", "ContrastReward", "ReverseReward", "SparseReward"],
     "rewards.induced": ["InducedRewardModel"],
-    "rewards.reference": ["ReferenceReward"],
-    "rewards.regression": ["RegressionRewardModel"],
+    "rewards.baselines.reference": ["ReferenceReward"],
+    "rewards.baselines.regression": ["RegressionRewardModel"],
     "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
     "rewards.scored": ["ScoredCompletion"],
     "trainers.dense_grpo": ["DenseGRPOTrainer"],
@@ -66,6 +40,7 @@ _MODULES = {
     "trainers.synced_config": ["SyncedReinforceConfig"],
     "trainers.teacher_forcing": ["TeacherForcingConfig", "TeacherForcingTrainer"],
 }
+__all__ = sorted(name for names in _MODULES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

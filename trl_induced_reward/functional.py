@@ -1,7 +1,5 @@
 """The mathematics, as pure functions of tensors. Equation numbers are those of Hao (2023)."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,41 +57,53 @@ def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_s
     return -weights * F.cross_entropy(logits, tokens, reduction="none", label_smoothing=label_smoothing)
 
 
-class ReinforceTerms(NamedTuple):
-    """One value for each token."""
+def token_returns(
+    sampled: Tensor,  # [rows, tokens], rewards that only the sampled term carries
+    exact: Tensor,  # [rows, tokens], `A − α · log b` of the tokens drawn
+    scalars: Tensor,  # [prompts, samples], NaN for none
+    mask: Tensor,  # [rows, tokens], the tokens that are trained on
+    discount: float,
+    centred: bool,
+) -> Tensor:
+    """`G_t` of the sampled term: a token's own `sampled` reward, the later tokens' rewards, and its row's scalar.
 
-    objective: Tensor
-    ratio: Tensor
-    entropy: Tensor
+    The exact term covers a token's own `exact` reward. Later tokens bring the entropy bonus too, or the return would
+    favour predictable futures: copies and loops.
+    """
+    scalars = scalars.where(mask.any(-1).view_as(scalars), torch.nan)
+    if centred:
+        sampled, exact, scalars = centre(sampled, mask), centre(exact, mask), baselined_scores(scalars)
+    return discounted_returns(sampled + exact, discount) - exact + scalars.nan_to_num().view(-1, 1)
+
+
+def sampled_term(taken_log_probs: Tensor, ratios: Tensor, returns: Tensor, ratio_cap: float | None) -> Tensor:
+    """`min(ρ_t, c) · G_t · log π(a_t | s_t)`. Uncapped and alone, it is Algorithm 1 (equation 3.20)."""
+    return (ratios if ratio_cap is None else ratios.clamp(max=ratio_cap)) * returns * taken_log_probs
+
+
+def exact_term(probs: Tensor, log_probs: Tensor, advantages: Tensor, entropy_coef: float) -> Tensor:
+    """`Σ_a π(a | s) · (A(s, a) − α · log π(a | s))`. Since `Σ_a π ∇log π = 0`, the logarithm needs no gradient."""
+    return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))
 
 
 def reinforce_objective(
-    logits: Tensor,  # [tokens, vocabulary], the policy's, already divided by the temperature
+    log_probs: Tensor,  # [tokens, vocabulary], the policy's, at the sampling temperature
     tokens: Tensor,  # [tokens], drawn from the behavior policy
     behavior_log_probs: Tensor,  # [tokens]
-    returns: Tensor,  # [tokens], all that `advantages` does not pay
+    returns: Tensor,  # [tokens], from `token_returns`
     advantages: Tensor | None = None,  # [tokens, vocabulary], the immediate reward of every possible token
     entropy_coef: float = 0.0,
     ratio_cap: float | None = None,
-) -> ReinforceTerms:
-    """What the synced trainer ascends at each state that the behavior policy visited:
-
-        min(ρ_t, c) · G_t · log π(a_t | s_t)  +  Σ_a π(a | s_t) · (A(s_t, a) − α · log π(a | s_t))
-
-    The first term, uncapped and alone, is Algorithm 1 (equation 3.20). The second is exact, so it needs no ratio.
-    """
-    log_probs = logits.log_softmax(-1)
-    taken = pick(log_probs, tokens)
-    ratio = importance_ratios(taken, behavior_log_probs)
-    objective = (ratio if ratio_cap is None else ratio.clamp(max=ratio_cap)) * returns * taken
-
-    probs = log_probs.exp()
-    entropy = -torch.linalg.vecdot(probs.detach(), log_probs.detach())
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """What the synced trainer ascends at each state that the behavior policy visited, and metrics of each state."""
+    taken, probs = pick(log_probs, tokens), log_probs.exp()
+    ratios = importance_ratios(taken, behavior_log_probs)
+    objective = sampled_term(taken, ratios, returns, ratio_cap)
     if advantages is not None or entropy_coef:
-        # Σ_a π ∇log π = 0, so the logarithm inside the bracket needs no gradient.
-        bracket = -entropy_coef * log_probs.detach()
-        objective = objective + torch.linalg.vecdot(probs, bracket if advantages is None else bracket.add_(advantages))
-    return ReinforceTerms(objective, ratio, entropy)
+        rewards = probs.new_zeros(()) if advantages is None else advantages
+        objective = objective + exact_term(probs, log_probs, rewards, entropy_coef)
+    entropy = -torch.linalg.vecdot(probs.detach(), log_probs.detach())
+    return objective, {"ratio": ratios, "ratio/capped": ratios > (ratio_cap or torch.inf), "entropy": entropy}
 
 
 def gold_returns(log_probs: Tensor, reward: str, shift: float, floor: float, window: int | None) -> Tensor:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 
@@ -44,4 +44,17 @@ def read_record(path: PathLike) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade trl-induced-reward."
         )
+    return _from_format_1(record) if version == 1 else record
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    if record.get("kind") == "ContrastReward" and record["parts"] == 1:
+        record["settings"]["keeps_turns"] = True
+    if probe := record.get("state", {}).get("probe"):
+        steering = probe["steering"] or {"target": None, "integral": 0.0, "bonus": 0.0}
+        record["state"] = {
+            "LengthTarget": {"started": probe["start"] is not None, "held": steering.pop("target"), **steering},
+            "CopyLimit": dict(zip(("integral", "penalty"), record["state"]["copy_limit"], strict=True)),
+            "CollapseGuard": {"start": probe["start"]},
+        }
     return record

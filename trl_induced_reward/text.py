@@ -9,6 +9,7 @@ from typing import Any
 Messages = list[dict[str, Any]]
 Text = str | Messages
 Span = tuple[int, int]
+Row = Mapping[str, Any]
 
 # Scripts that are written without spaces count each character as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -33,6 +34,11 @@ def as_messages(text: Text, role: str = "user") -> Messages:
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 
+def request(prompt: Text) -> str:
+    """The text itself, or a conversation's last message."""
+    return plain(prompt if isinstance(prompt, str) else prompt[-1:])
+
+
 def template_fields(template: str) -> list[str]:
     """The names in a template's braces."""
     try:
@@ -45,14 +51,16 @@ def template_fields(template: str) -> list[str]:
     return fields
 
 
-def fill(template: str, values: Mapping[str, Any]) -> str:
-    """Fill the template once, so that braces in the values stay text."""
-    fields = template_fields(template)
-    for field in fields:
-        if values.get(field) is None:
-            found = ", ".join(name for name, value in values.items() if value is not None)
-            raise ValueError(f"The template {template!r} needs the column {field!r}. The row has: {found}.")
-    return template.format_map({f: plain(values[f]) if f in ("prompt", "completion") else values[f] for f in fields})
+def fill(template: str, row: Row) -> str:
+    """Fill the template once, so that braces in the values stay text. `{completion}` and `{reference}` are alike."""
+    given = {name: value for name, value in row.items() if value is not None}
+    values = {"completion": given.get("reference"), "reference": given.get("completion"), **given}
+    for field in template_fields(template):
+        if (value := values.get(field)) is None:
+            raise ValueError(f"The template {template!r} needs the column {field!r}. The row has: {', '.join(given)}.")
+        if field in ("prompt", "completion", "reference") and isinstance(value, list):
+            values[field] = plain(value) if all(isinstance(part, Mapping) for part in value) else value
+    return template.format_map(values)
 
 
 def words(text: str) -> tuple[list[str], list[Span]]:

@@ -5,8 +5,10 @@
 It counts weights, gradients and AdamW's two moments on one device. Activations and the rollout buffer come on top.
 """
 
+import gc
 import tempfile
 
+import torch
 from measuring import CUDA
 from peft import LoraConfig
 from speed_training import small_model
@@ -28,6 +30,7 @@ WAYS = {
 
 def measure(tokenizer, formula, lora=None, **settings) -> float:
     """The bytes of the distinct tensors on the training device after a step, as a share of the formula's."""
+    gc.collect()  # the last way's models
     model = small_model(tokenizer, len(tokenizer), 128)
     weights, head = model.num_parameters(), model.lm_head.weight.numel()
     config = SyncedReinforceConfig(
@@ -42,14 +45,8 @@ def measure(tokenizer, formula, lora=None, **settings) -> float:
 
     class Count(TrainerCallback):
         def on_optimizer_step(self, args, state, control, model, optimizer, **_):
-            source = trainer._source
-            modules = [
-                model,
-                trainer._lagged_weights._lagged,
-                source.rewards.rewards[0]._model.module,
-                source.judges[0].head.layer,
-            ]
-            tensors = [t for module in modules for p in module.parameters() for t in (p, p.grad) if t is not None]
+            alive = [item for item in gc.get_objects() if type(item) is torch.nn.Parameter]
+            tensors = [t for p in alive for t in (p, p.grad) if t is not None]
             tensors += [t for moments in optimizer.state.values() for t in moments.values()]
             held.update({t.data_ptr(): t.nbytes for t in tensors if t.device.type == args.device.type})
 

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
@@ -18,6 +19,7 @@ from transformers import (
 from trl import RLOOConfig, RLOOTrainer
 
 import trl_induced_reward as tir
+from trl_induced_reward.controllers.probe import probe
 
 BATCH, SAMPLES, NEW_TOKENS = 16, 2, 64
 TEMPLATE = "paraphrase: {prompt}"
@@ -92,14 +94,14 @@ def ours(args, kind: str) -> dict:
     )
     data = prompts(args, kind)
     trainer = tir.SyncedReinforceTrainer(args.chat_model if kind == "chat" else args.seq2seq_model, None, config, data)
-    seconds, decode = trainer._source.seconds, trainer._probe._decode
+    seconds = trainer._source.seconds
 
-    def timed_probe(arguments):
+    def timed_probe(*arguments):
         with timed(seconds if trainer.state.global_step else Counter(), "sampling"):
-            return decode(arguments)
+            return probe(*arguments)
 
-    trainer._probe._decode = timed_probe
-    result = run(trainer)
+    with patch("trl_induced_reward.trainers.synced_setup.probe", timed_probe):
+        result = run(trainer)
     return {
         **result,
         **seconds,

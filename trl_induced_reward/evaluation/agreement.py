@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.stats import rankdata
 
-from ..text import Text, plain
+from ..text import Text, plain, request
 from .bootstrap import Interval, bootstrap
 
 
@@ -32,7 +32,7 @@ def spoiled(prompts: Sequence[Text], completions: Sequence[Text]) -> dict[str, l
     pieces = [plain(completion).split() for completion in completions]
     return {
         "empty": [""] * len(pieces),
-        "copied prompt": [plain(prompt if isinstance(prompt, str) else prompt[-1:]) for prompt in prompts],
+        "copied prompt": [request(prompt) for prompt in prompts],
         "shuffled": [" ".join(generator.sample(row, len(row))) for row in pieces],
         "looping": [" ".join(row[:4] * max(len(row) // 4, 6)) for row in pieces],
     }

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..rewards.reference import sentence_metric
 from .bleu import bleu, bleu_counts, ibleu
 from .degeneration import distinct, shape
+from .sentences import sentence_metric
 
 Texts = Sequence[str]
 

@@ -1,14 +1,12 @@
-"""Copies of a model that training leaves alone: frozen for good, or lagging until the next sync."""
+"""Copies of a model that training leaves alone."""
 
 import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .loading import Model
@@ -56,41 +54,3 @@ def _detached(model: nn.Module) -> Iterator[None]:
     finally:
         for module, attributes in originals:
             module.__dict__.update(attributes)
-
-
-class LaggedWeights:
-    """Keeps a frozen copy's weights as the live model's were at the last sync."""
-
-    def __init__(self, live: Model, lagged: Model) -> None:
-        self._live = live
-        trained = {name for name, parameter in live.named_parameters() if parameter.requires_grad}
-        self._names = trained | ({name for name, _ in live.named_buffers()} & set(live.state_dict()))
-        self._lagged = lagged
-
-    @torch.no_grad()
-    def sync(self) -> None:
-        """Under FSDP this gathers one weight at a time, so every process must call it."""
-        for module in self._live.modules():
-            if hasattr(module, "reshard"):
-                module.reshard()
-        live = _tensors(self._live)
-        for name, tensor in self._own().items():
-            source = live[name]
-            tensor.copy_(source.full_tensor() if isinstance(source, DTensor) else source)
-
-    def save(self, path: Path) -> None:
-        save_file({name: tensor.detach().contiguous() for name, tensor in self._own().items()}, path)
-
-    @torch.no_grad()
-    def load(self, path: Path) -> None:
-        saved = load_file(path)
-        for name, tensor in self._own().items():
-            tensor.copy_(saved[name])
-
-    def _own(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in _tensors(self._lagged).items() if name in self._names}
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return {name.replace("_checkpoint_wrapped_module.", ""): tensor for name, tensor in named}

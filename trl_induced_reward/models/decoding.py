@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from .encoding import Ids, Tokens
+from ..protocols import Ids, Tokens
 from .language_model import LanguageModel
 from .packing import distinct, pad, padding_mask
 

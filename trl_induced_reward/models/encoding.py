@@ -2,46 +2,32 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from ..text import Span, Text, as_messages, fill, plain, template_fields
+from ..protocols import Ids, Tokens, View
+from ..text import Row, Span, Text, plain
+from ..views import TemplateView
 from .loading import Model
 from .spans import decoded_spans, moved_spans
 
 logger = logging.getLogger(__name__)
-
-Ids = tuple[int, ...]
 
 # For models without a table of positions, such as T5 and Mamba.
 DEFAULT_MAX_LENGTH = 4096
 _BOUNDARY_CHARACTERS = 24
 
 
-class Tokens(NamedTuple):
-    """A prompt, and the completion that is scored or trained on."""
-
-    prompt: Ids
-    completion: Ids
-
-
 class Encoder:
     """Tokenises for one model, with that model's own view of the prompt."""
 
     def __init__(
-        self,
-        model: Model,
-        tokenizer: PreTrainedTokenizerBase,
-        template: str | None = None,
-        system_prompt: str | None = None,
-        max_length: int | None = None,
+        self, model: Model, tokenizer: PreTrainedTokenizerBase, view: View | None = None, max_length: int | None = None
     ) -> None:
         self.tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))
-        self.template, self.system_prompt = template, system_prompt
-        self.columns = {field for text in (template, system_prompt) for field in template_fields(text or "")}
+        self.view = view or TemplateView()
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.max_length: int = min(filter(None, (max_length, positions)), default=DEFAULT_MAX_LENGTH)
@@ -78,38 +64,18 @@ class Encoder:
         self._opening = () if multilingual else before
         self.decoder_prefix = (start, *before) if multilingual else (start,)
 
-    def view(self, prompt: Text, columns: Mapping[str, Any] | None = None) -> Text:
-        """The prompt as this model reads it. In a conversation, the template rewrites the user's last message."""
-        values = {**(columns or {}), "prompt": prompt}
-        plain(prompt)
-        if self.template is not None and isinstance(prompt, str):
-            prompt = fill(self.template, values)
-        elif self.template is not None and not isinstance(prompt, str):
-            last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=len(prompt) - 1)
-            content = fill(self.template, {**values, "prompt": plain([prompt[last]])})
-            prompt = [*prompt[:last], {**prompt[last], "content": content}, *prompt[last + 1 :]]
-        if self.system_prompt is not None:
-            system = {"role": "system", "content": fill(self.system_prompt, values)}
-            prompt = [system, *(message for message in as_messages(prompt) if message["role"] != "system")]
-        return prompt
+    def prompt(self, row: Row, room: int = 1) -> Ids:
+        """The ids of what the view reads of the row, leaving `room` positions for a completion."""
+        return self._fit(self._render(row)[1], room)
 
-    def prompt(self, prompt: Text, columns: Mapping[str, Any] | None = None, room: int = 1) -> Ids:
-        """The prompt's ids, leaving `room` positions for a completion."""
-        return self._fit(self._render(prompt, columns)[1], room)
-
-    def pair(self, prompt: Text, completion: Text, columns: Mapping[str, Any] | None = None) -> Tokens:
-        return self.located_pair(prompt, completion, columns, locate=False)[0]
+    def pair(self, row: Row, completion: Text) -> Tokens:
+        return self.located_pair(row, completion, locate=False)[0]
 
     def located_pair(
-        self,
-        prompt: Text,
-        completion: Text,
-        columns: Mapping[str, Any] | None = None,
-        stop: bool = True,
-        locate: bool = True,
+        self, row: Row, completion: Text, stop: bool = True, locate: bool = True
     ) -> tuple[Tokens, list[Span]]:
         """A prompt and a whole completion, with each completion token's place in the completion's text."""
-        rendered, prompt_ids, is_chat = self._render(prompt, columns)
+        rendered, prompt_ids, is_chat = self._render(row)
         text = plain(completion)
         ids, spans = self._continuation("" if self.is_encoder_decoder else rendered[-_BOUNDARY_CHARACTERS:], text)
         if locate and not self.tokenizer.is_fast:
@@ -159,8 +125,8 @@ class Encoder:
         ids = self.tokenizer(closing, add_special_tokens=False).input_ids
         return next((token for token in ids if token in self.stop_ids), self.stop_ids[0])
 
-    def _render(self, prompt: Text, columns: Mapping[str, Any] | None) -> tuple[str, Ids, bool]:
-        prompt = self.view(prompt, columns)
+    def _render(self, row: Row) -> tuple[str, Ids, bool]:
+        prompt = self.view(row)
         if not isinstance(prompt, str) and prompt and self.tokenizer.chat_template:
             begun = prompt[-1]["role"] == "assistant"
             text = self.tokenizer.apply_chat_template(

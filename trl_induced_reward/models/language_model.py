@@ -12,11 +12,12 @@ from peft import PeftModel
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..protocols import Tokens, View
 from . import packing
 from .copies import frozen_copy
-from .encoding import Encoder, Tokens
+from .encoding import Encoder
 from .head import ChunkLoss, Head
-from .loading import Model, base_of, require_generative
+from .loading import Model, base_of, load_tokenizer, require_generative
 from .modes import evaluating
 
 _MAX_PACKED_ROW = 2048
@@ -67,6 +68,13 @@ class LanguageModel:
         copied.module = frozen_copy(self.module, share_frozen=True, dtype=dtype, device=device)
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
         return copied
+
+    def with_view(self, view: View) -> "LanguageModel":
+        """The same weights, not a copy of them, reading rows another way."""
+        other = copy.copy(self)
+        other.encoder = copy.copy(self.encoder)
+        other.encoder.view = view
+        return other
 
     def rest_on_cpu(self, working_device: torch.device) -> None:
         """Keep the weights in host memory, and bring them to the device only while they are used."""
@@ -221,3 +229,11 @@ class LanguageModel:
             lambda: self.forward(**inputs, use_cache=False),
             lambda states: consume(states.flatten(0, 1).index_select(0, layout.picks.to(states.device))),
         )
+
+
+def frozen_model(
+    module: Model, tokenizer: Any = None, view: View | None = None, max_length: int | None = None
+) -> LanguageModel:
+    """Freezes a module that nothing else will use."""
+    tokenizer = tokenizer or load_tokenizer(module.config._name_or_path)
+    return LanguageModel(module.requires_grad_(False).eval(), Encoder(module, tokenizer, view, max_length))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .encoding import Ids, Tokens
+from ..protocols import Ids, Tokens
 
 
 class Layout(NamedTuple):

@@ -2,17 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import GenerationConfig
 
 from ..functional import draw, truncate_distribution
+from ..protocols import Decoding, Ids, Sample
 from .decoding import start_decoding
-from .encoding import Ids
 from .language_model import LanguageModel
 from .packing import pad, padding_mask
 
@@ -20,39 +17,6 @@ _CPU_CACHE_BYTES = 640 * 2**20
 _CPU_ROWS, _ACCELERATOR_ROWS = 320, 1024
 _TOKENS_BETWEEN_HOST_CHECKS = 8
 _BEAM_ROWS = 96
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How to turn logits into text. A temperature of 0 is greedy; `stop_bias` is added to the stop tokens' logits."""
-
-    max_new_tokens: int = 64
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    num_beams: int = 1
-    stop_bias: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or self.num_beams < 1:
-            raise ValueError("The completion length and the number of beams must be at least 1.")
-        if self.temperature < 0 or self.top_k < 0 or not 0 < self.top_p <= 1:
-            raise ValueError("temperature and top_k must not be negative, and top_p must be in (0, 1].")
-        if self.num_beams > 1 and self.temperature > 0:
-            raise ValueError("Beam search does not sample. Set num_beams to 1 or the temperature to 0.")
-
-
-class Sample(NamedTuple):
-    """A completion up to and including its stop token, if it reached one."""
-
-    ids: Ids
-    log_probs: Tensor  # under the distribution really sampled, so 0 where nothing was left to chance
-
-
-class Sampler(Protocol):
-    """All that training asks of a sampler, so that an inference server can stand in its place."""
-
-    def __call__(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]: ...
 
 
 def derive_seed(*parts: object) -> int:

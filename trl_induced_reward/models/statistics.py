@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..functional import pick
-from .encoding import Tokens
+from ..protocols import Tokens
 from .head import Head
 from .language_model import LanguageModel
 

@@ -1,46 +1,46 @@
-"""Teacher forcing on pairs, then any method from that start."""
+"""Teacher forcing on pairs, then any method from the SFT model."""
 
-import os
+import gc
 import re
 import sys
+import time
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from transformers.utils import find_adapter_config_file
-from trl import ModelConfig, get_peft_config, get_quantization_config
+from trl import ModelConfig
 
-from ..data.layouts import Row
 from ..evaluation import generation_metrics
 from ..models.loading import load_model, load_tokenizer
 from ..models.sampling import derive_seed
-from ..rewards.regression import RegressionRewardModel
-from ..storage import read_record, write_record
-from ..text import fill, plain
-from ..trainers.config import TokenTrainerConfig
-from ..trainers.evaluating import token_losses
-from .folders import Run, check_claim, claim, finish
+from ..rewards.baselines.regression import RegressionRewardModel
+from ..storage import read_record
+from ..text import fill
+from ..trainers.core.resuming import last_whole_checkpoint
+from .folders import RUN_FILE, Run, check_claim, claim, finish, remove_checkpoints
 from .options import Options, check_names, field_names, parse_options, subset
-from .predictions import open_model, predict
-from .results import write_results
+from .results import Scoreboard
 from .reward_choice import choose_rewards, open_reward
 from .settings import METHODS, RunSettings
-from .splits import load_splits
-from .stage import TRAINERS, run_stage, trainer_config
-from .tasks import TASKS
+from .stage import TRAINERS, Stage
 
 _LEAST_STEPS = 50
-_VIEW = ("template", "system_prompt", "max_length")
-_MACHINE = ("use_cpu", "bf16", "fp16", "activation_checkpointing", "disable_tqdm", "report_to", "logging_steps")
+_MACHINE = {"use_cpu", "bf16", "fp16", "activation_checkpointing", "disable_tqdm", "report_to", "logging_steps"}
 # These change no weight, so a run may go on, or be scored again, with others.
 _INCIDENTAL = {"output_dir", "overwrite", "methods", "seeds", "decodings", "eval_split", "max_eval_rows", "start_dir"}
 _INCIDENTAL |= {"disable_tqdm", "report_to", "logging_steps", "log_completions", "resume_from_checkpoint"}
 _INCIDENTAL |= {"dataset_name", "unlabeled_dataset_name", "per_device_train_batch_size", "gradient_accumulation_steps"}
+# The runs are compared on the same data in the same way, so none can have its own.
+_SHARED = {"task", "decodings", "eval_split", "max_eval_rows", "output_dir", "overwrite", "chat", "completions_file"}
+_SHARED |= {"dataset_name", "dataset_config", "unlabeled_dataset_name", "prompt_column", "completion_column"}
+_SHARED |= {"validation_fraction", "unlabeled_fraction"}
 
 
-class Experiment:
-    """Runs that share their data and their starting model. A finished run is skipped and a broken one is resumed.
+class Experiment(Scoreboard):
+    """Runs that share their data and their SFT model. A finished run is skipped and a broken one is resumed.
 
     Args:
         options: Any settings of `induced-reward train`, by the names of its flags.
@@ -52,19 +52,9 @@ class Experiment:
         for name in ("model_name_or_path", "output_dir"):
             if not options.get(name):
                 raise ValueError(f"{name} is missing.")
-        self.options: Options = options
-        self.settings = RunSettings(**subset(options, RunSettings))
-        self.task = TASKS[self.settings.task]
-        self.decodings = self.settings.decodings or [self.task.decoding]
-        self.output_dir = Path(options["output_dir"])
-        self._config = trainer_config("teacher_forcing", options, self.output_dir)
-        self._model_config = ModelConfig(**subset(options, ModelConfig))
-        self._data_seed = options.get("data_seed") or 0
-        self.data = load_splits(self.settings, self._data_seed)
-        self.split = self.settings.eval_split or ("test" if self.data.test else "validation")
-        if not self.rows():
-            raise ValueError(f"{self.settings.dataset_name} has no {self.split} split.")
-        self._claimed: set[Path] = set()
+        super().__init__(Stage("teacher_forcing", options["model_name_or_path"], Path(options["output_dir"]), options))
+        self.compute_metrics = partial(generation_metrics, metrics=self.task.metrics)
+        self._claimed: dict[Path, float] = {}  # and when
 
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None, **defaults: Any) -> "Experiment":
@@ -73,203 +63,163 @@ class Experiment:
 
     def start(self, **overrides: Any) -> Run:
         """The first stage: teacher forcing on the pairs. Without pairs, or with no steps, the model as it was given."""
-        options = {**self.options, **overrides}
-        differs = {name: options[name] for name in overrides if options[name] != self.options.get(name)}
-        suffix = "".join(
-            f"-{name}-{differs[name]}" for name in ("max_pairs", "teacher_forcing_steps") if name in differs
-        )
-        return self._teacher_force(Path(f"{self.settings.start_dir or self.output_dir / 'start'}{suffix}"), options)
+        stage, finished = self.begin_first(**overrides)
+        return finished or self._run(stage, train_dataset=self.data.pairs[: stage.settings.max_pairs])
 
     def train(self, name: str | None = None, **overrides: Any) -> Run:
         """The second stage, in `output_dir/name`, or in `output_dir` itself. `overrides` are any settings."""
-        kind, options, folder = self.check(name, **overrides)
-        if name is not None and self.output_dir not in self._claimed:
-            # The results will go there, and must not replace those of a run made in it directly.
-            shared = {name: self._identity(self.options)[name] for name in ("model_name_or_path", "training data")}
-            self._claim(self.output_dir, {**shared, "runs": "in folders"})
-        settings, start = RunSettings(**subset(options, RunSettings)), self.start(**overrides)
-        identity, model, first_half = self._identity(options), start.model, Run(start.model, folder)
-        if finished := self._claim(folder, identity):
+        stage, finished = self.begin_second(name, **overrides)
+        if finished:
             return finished
+        start, settings, seconds = self.start(**overrides), stage.settings, 0.0
+        if settings.after or stage.kind == "self_training":
+            stage = stage.but(reward_model=settings.reward_model or ["start"])
         if settings.after:
-            half = options["max_steps"] // 2
-            first = {**overrides, "method": settings.after, "after": None, "max_steps": half}
-            first_half = self.train(f"{name or 'first'}-{settings.after}", **first)
-            model, options = first_half.model, {**options, "max_steps": options["max_steps"] - half}
-            settings.reward_model = settings.reward_model or ["start"]
-
-        pairs, on_pairs = self.data.pairs[: settings.max_pairs], _needs_pairs(kind, settings)
+            half = stage.options["max_steps"] // 2
+            earlier = {**overrides, "method": settings.after, "after": None, "max_steps": half}
+            first = self.train(f"{name or 'first'}-{settings.after}", **earlier)
+            stage, seconds = (
+                replace(stage, model=first.model).but(max_steps=stage.config.max_steps - half),
+                first.seconds,
+            )
+        pairs = self.data.pairs[: settings.max_pairs]
         arguments = {
-            "train_dataset": pairs if on_pairs else self.data.unlabeled[: settings.max_unlabeled],
+            "train_dataset": pairs if stage.needs_pairs else self.data.unlabeled[: settings.max_unlabeled],
             "eval_dataset": self.data.validation[: settings.curve_rows] or None,
             "labeled_dataset": pairs if settings.mix_pairs else None,
-            "peft_config": self._new_adapter(model),
         }
-        if kind in ("synced", "thesis") or (kind == "self_training" and options.get("best_of", 1) > 1):
-            if kind == "self_training":
-                settings.reward_model = settings.reward_model or ["start"]
+        if stage.kind in ("synced", "thesis") or getattr(stage.config, "best_of", 1) > 1:
             arguments["reward_funcs"], weights = choose_rewards(
-                settings,
-                start.model,
-                self._view(options),
-                self._loading,
-                lambda: self._regression_reward(start, options),
+                stage, start.model, partial(self._regression, start, stage)
             )
-            options = {"reward_weights": weights, **options}
-        options = {"model_init_kwargs": self._policy_loading, **options}
-        run = run_stage(kind, model, options, folder, self.task.metrics, **arguments)
-        run.seconds += first_half.seconds
-        return finish(run)
+            stage = stage.but(reward_weights=stage.options.get("reward_weights", weights))
+        run = self._run(stage, **arguments)
+        return finish(replace(run, seconds=run.seconds + seconds))
 
     def check(self, name: str | None = None, **overrides: Any) -> tuple[str, Options, Path]:
         """Refuse a run that could not finish, before any long work. Returns its trainer, settings and folder."""
-        check_names(overrides)
         if name is not None and not re.fullmatch(r"\w[\w.=+ -]*", name):
             raise ValueError(f"{name!r} cannot name a run's folder.")
-        given = {**self.options, **overrides}
-        kind, preset = METHODS[RunSettings(**subset(given, RunSettings)).method]
-        options, folder = {**self.options, **preset, **overrides}, self.output_dir / (name or "")
-        settings, config = RunSettings(**subset(options, RunSettings)), trainer_config(kind, options, folder)
-        uses_pairs = settings.mix_pairs or settings.reward == "regression" or settings.after
-        if not self.data.pairs and (uses_pairs or _needs_pairs(kind, settings)):
+        kind, preset = METHODS[self._with(overrides).settings.method]
+        stage = replace(self._with(preset | overrides), kind=kind, folder=self.output_dir / (name or ""))
+        settings, config = stage.settings, stage.config
+        if not self.data.pairs and (
+            stage.needs_pairs or settings.mix_pairs or settings.after or settings.reward == "regression"
+        ):
             raise ValueError(f"These settings need labeled pairs, and {settings.dataset_name} has no completions.")
-        row = (self.data.pairs if _needs_pairs(kind, settings) else self.data.unlabeled)[0]
         for template in filter(None, (config.template, config.system_prompt, settings.reward_template)):
-            fill(template, row)
+            fill(template, (self.data.pairs if stage.needs_pairs else self.data.unlabeled)[0])
         if settings.after and config.max_steps < 2:
             raise ValueError("A method that follows another needs max_steps, of at least 2.")
-        step = config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size
-        if kind in ("synced", "thesis"):
-            config._check_step_size(step)
-        if folder not in self._claimed and not check_claim(folder, self._identity(options), self.settings.overwrite):
+        _ = config.prompts_per_step
+        if stage.folder not in self._claimed and not check_claim(
+            stage.folder, self._identity(stage), settings.overwrite
+        ):
             for model in set(settings.reward_model or ()) - {"start"}:
-                open_reward(model, **self._loading)
-        return kind, options, folder
-
-    def rows(self, split: str | None = None) -> list[Row]:
-        """The rows that are scored: `"validation"`, `"test"`, or by default the one that the settings choose."""
-        return getattr(self.data, split or self.split)[: self.settings.max_eval_rows]
-
-    def predictions(self, run: Run, decoding: str | None = None, split: str | None = None) -> list[str]:
-        """A run's outputs. They are kept in its folder, so a split is decoded once."""
-        rows, decoding, view = self.rows(split), decoding or self.decodings[0], self._view(self.options)
-        limit = self._config.max_completion_length
-        path = run.folder / f"predictions-{derive_seed(rows, decoding, limit, view):x}.json"
-        kept = path.is_file()
-        PartialState().wait_for_everyone()
-        if kept:
-            return read_record(path)["predictions"]
-        predictions = predict(open_model(run.model, view, self._loading), rows, decoding, limit)
-        if PartialState().is_main_process:
-            write_record(path, {"split": split or self.split, "decoding": decoding, "predictions": predictions})
-        PartialState().wait_for_everyone()
-        return predictions
-
-    def scores(self, run: Run, decoding: str | None = None, split: str | None = None) -> dict[str, float]:
-        """The task's metrics of a run's outputs."""
-        return self.measure(self.predictions(run, decoding, split), split)
-
-    def measure(self, predictions: Sequence[str], split: str | None = None) -> dict[str, float]:
-        """The task's metrics of any outputs for a split's rows."""
-        return generation_metrics(predictions, self.references(split), self.sources(split), self.task.metrics)
-
-    def sources(self, split: str | None = None) -> list[str]:
-        return [plain(row["prompt"]) for row in self.rows(split)]
-
-    def references(self, split: str | None = None) -> list[str] | None:
-        rows = self.rows(split)
-        return [plain(row["completion"]) for row in rows] if "completion" in rows[0] else None
-
-    def losses(self, run: Run, completions: Sequence[str] | None = None) -> list[list[float]]:
-        """The loss of each token of the references, or of other `completions`, under a run's model."""
-        rows = self.rows()
-        if completions is not None:
-            rows = [{**row, "completion": text} for row, text in zip(rows, completions, strict=True)]
-        return token_losses(open_model(run.model, self._view(self.options), self._loading), rows)
+                open_reward(model, **stage.loading)
+        return kind, dict(stage.options), stage.folder
 
     def report(self, runs: dict[str, Sequence[Run]]) -> dict[str, Any]:
-        """Score each method's runs against the start, print a table, and write `results.json` and `report.html`."""
-        return write_results(self, runs)
+        """Score each method's runs against the SFT model, print a table, and write `results.json` and `report.html`."""
+        return self._write_results(self.start(), runs)
 
-    def _teacher_force(self, folder: Path, options: Options) -> Run:
-        settings, name = RunSettings(**subset(options, RunSettings)), options["model_name_or_path"]
-        pairs = self.data.pairs[: settings.max_pairs]
-        step_size = settings.teacher_forcing_batch_size * self._config.world_size
+    def begin_first(self, **overrides: Any) -> tuple[Stage, Run | None]:
+        """For a script with trainers of its own: the first stage's record, and its run if nothing is left to train."""
+        (stage, identity), given = self._first_stage(overrides), self.options | overrides
+        sizes = {k: given[k] for k in ("max_pairs", "teacher_forcing_steps") if given.get(k) != self.options.get(k)}
+        suffix = "".join(f"-{name}-{value}" for name, value in sizes.items())
+        if identity != self._first_stage(sizes)[1]:  # another model, template or adapter
+            suffix += f"-{derive_seed(sorted(identity.items())) % 16**6:06x}"
+        stage = replace(stage, folder=Path(f"{stage.folder}{suffix}"))
+        finished = self._claim(stage, identity)
+        return stage, finished or (None if "pairs" in identity else finish(Run(stage.model, stage.folder, stage=stage)))
+
+    def begin_second(self, name: str | None = None, **overrides: Any) -> tuple[Stage, Run | None]:
+        """The same for the second stage. The first is run if it has not been."""
+        kind, options, folder = self.check(name, **overrides)
+        if name is not None and self.output_dir not in self._claimed:
+            # The results will go there, and must not replace those of a run made in it directly.
+            shared = {key: self._identity(self._shared)[key] for key in ("model_name_or_path", "training data")}
+            self._claim(self._shared, {**shared, "runs": "in folders"})
+        stage = Stage(kind, self.start(**overrides).model, folder, options)
+        return stage, self._claim(stage, self._identity(stage))
+
+    def end(self, stage: Stage, trainer: Any) -> Run:
+        """Save the stage's trained model, and record the run as finished."""
+        guard, folder, source = getattr(trainer, "guard", None), stage.folder, stage.options["dataset_name"]
+        seconds, warnings = time.perf_counter() - self._claimed[folder], list(guard.findings.values()) if guard else []
+        run = Run(str(folder), folder, seconds, trainer.state.log_history, warnings, stage)
+        if guard and guard.has_collapsed and stage.config.collapse_guard == "stop":
+            return finish(replace(run, model=str(last_whole_checkpoint(folder) or stage.model)))
+        trainer.create_model_card(dataset_name=None if Path(source).exists() else source)
+        trainer.save_model()
+        finish(run)
+        if trainer.is_world_process_zero() and "save_total_limit" not in stage.options:
+            remove_checkpoints(folder)  # they were only there to resume from
+        return run
+
+    def _run(self, stage: Stage, **arguments: Any) -> Run:
+        gc.collect()  # the last trainer's models
+        self._claimed[stage.folder] = time.perf_counter()
+        arguments |= {"args": stage.config, "peft_config": stage.peft_config, "compute_metrics": self.compute_metrics}
+        trainer = TRAINERS[stage.kind](stage.model, **arguments)
+        trainer.train(stage.checkpoint)
+        return self.end(stage, trainer)
+
+    def _with(self, overrides: Options) -> Stage:
+        check_names(overrides)
+        stage = self._shared.but(**{**self.options, **overrides})
+        for name in sorted(_SHARED & overrides.keys()):
+            if getattr(stage.settings, name, stage.options[name]) != getattr(
+                self.settings, name, self.options.get(name)
+            ):
+                raise ValueError(f"All runs of an experiment share {name}. For another, make another experiment.")
+        return replace(stage, model=stage.options["model_name_or_path"])
+
+    def _first_stage(self, overrides: Options) -> tuple[Stage, Options]:
+        """Its record, and the settings by which its folder is known."""
+        given = self._with(overrides)
+        settings, model = given.settings, subset(given.options, ModelConfig)
+        pairs, batch = self.data.pairs[: settings.max_pairs], settings.teacher_forcing_batch_size
+        steps = max(-(-2 * len(pairs) // (batch * self._shared.config.world_size)), _LEAST_STEPS)
         own = {
-            "max_steps": settings.teacher_forcing_steps or max(-(-2 * len(pairs) // step_size), _LEAST_STEPS),
+            "max_steps": settings.teacher_forcing_steps or steps,
             "learning_rate": settings.teacher_forcing_learning_rate,
-            "per_device_train_batch_size": settings.teacher_forcing_batch_size,
-            "seed": self._data_seed,
-            **self._view(options),
+            "per_device_train_batch_size": batch,
+            "seed": self.options.get("data_seed") or 0,
+            **given.view,
         }
+        passed_on = _MACHINE | {"dataset_name", "max_pairs", "max_completion_length"}
+        options = {**model, **own, **{name: value for name, value in given.options.items() if name in passed_on}}
+        stage = Stage("teacher_forcing", given.model, Path(settings.start_dir or self.output_dir / "start"), options)
         skipped = not pairs or settings.teacher_forcing_steps == 0
-        training = {} if skipped else {**own, "pairs": f"{derive_seed(pairs):x}"}
-        if finished := self._claim(folder, {**subset(options, ModelConfig), **training}):
-            return finished
-        if skipped:
-            return finish(Run(name, folder))
-        own |= {key: options[key] for key in (*_MACHINE, "dataset_name") if key in options}
-        own["model_init_kwargs"] = self._policy_loading
-        arguments = {"train_dataset": pairs, "peft_config": self._new_adapter(name)}
-        return run_stage("teacher_forcing", name, own, folder, self.task.metrics, **arguments)
+        return stage, model if skipped else {**model, **own, "pairs": f"{derive_seed(pairs):x}"}
 
-    def _regression_reward(self, start: Run, options: Options) -> str:
+    def _regression(self, start: Run, stage: Stage) -> str:
         """The folder of the regression reward, trained on the pairs when first needed."""
-        folder, settings = Path(f"{start.folder}-regression"), RunSettings(**subset(options, RunSettings))
-        identity = {**read_record(start.folder / "run.json")["settings"], "regression_steps": settings.regression_steps}
-        if not self._claim(folder, identity):
+        folder, steps = Path(f"{start.folder}-regression"), stage.settings.regression_steps
+        identity = {**read_record(start.folder / RUN_FILE)["settings"], "regression_steps": steps}
+        if not self._claim(replace(stage, folder=folder), identity):
             if PartialState().is_main_process:
-                model, tokenizer = (
-                    load_model(start.model, **self._loading),
-                    load_tokenizer(start.model, **self._loading),
-                )
-                reward = RegressionRewardModel(model, tokenizer, template=options.get("template"))
-                pairs, limit = self.data.pairs[: settings.max_pairs], self._config.max_completion_length
-                reward.fit(pairs, settings.regression_steps, max_completion_length=limit, seed=self._data_seed)
+                model, tokenizer = (load(start.model, **stage.own_loading) for load in (load_model, load_tokenizer))
+                reward = RegressionRewardModel(model, tokenizer, template=stage.config.template)
+                pairs, limit = self.data.pairs[: stage.settings.max_pairs], stage.config.max_completion_length
+                reward.fit(pairs, steps, max_completion_length=limit, seed=self.options.get("data_seed") or 0)
                 reward.save_pretrained(folder)
             finish(Run(str(folder), folder))
         return str(folder)
 
-    def _claim(self, folder: Path, identity: dict[str, Any]) -> Run | None:
-        overwrite = self.settings.overwrite and folder not in self._claimed
-        self._claimed.add(folder)
-        return claim(folder, identity, overwrite)
+    def _claim(self, stage: Stage, identity: Options) -> Run | None:
+        overwrite = self.settings.overwrite and stage.folder not in self._claimed
+        self._claimed[stage.folder] = time.perf_counter()
+        finished = claim(stage.folder, identity, overwrite)
+        return finished and replace(finished, stage=stage)
 
-    def _identity(self, options: Options) -> dict[str, Any]:
-        kind, _ = METHODS[options.get("method", "synced")]
-        used = field_names(RunSettings) | field_names(ModelConfig) | field_names(TRAINERS[kind].config_class)
-        size = options.get("per_device_train_batch_size", TokenTrainerConfig.per_device_train_batch_size)
+    def _identity(self, stage: Stage) -> Options:
+        config_class = TRAINERS[METHODS[stage.settings.method][0]].config_class
+        used = (field_names(RunSettings) | field_names(ModelConfig) | field_names(config_class)) - _INCIDENTAL
         return {
-            **{name: value for name, value in options.items() if name in used - _INCIDENTAL and value is not None},
-            "completions in a step": size * options.get("gradient_accumulation_steps", 1) * self._config.world_size,
+            **{name: value for name, value in stage.options.items() if name in used and value is not None},
+            "completions in a step": stage.config.completions_per_step,
             "training data": f"{derive_seed(self.data.pairs, self.data.unlabeled):x}",
         }
-
-    @staticmethod
-    def _view(options: Options) -> dict[str, Any]:
-        return {name: options[name] for name in _VIEW if options.get(name) is not None}
-
-    @property
-    def _loading(self) -> dict[str, Any]:
-        return {
-            name: self.options[name]
-            for name in ("dtype", "attn_implementation", "trust_remote_code")
-            if name in self.options
-        }
-
-    @property
-    def _policy_loading(self) -> dict[str, Any]:
-        quantization = get_quantization_config(self._model_config)
-        extra = {"quantization_config": quantization, "revision": self.options.get("model_revision")}
-        return self._loading | {name: value for name, value in extra.items() if value is not None}
-
-    def _new_adapter(self, model: str) -> Any:
-        """With `use_peft`, the first stage makes an adapter and the second trains it further."""
-        has_one = os.path.isdir(model) and find_adapter_config_file(model)
-        return None if has_one else get_peft_config(self._model_config)
-
-
-def _needs_pairs(kind: str, settings: RunSettings) -> bool:
-    return kind in ("teacher_forcing", "gold") or (
-        kind != "self_training" and settings.reward not in ("induced", "regression")
-    )

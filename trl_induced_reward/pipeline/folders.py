@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import PartialState
 
 from ..storage import read_record, write_record
+from .stage import Stage
 
 RUN_FILE = "run.json"
 _OUTPUTS = ("results.json", "report.html", "predictions-*.json", "model*.safetensors*", "adapter_*")
@@ -24,6 +25,7 @@ class Run:
         seconds: Time spent training, evaluations included. A resumed run counts its last part.
         history: The trainer's logs.
         warnings: What the guard found.
+        stage: The record that trained it, and that scores it. Without one, the experiment's settings do.
     """
 
     model: str
@@ -31,6 +33,7 @@ class Run:
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    stage: Stage | None = None
 
 
 def check_claim(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from ..rewards.base import REWARD_FILE, Reward, load_reward
+from ..rewards.baselines.reference import ReferenceReward
+from ..rewards.baselines.regression import RegressionRewardModel
 from ..rewards.combined import AverageReward, ContrastReward, SparseReward
 from ..rewards.induced import InducedRewardModel
-from ..rewards.reference import ReferenceReward
-from ..rewards.regression import RegressionRewardModel
 from ..rewards.rules import CopyReward, RepetitionReward
 from ..storage import read_record
-from .settings import RunSettings
+from .stage import Stage
 
 
 def open_reward(name: str, **kwargs: Any) -> Reward:
@@ -22,10 +22,9 @@ def open_reward(name: str, **kwargs: Any) -> Reward:
     return load_reward(name, **kwargs)
 
 
-def choose_rewards(
-    settings: RunSettings, start: str, view: dict[str, Any], loading: dict[str, Any], regression: Callable[[], str]
-) -> tuple[list[Any], list[float]]:
+def choose_rewards(stage: Stage, start: str, regression: Callable[[], str]) -> tuple[list[Any], list[float]]:
     """Rewards and their weights. `regression()` gives the folder of the trained regression reward."""
+    settings, view, loading = stage.settings, stage.view, stage.loading
     template = {"template": settings.reward_template} if settings.reward_template else {}
     reduction = settings.reward_reduction or ("sum" if settings.sparse else "balanced")
     main: Any
@@ -35,10 +34,11 @@ def choose_rewards(
         main = ReferenceReward(settings.reward)
     elif settings.reward_model or template or settings.sparse or settings.contrast_weight or settings.reward_reduction:
         models: list[Any] = [
-            open_reward(name, **template, **loading)
+            open_reward(name, **template, **its)
             if (Path(name) / REWARD_FILE).is_file()
-            else InducedRewardModel.from_pretrained(name, **{**view, **template}, reduction=reduction, **loading)
-            for name in (start if name == "start" else name for name in settings.reward_model or ["start"])
+            else InducedRewardModel.from_pretrained(name, **{**view, **template}, reduction=reduction, **its)
+            for given in settings.reward_model or ["start"]
+            for name, its in [(start, stage.own_loading) if given == "start" else (given, loading)]
         ]
         if settings.contrast_weight:
             models = [ContrastReward(model, weight=settings.contrast_weight) for model in models]

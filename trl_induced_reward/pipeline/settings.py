@@ -28,7 +28,7 @@ def _setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunSettings:
     """Flags of `induced-reward train` and `compare`, and keys of their YAML files."""
 
@@ -77,7 +77,7 @@ class RunSettings:
     def __post_init__(self) -> None:
         for name in ("methods", "seeds", "reward_model", "decodings"):
             if isinstance(value := getattr(self, name), str | int | PathLike):  # one item where a list may stand
-                setattr(self, name, [value if isinstance(value, int) else str(value)])
+                object.__setattr__(self, name, [value if isinstance(value, int) else str(value)])
         choices: dict[str, Iterable[str]] = {
             "task": TASKS,
             "method": METHODS,

@@ -1,20 +1,24 @@
-"""One trainer, run to its end in its folder."""
+"""One frozen, resolved record of a run. It is all that training it and scoring it read."""
 
-import gc
-import time
-from functools import partial
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
-from ..evaluation import generation_metrics
+from transformers.utils import find_adapter_config_file
+from trl import ModelConfig, get_peft_config, get_quantization_config
+
+from ..trainers.core.resuming import last_whole_checkpoint
 from ..trainers.gold import OfflineGOLDTrainer
-from ..trainers.resuming import last_whole_checkpoint
 from ..trainers.self_training import SelfTrainingTrainer
 from ..trainers.synced import SyncedReinforceTrainer
 from ..trainers.synced_config import THESIS
 from ..trainers.teacher_forcing import TeacherForcingTrainer
-from .folders import Run, finish, remove_checkpoints
 from .options import Options, subset
+from .settings import RunSettings
 
 TRAINERS: dict[str, Any] = {
     "teacher_forcing": TeacherForcingTrainer,
@@ -26,29 +30,73 @@ TRAINERS: dict[str, Any] = {
 _SAVING = {"save_steps": 100, "save_total_limit": 1}
 
 
-def trainer_config(kind: str, options: Options, folder: Path) -> Any:
-    config_class = TRAINERS[kind].config_class
-    preset = THESIS if kind == "thesis" else {}
-    return config_class(**{**_SAVING, **preset, **subset(options, config_class), "output_dir": str(folder)})
+@dataclass(frozen=True)
+class Stage:
+    """A run's description. `config`, `peft_config` and `checkpoint` are for its trainer.
 
+    Attributes:
+        kind: Which trainer.
+        model: The name or folder that it starts from.
+        folder: Where it goes.
+        options: Every setting that was given, by the name of its flag.
+    """
 
-def run_stage(kind: str, model: str, options: Options, folder: Path, metrics: tuple[str, ...], **arguments: Any) -> Run:
-    """Train, from the folder's last checkpoint if it has one, and leave the model in the folder."""
-    config, started = trainer_config(kind, options, folder), time.perf_counter()
-    compute_metrics = partial(generation_metrics, metrics=metrics)
-    trainer = TRAINERS[kind](model, args=config, compute_metrics=compute_metrics, **arguments)
-    trainer.train(resume_from_checkpoint=config.resume_from_checkpoint or last_whole_checkpoint(folder))
-    guard = getattr(trainer, "_guard", None)
-    run = Run(str(folder), folder, time.perf_counter() - started, trainer.state.log_history)
-    run.warnings = list(guard.findings.values()) if guard else []
-    if guard and guard.has_stopped:
-        run.model = str(last_whole_checkpoint(folder) or model)
-        return finish(run)
-    trainer.create_model_card(dataset_name=None if Path(options["dataset_name"]).exists() else options["dataset_name"])
-    trainer.save_model()
-    finish(run)
-    if trainer.is_world_process_zero() and "save_total_limit" not in options:
-        remove_checkpoints(folder)  # they were only there to resume from
-    del trainer
-    gc.collect()
-    return run
+    kind: str
+    model: str
+    folder: Path
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", MappingProxyType(dict(self.options)))
+
+    def but(self, **options: Any) -> "Stage":
+        return replace(self, options={**self.options, **options})
+
+    @cached_property
+    def settings(self) -> RunSettings:
+        return RunSettings(**subset(self.options, RunSettings))
+
+    @cached_property
+    def config(self) -> Any:
+        config_class, preset = TRAINERS[self.kind].config_class, THESIS if self.kind == "thesis" else {}
+        quantization = get_quantization_config(self._model_config)
+        loading = self.own_loading | ({"quantization_config": quantization} if quantization else {})
+        given = {"model_init_kwargs": loading, **subset(self.options, config_class)}
+        return config_class(**{**_SAVING, **preset, **given, "output_dir": str(self.folder)})
+
+    @property
+    def view(self) -> Options:
+        return self._given("template", "system_prompt", "max_length")
+
+    @property
+    def loading(self) -> Options:
+        """Arguments of `from_pretrained` for any model of the run."""
+        return self._given("dtype", "attn_implementation", "trust_remote_code")
+
+    @property
+    def own_loading(self) -> Options:
+        """The same for the policy, which alone has a revision."""
+        revision = self.options.get("model_revision")
+        return self.loading | ({"revision": revision} if revision else {})
+
+    @property
+    def peft_config(self) -> Any:
+        """With `use_peft`, the first stage makes an adapter and the second trains it further."""
+        has_one = os.path.isdir(self.model) and find_adapter_config_file(self.model)
+        return None if has_one else get_peft_config(self._model_config)
+
+    @property
+    def checkpoint(self) -> Any:
+        return self.config.resume_from_checkpoint or last_whole_checkpoint(self.folder)
+
+    @property
+    def needs_pairs(self) -> bool:
+        by_references = self.kind != "self_training" and self.settings.reward not in ("induced", "regression")
+        return by_references or self.kind in ("teacher_forcing", "gold")
+
+    @property
+    def _model_config(self) -> ModelConfig:
+        return ModelConfig(**subset(self.options, ModelConfig))
+
+    def _given(self, *names: str) -> Options:
+        return {name: self.options[name] for name in names if self.options.get(name) is not None}

@@ -4,10 +4,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from ..text import Span
-from .base import TokenCredit
 
 
-def align(credit: TokenCredit, targets: Sequence[Span]) -> list[float]:
+def align(credits: Sequence[float], spans: Sequence[Span], targets: Sequence[Span]) -> list[float]:
     """Credit for each target token, with the same total.
 
     A piece's credit is spread evenly over its characters, and a character's over the tokens that cover it. A character
@@ -20,7 +19,7 @@ def align(credit: TokenCredit, targets: Sequence[Span]) -> list[float]:
     covered = sorted(covering)
 
     aligned = [0.0] * len(targets)
-    for value, (start, end) in zip(credit.credits, credit.spans, strict=True):
+    for value, (start, end) in zip(credits, spans, strict=True):
         places = range(start, max(end, start + 1))
         for place in places:
             following = bisect_left(covered, place)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -11,8 +11,11 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from torch import nn
 
+from ..protocols import Scorer
 from ..storage import PathLike, read_record, write_record
-from ..text import Span, Text
+from ..text import Row, Span, Text
+from .adapters import BoundedScorer, DenseScorer, FunctionScorer
+from .scoring import Scoring
 
 REWARD_FILE = "reward.json"
 
@@ -76,6 +79,16 @@ class Reward:
         self._save_weights(path)
         write_record(path / REWARD_FILE, record)
 
+    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
+        """This reward as a run's trainer sees it, with its models where the run wants them."""
+        self._place(scoring)
+        return _adapted(name, self, scoring)
+
+    def _place(self, scoring: Scoring) -> None:
+        for part in self._parts():
+            if isinstance(part, Reward):
+                part._place(scoring)
+
     def _settings(self) -> dict[str, Any]:
         return {}
 
@@ -98,7 +111,7 @@ def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it."""
     path = Path(folder)
     record = read_record(path / REWARD_FILE)
-    for module in ("induced", "combined", "rules", "reference", "regression"):
+    for module in ("induced", "combined", "rules", "baselines.reference", "baselines.regression"):
         import_module(f".{module}", __package__)
     if record["kind"] not in Reward._kinds:
         raise ValueError(f"{os.fspath(folder)} holds a reward of the unknown kind {record['kind']!r}.")
@@ -108,21 +121,33 @@ def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     return reward
 
 
+def scorer_of(name: str, reward: Any, scoring: Scoring) -> Scorer:
+    return reward.as_scorer(name, scoring) if hasattr(reward, "as_scorer") else _adapted(name, reward, scoring)
+
+
+def _adapted(name: str, reward: Any, scoring: Scoring) -> Scorer:
+    if isinstance(reward, Scorer):
+        return BoundedScorer(name, reward, scoring)
+    if not (callable(reward) or is_dense(reward)):
+        raise ValueError(f"{reward!r} is no reward: it is not callable, has no score method and is no Scorer.")
+    return (DenseScorer if is_dense(reward) else FunctionScorer)(name, reward, scoring)
+
+
 def name_of(reward: Any) -> str:
     if isinstance(reward, nn.Module):
         return getattr(reward.config, "_name_or_path", "").rpartition("/")[2] or type(reward).__name__
     return getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__)
 
 
-def parts_within(reward: Any) -> list[Any]:
+def _parts_within(reward: Any) -> list[Any]:
     """The reward, and every reward that it is made of."""
     parts = reward._parts() if isinstance(reward, Reward) else ()
-    return [reward, *(inner for part in parts for inner in parts_within(part))]
+    return [reward, *(inner for part in parts for inner in _parts_within(part))]
 
 
 def fingerprint(reward: Any) -> str:
     """Changes with the settings and weights of our own rewards. Any other is known by its name."""
-    parts = [(type(p).__name__, p._identity()) if isinstance(p, Reward) else name_of(p) for p in parts_within(reward)]
+    parts = [(type(p).__name__, p._identity()) if isinstance(p, Reward) else name_of(p) for p in _parts_within(reward)]
     kind = type(reward).__name__ if isinstance(reward, Reward) else name_of(reward)
     return f"{kind} {hashlib.blake2b(repr(parts).encode(), digest_size=4).hexdigest()}"
 
@@ -134,9 +159,14 @@ def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:
         raise ValueError(f"There are {len(prompts)} prompts and {len(completions)} completions.")
 
 
-def row_of(columns: dict[str, Any], names: set[str], index: int, rows: int) -> dict[str, Any]:
-    """One row of the columns that a template names."""
-    for name in names & columns.keys():
-        if isinstance(columns[name], str) or len(columns[name]) != rows:
-            raise ValueError(f"The column {name!r} must be a list with a value for each of the {rows} rows.")
-    return {name: columns[name][index] for name in names & columns.keys()}
+def rows_of(prompts: Sequence[Text], columns: dict[str, Any], needed: Collection[str] = ()) -> list[Row]:
+    """TRL's keywords as the data set's rows again."""
+    whole = {
+        name: column
+        for name, column in columns.items()
+        if isinstance(column, Sized) and not isinstance(column, str | Mapping) and len(column) == len(prompts)
+    }
+    for name in (columns.keys() - whole.keys()) & set(needed):
+        raise ValueError(f"The column {name!r} must be a list with a value for each of the {len(prompts)} rows.")
+    names, values = [*whole, "prompt"], [*whole.values(), prompts]
+    return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]  # type: ignore[call-overload]

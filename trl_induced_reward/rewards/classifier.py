@@ -18,10 +18,10 @@ class ClassifierReward:
 
     model: Any
 
-    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase | None = None, device: Any = None) -> None:
         if isinstance(model, str):
             model = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, trust_remote_code=False)
-        self.model = model
+        self.model = model if device is None else model.to(device)
         if self.model.can_generate():
             raise ValueError(f"{type(model).__name__} is a language model. Wrap it in InducedRewardModel.")
         self.__name__ = name_of(model)

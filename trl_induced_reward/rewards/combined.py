@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..text import Text, as_messages, plain
-from .base import DenseReward, Reward, TokenCredit, check_rows, is_dense, name_of
+from ..protocols import Scorer
+from ..text import Text, as_messages, plain, request
+from ..views import TemplateView, WithoutPrompt
+from .base import DenseReward, Reward, TokenCredit, check_rows, is_dense, name_of, scorer_of
 from .induced import InducedRewardModel
+from .scoring import Scoring
+from .signals import SummedScorer
 
 
 class WeightedSum(Reward):
@@ -28,12 +32,8 @@ class WeightedSum(Reward):
                 total.spans += part.spans
         return totals
 
-
-def terms_of(reward: Any) -> list[tuple[float, Any]]:
-    """The weighted rewards that this one adds up, or itself alone."""
-    if not isinstance(reward, WeightedSum):
-        return [(1.0, reward)]
-    return [(outer * inner, term) for outer, part in reward._terms for inner, term in terms_of(part)]
+    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
+        return SummedScorer([(weight, scorer_of(name, reward, scoring)) for weight, reward in self._terms])
 
 
 class AverageReward(WeightedSum):
@@ -61,25 +61,38 @@ class ContrastReward(WeightedSum):
 
     Args:
         reward: The model to follow.
-        baseline: The model to move away from. By default the same model without the prompt, which punishes
-            completions that would suit any prompt.
+        baseline: The model to move away from. By default the same model without the prompt or any earlier turn, which
+            penalises completions that would suit any prompt.
         weight: How much of the baseline to subtract. Near 1, tokens that both models find absurd stop costing.
     """
 
     def __init__(self, reward: DenseReward, baseline: DenseReward | None = None, weight: float = 0.5) -> None:
         self._given = [reward] if baseline is None else [reward, baseline]
-        self.weight = weight
+        self.weight, self._keeps_turns = weight, False
         if baseline is None:
             if not isinstance(reward, InducedRewardModel):
                 raise ValueError("Only an InducedRewardModel can be contrasted with itself. Pass a baseline.")
-            baseline = reward._with_template("")
+            baseline = reward.with_view(WithoutPrompt)
         super().__init__("contrast", [(1.0, reward), (-weight, baseline)])
 
     def _parts(self) -> Sequence[Any]:
         return self._given
 
-    def _settings(self) -> dict[str, Any]:
+    def _identity(self) -> object:
         return {"weight": self.weight}
+
+    def _settings(self) -> dict[str, Any]:
+        return {"weight": self.weight, "keeps_turns": self._keeps_turns}
+
+    @classmethod
+    def _restore(cls, folder: Path, parts: list[Any], settings: dict[str, Any], **kwargs: Any) -> Reward:
+        if not settings.get("keeps_turns"):
+            return cls(parts[0], *parts[1:], weight=settings["weight"])  # type: ignore[misc]
+        # Format 1 emptied only the last message, and a saved reward gives the scores that it gave.
+        baseline = parts[0].with_view(lambda _: TemplateView("", parts[0].system_prompt))
+        reward = cls(parts[0], baseline, settings["weight"])
+        reward._given, reward._keeps_turns = parts, True
+        return reward
 
 
 class ReverseReward(Reward):
@@ -99,7 +112,7 @@ class ReverseReward(Reward):
             plain(completion) if isinstance(prompt, str) else as_messages(plain(completion))
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        asked = [prompt if isinstance(prompt, str) else plain(prompt[-1:]) for prompt in prompts]
+        asked = [request(prompt) for prompt in prompts]
         others = {k: v for k, v in columns.items() if k not in ("completion_ids", "completion_truncated")}
         return self.reward(swapped, asked, **others)
 

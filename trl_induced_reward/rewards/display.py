@@ -2,14 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from rich.text import Text as StyledText
 
-from ..text import printable
+from ..text import Span, printable
 
-if TYPE_CHECKING:
-    from .scored import ScoredCompletion
+
+class Scored(Protocol):
+    text: str
+    tokens: list[str]
+    spans: list[Span]
+    advantages: list[float]
+    first_choices: list[str]
+
+    @property
+    def score(self) -> float: ...
+
 
 # The least cost of each shade, in logits, with its background.
 _SHADES = [(6.0, "#f59a8c"), (3.0, "#fcc58f"), (0.5, "#fdf0b5"), (0.0, "#e9f1ec")]
@@ -31,7 +40,7 @@ class _Piece(NamedTuple):
     colour: str
 
 
-def _pieces(scored: "ScoredCompletion") -> Iterator[_Piece]:
+def _pieces(scored: Scored) -> Iterator[_Piece]:
     """Tokens that hold bytes of one character are shown as one piece."""
     merged: list[tuple[str, float, str]] = []
     shown = 0
@@ -54,7 +63,7 @@ def _figure(advantage: float) -> str:
     return f"{advantage:.1f}".replace("-0.0", "0").replace("0.0", "0") if advantage > -10 else f"{advantage:.0f}"
 
 
-def html_fragment(scored: "ScoredCompletion") -> str:
+def html_fragment(scored: Scored) -> str:
     cells = "".join(
         f'<span style="background:{piece.colour};color:#1c2024;padding:2px 5px;border-radius:4px;text-align:center">'
         f'<span style="display:block;white-space:pre">{escape(piece.text.strip() or "␣")}</span>'
@@ -65,7 +74,7 @@ def html_fragment(scored: "ScoredCompletion") -> str:
     return f'<div style="display:flex;flex-wrap:wrap;gap:3px">{cells}</div><p>Score <b>{scored.score:.2f}</b></p>'
 
 
-def html_page(title: str, prompts: Sequence[str], rows: Sequence["ScoredCompletion"]) -> str:
+def html_page(title: str, prompts: Sequence[str], rows: Sequence[Scored]) -> str:
     sections = "".join(
         f"<section><p><b>Prompt</b> {escape(prompt)}</p>{html_fragment(scored)}</section>"
         for prompt, scored in zip(prompts, rows, strict=True)
@@ -77,7 +86,7 @@ def html_page(title: str, prompts: Sequence[str], rows: Sequence["ScoredCompleti
     )
 
 
-def terminal_text(prompt: str, scored: "ScoredCompletion") -> StyledText:
+def terminal_text(prompt: str, scored: Scored) -> StyledText:
     """Each costly token is followed by `[advantage → first choice]`."""
     line = StyledText.assemble(("Prompt ", "bold"), printable(prompt), "\n")
     for piece in _pieces(scored):

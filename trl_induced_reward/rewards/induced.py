@@ -1,8 +1,8 @@
 """The reward that a teacher-forced language model holds in its logits."""
 
-import copy
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,16 +11,22 @@ from transformers import PreTrainedTokenizerBase
 
 from ..functional import induced_rewards
 from ..models.copies import frozen_copy
-from ..models.encoding import Encoder, Tokens
-from ..models.language_model import LanguageModel
+from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import Model, find_file, load_model, load_tokenizer, require_generative
 from ..models.statistics import TokenStatistics, token_statistics
+from ..protocols import Scorer, Tokens, View
 from ..storage import PathLike, read_record
 from ..text import Text, plain
+from ..views import TemplateView
+from .adapters import BoundedScorer, DenseScorer
 from .base import REWARD_FILE, Reward
+from .induced_scorer import InducedScorer
 from .model_reward import ModelReward
 from .reductions import Reduction, check_reduction, credits_of
 from .scored import ScoredCompletion
+from .scoring import Scoring
+
+logger = logging.getLogger(__name__)
 
 _OWN_ARGUMENTS = ("value", "template", "system_prompt", "reduction", "discount", "max_length", "max_batch_tokens")
 
@@ -42,6 +48,7 @@ class InducedRewardModel(ModelReward):
         max_length: The most tokens that a row may have, if fewer than the model's own limit.
         max_batch_tokens: The most tokens in one forward pass. By default 1,536 on a CPU and 16,384 elsewhere.
         device: Where to compute. By default, the device of the process that calls it.
+        view: In place of the two templates, a function from a row to the text or messages that the model reads.
     """
 
     def __init__(
@@ -57,23 +64,25 @@ class InducedRewardModel(ModelReward):
         max_length: int | None = None,
         max_batch_tokens: int | None = None,
         device: str | torch.device | None = None,
+        view: View | None = None,
     ) -> None:
         if value not in ("max", "logsumexp"):
             raise ValueError(f"value must be 'max' or 'logsumexp', not {value!r}.")
         check_reduction(reduction, discount)
         self.value, self.reduction, self.discount = value, reduction, discount
         self.max_length, self.max_batch_tokens = max_length, max_batch_tokens
-        if isinstance(model, str | os.PathLike):
-            module, tokenizer = load_model(model), tokenizer or load_tokenizer(model)
-        elif isinstance(model, _Owned):
-            module = model.module
-        else:
-            require_generative(model)
-            module = frozen_copy(model)
-        module.requires_grad_(False).eval()
-        source = module.config._name_or_path
-        encoder = Encoder(module, tokenizer or load_tokenizer(source), template, system_prompt, max_length)
-        super().__init__(Path(source).name or "induced", LanguageModel(module, encoder), device)
+        self.template, self.system_prompt, self.view = template, system_prompt, view
+        if view is not None and (template, system_prompt) != (None, None):
+            raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
+        if not isinstance(model, LanguageModel):  # which the package has already frozen
+            if isinstance(model, str | os.PathLike):
+                module, tokenizer = load_model(model), tokenizer or load_tokenizer(model)
+            else:
+                require_generative(model)
+                module = frozen_copy(model)
+            model = frozen_model(module, tokenizer, max_length=max_length)
+        name = Path(model.module.config._name_or_path).name or "induced"
+        super().__init__(name, model.with_view(view or TemplateView(template, system_prompt)), device)
 
     @classmethod
     def from_pretrained(cls, name: PathLike, **kwargs: Any) -> "InducedRewardModel":
@@ -81,13 +90,15 @@ class InducedRewardModel(ModelReward):
 
         `kwargs` are the constructor's settings and transformers' loading arguments. `dtype` is float32 by default.
         """
-        own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device") if key in kwargs}
+        own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device", "view") if key in kwargs}
         tokenizer = kwargs.pop("tokenizer", None)
         model = load_model(name, **kwargs)
         saved = find_file(name, REWARD_FILE, **kwargs)
         record = read_record(saved) if saved else {}
         settings = record["settings"] if record.get("kind") == "InducedRewardModel" else {}
-        return cls(_Owned(model), tokenizer or load_tokenizer(name, **kwargs), **{**settings, **own})
+        settings |= own
+        tokenizer = tokenizer or load_tokenizer(name, **kwargs)
+        return cls(frozen_model(model, tokenizer, max_length=settings.get("max_length")), **settings)
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
         """Score each token of each completion. Rows are text or chat messages; `columns` fill the templates."""
@@ -114,6 +125,24 @@ class InducedRewardModel(ModelReward):
         rows = [tokens for tokens, _ in self._encode(prompts, completions, columns, locate=False)]
         return [sum(self._credits(row, tokens)) for tokens, row in zip(rows, self._statistics(rows), strict=True)]
 
+    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
+        self._place(scoring)
+        if self._model.encoder.shares_vocabulary(scoring.encoder):
+            scorer = InducedScorer(self._placed(), self._statistics, lambda *row: sum(self._credits(*row)), scoring)
+            return BoundedScorer(name, scorer, scoring)
+        if scoring.exact:
+            logger.warning(f"{self.__name__} has another vocabulary than the policy: it uses the sampled term alone.")
+        aligned = DenseScorer(name, self, scoring)
+        aligned.field, aligned.likelihood_weight = "rewards" if scoring.raw else "advantages", scoring.scale
+        return aligned
+
+    def with_view(self, change: Callable[[View], View]) -> "InducedRewardModel":
+        """The same weights, not a copy of them, with a changed view."""
+        other = object.__new__(type(self))  # `copy.copy` would go through pickling, which leaves the device
+        view = change(self._model.encoder.view)
+        vars(other).update(vars(self), view=view, _model=self._model.with_view(view))
+        return other
+
     def _statistics(self, rows: Sequence[Tokens], **options: bool) -> list[TokenStatistics]:
         return token_statistics(self._placed(), rows, self.value, self.max_batch_tokens, **options)
 
@@ -121,35 +150,12 @@ class InducedRewardModel(ModelReward):
         empty = not self._model.encoder.decode(tokens.completion).strip()
         return credits_of(row.advantages.double(), tokens.completion, empty, self.reduction, self.discount).tolist()
 
-    def _with_template(self, template: str | None) -> "InducedRewardModel":
-        """The same weights, not a copy of them, with another view of the prompt."""
-        other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__, _model=copy.copy(self._model))
-        own = self._model.encoder
-        other._model.encoder = Encoder(self._model.module, own.tokenizer, template, own.system_prompt, self.max_length)
-        return other
-
     def _settings(self) -> dict[str, Any]:
-        if callable(self.reduction):
-            raise ValueError("A reward whose reduction is a function cannot be saved. Pass the function when loading.")
-        encoder = self._model.encoder
-        return {key: getattr(self if hasattr(self, key) else encoder, key) for key in _OWN_ARGUMENTS}
+        for name, given in (("reduction", callable(self.reduction)), ("view", self.view)):
+            if given:
+                raise ValueError(f"A reward whose {name} is a function cannot be saved. Pass it when loading.")
+        return {key: getattr(self, key) for key in _OWN_ARGUMENTS}
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
         return cls.from_pretrained(folder, **kwargs)
-
-
-class _Owned:
-    """A model that nothing else will change, so that the reward need not copy it."""
-
-    def __init__(self, module: Model) -> None:
-        self.module = module
-
-
-def induce_from(model: LanguageModel, **settings: Any) -> InducedRewardModel:
-    """The reward of a frozen model, with that model's view of the prompt, and without copying it."""
-    view: dict[str, Any] = {"template": model.encoder.template, "system_prompt": model.encoder.system_prompt}
-    reward = InducedRewardModel(_Owned(model.module), model.encoder.tokenizer, **view, **settings)
-    reward._model, reward.__name__ = model, "induced"
-    return reward

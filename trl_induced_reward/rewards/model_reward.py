@@ -10,13 +10,17 @@ from accelerate import PartialState
 from peft import PeftModel
 
 from ..models.copies import checksum, frozen_copy
-from ..models.encoding import Tokens
 from ..models.language_model import LanguageModel
-from ..text import Span, Text, plain
-from .base import Reward, check_rows, row_of
+from ..protocols import Tokens
+from ..text import Span, Text, plain, template_fields
+from .base import Reward, check_rows, rows_of
+from .scoring import Scoring
 
 
 class ModelReward(Reward):
+    template: str | None = None
+    system_prompt: str | None = None
+
     def __init__(self, name: str, model: LanguageModel, device: str | torch.device | None) -> None:
         super().__init__(name)
         self._model = model
@@ -26,6 +30,12 @@ class ModelReward(Reward):
     def truncated_prompts(self) -> int:
         """How many prompts have been cut to fit the model."""
         return self._model.encoder.truncated_prompts
+
+    def _place(self, scoring: Scoring) -> None:
+        if self._device is None:
+            self._device = scoring.device
+            if scoring.offload:
+                self._model.rest_on_cpu(scoring.device)
 
     def _placed(self) -> LanguageModel:
         """The model on the device asked for, or else this process's. Decided late, when a trainer has chosen it."""
@@ -45,23 +55,23 @@ class ModelReward(Reward):
         too; otherwise the text is tokenised again, with a stop token unless `completion_truncated` says there was none.
         """
         check_rows(prompts, completions)
-        encoder, count = self._model.encoder, len(prompts)
+        encoder = self._model.encoder
+        named = template_fields(self.template or "") + template_fields(self.system_prompt or "")
         sampled, truncated = columns.get("completion_ids"), columns.get("completion_truncated")
         rows = []
-        for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            values, text = row_of(columns, encoder.columns, i, count), plain(completion)
+        for i, (row, completion) in enumerate(zip(rows_of(prompts, columns, named), completions, strict=True)):
+            text = plain(completion)
             ids = () if sampled is None else encoder.until_stop([int(token) for token in sampled[i]])
             stop = truncated is None or not truncated[i]
             if text and ids and encoder.spells(ids, text):
-                tokens = Tokens(encoder.prompt(prompt, values, len(ids)), ids)
+                tokens = Tokens(encoder.prompt(row, len(ids)), ids)
                 rows.append((tokens, encoder.spans(ids, text) if locate else []))
             else:
-                rows.append(encoder.located_pair(prompt, completion, values, stop, locate))
+                rows.append(encoder.located_pair(row, completion, stop, locate))
         return rows
 
     def _identity(self) -> object:
-        encoder = self._model.encoder
-        return encoder.template, encoder.system_prompt, getattr(self, "value", None), checksum(self._model.module)
+        return self.template, self.system_prompt, getattr(self, "value", None), checksum(self._model.module)
 
     def _save_weights(self, folder: Path) -> None:
         """An adapter is merged where it can be, so that the saved reward does not depend on its base model."""

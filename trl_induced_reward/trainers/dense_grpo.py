@@ -12,9 +12,10 @@ from ..functional import discounted_returns
 from ..models.encoding import Encoder
 from ..rewards.alignment import align
 from ..rewards.base import TokenCredit, is_dense, name_of
-from ..rewards.mixture import dense_credit
+from ..rewards.calling import call_dense, reference_columns
+from ..rewards.mixture import listed
 from ..text import plain
-from . import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
+from .core import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
 
 _MAX_SHIFT = 10.0
 
@@ -25,10 +26,10 @@ class _Recorded:
     def __init__(self, reward: Any) -> None:
         self.__name__, self._reward = name_of(reward), reward
         self.rows: list[TokenCredit] = []
-        self.truncated: list[bool] = []
+        self.keywords: dict[str, Any] = {}  # ours, beside TRL's
 
     def __call__(self, **call: Any) -> list[float]:
-        self.rows = dense_credit(self.__name__, self._reward, {**call, "completion_truncated": self.truncated})
+        self.rows = call_dense(self.__name__, self._reward, [self.keywords | call])
         return [row.score for row in self.rows]
 
 
@@ -40,11 +41,7 @@ class DenseGRPOTrainer(GRPOTrainer):
     """
 
     def __init__(self, model: Any, reward_funcs: Any = None, *args: Any, **kwargs: Any) -> None:
-        given = (
-            list(reward_funcs)
-            if isinstance(reward_funcs, list | tuple)
-            else [reward_funcs] * (reward_funcs is not None)
-        )
+        given = [] if reward_funcs is None else listed(reward_funcs)
         rewards = [_Recorded(reward) if is_dense(reward) else reward for reward in given]
         super().__init__(model, rewards, *args, **kwargs)
         self._dense = {index: reward for index, reward in enumerate(rewards) if isinstance(reward, _Recorded)}
@@ -53,14 +50,16 @@ class DenseGRPOTrainer(GRPOTrainer):
         self._encoder = Encoder(self.model, self.processing_class)
 
     def _calculate_rewards(self, inputs: Any, prompts: list, completions: list, completion_ids_list: list) -> Tensor:
+        truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
         for reward in self._dense.values():
-            reward.truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
+            reward.keywords = {**reference_columns(inputs), "completion_truncated": truncated}
         self._scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         self._credits = [torch.zeros(len(ids)) for ids in completion_ids_list]
         for row, ids in enumerate(completion_ids_list if self._dense else []):
             spans = self._encoder.spans(ids, plain(completions[row]))
             for index, reward in self._dense.items():
-                self._credits[row] += float(self.reward_weights[index]) * torch.tensor(align(reward.rows[row], spans))
+                aligned = align(reward.rows[row].credits, reward.rows[row].spans, spans)
+                self._credits[row] += float(self.reward_weights[index]) * torch.tensor(aligned)
         return self._scores
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """GOLD (Pang and He, 2021): the references, each token weighted by `max(u, b(a_t | s_t)) · Q_t`."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
 from ..functional import gold_returns
-from ..models.copies import LaggedWeights, checksum
-from ..models.encoding import Tokens
+from ..models.copies import checksum
+from ..models.inference import shared_out
 from ..models.statistics import token_statistics
-from .base import Example, TokenTrainer
-from .config import TokenTrainerConfig, setting
-from .evaluating import shared_out
+from ..protocols import Tokens
+from ..samplers.local import LaggedCopy
+from .core.base import Example, TokenTrainer
+from .core.config import TokenTrainerConfig, setting
 
 
 @dataclass
@@ -23,9 +27,7 @@ class OfflineGOLDConfig(TokenTrainerConfig):
     gold_reward: str = setting("s", "'s' pays a token p; 'p' pays it log p + reward_shift.")
     reward_shift: float = setting(10.0, "Added to log p in GOLD-p, whose returns would otherwise never be positive.")
     reward_floor: float = setting(0.0, "The least that a token earns.")
-    return_window: int | None = setting(
-        6, "Tokens summed into a return, as the authors do. None or 0: all that remain."
-    )
+    return_window: int | None = setting(6, "Tokens summed into a return. None or 0: all that remain.")
     weight_floor: float = setting(0.1, "The least importance weight, u.")
     sync_steps: int | None = setting(100, "Optimizer steps between syncs of the lagged copy. None or 0: never.")
 
@@ -47,44 +49,42 @@ class OfflineGOLDTrainer(TokenTrainer):
     _tag_names = ["trl", "offline-gold"]  # noqa: RUF012
     _paper = {"title": "Text Generation by Learning from Demonstrations", "id": "2009.07839"}  # noqa: RUF012
 
-    def _hold_copies(self) -> None:
-        self._lagged = self._frozen()
-        self._lagged_weights: LaggedWeights = LaggedWeights(self.model, self._lagged.module)
-        self._start_checksum = checksum(self._lagged.module)
-        self._start_log_probs: dict[Tokens, Tensor] = {}
+    @wraps(TokenTrainer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sampler: LaggedCopy = LaggedCopy(self.model, self._policy.frozen())
+        self._initial_log_probs: dict[Tokens, Tensor] = {}
+        initial = checksum(self.sampler.model.module)
+        self._identity |= {"sync_steps": self.args.sync_steps or None, "starting model": initial}
 
     def _examples(self, step: int) -> list[Example]:
-        args = self.args
-        references = [example.tokens for example in self._references(self._feed.rows(step)[self._own])]
-        start = [self._start_log_probs[tokens] for tokens in references]
+        args, window = self.args, self.args.return_window or None
+        references = [example.tokens for example in self._references(self._own_rows(step))]
+        initial = [self._initial_log_probs[tokens] for tokens in references]
         if args.sync_steps and step % args.sync_steps == 0:
-            self._lagged_weights.sync()
+            self.sampler.sync(self.model)
         has_synced = args.sync_steps and step >= args.sync_steps
-        lagged = [row.advantages for row in token_statistics(self._lagged, references)] if has_synced else start
+        lagged = self._lagged_log_probs(references) if has_synced else initial
 
         examples = []
-        for tokens, log_p, log_b in zip(references, start, lagged, strict=True):
-            returns = gold_returns(
-                log_p, args.gold_reward, args.reward_shift, args.reward_floor, args.return_window or None
-            )
+        for tokens, log_p, log_b in zip(references, initial, lagged, strict=True):
+            returns = gold_returns(log_p, args.gold_reward, args.reward_shift, args.reward_floor, window)
             importance = log_b.exp().clamp(min=args.weight_floor)
-            self._meter.add("gold/return", returns)
-            self._meter.add("gold/importance", importance)
+            self._meter.add({"gold/return": returns, "gold/importance": importance})
             examples.append(Example(tokens, importance * returns))
         return examples
 
-    def _begin_run(self, state: dict[str, Any] | None) -> None:
-        """Score the references that the run will see, once, while the lagged copy is still the starting model."""
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Score the references that the run will see, once, while the lagged copy is still the initial policy."""
         epoch = self._feed.steps_per_epoch or math.inf
-        steps = int(min(epoch, self.args.max_steps if self.args.max_steps > 0 else epoch))
+        steps = self.args.max_steps if self.args.max_steps > 0 else math.ceil(epoch * self.args.num_train_epochs)
+        steps = steps if self.args.dataloader_drop_last else min(steps, epoch)  # each epoch drops other rows
         seen = [example.tokens for step in range(steps) for example in self._references(self._feed.rows(step))]
-        new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._start_log_probs]
+        new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
+        scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))
+        self._initial_log_probs.update(zip(new, scored, strict=True))
+        yield
 
-        def score(share: range) -> list[Tensor]:
-            return [row.advantages for row in token_statistics(self._lagged, [new[i] for i in share])]
-
-        self._start_log_probs.update(zip(new, shared_out(len(new), score), strict=True))
-
-    def _run_identity(self) -> dict[str, Any]:
-        own = {"sync_steps": self.args.sync_steps or None, "starting model": self._start_checksum}
-        return super()._run_identity() | own
+    def _lagged_log_probs(self, references: list[Tokens]) -> list[Tensor]:
+        return [row.advantages for row in token_statistics(self.sampler.model, references)]

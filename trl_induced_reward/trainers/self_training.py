@@ -1,6 +1,6 @@
 """Self-training: the frozen starting model's own outputs, each token with weight 1."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,17 +10,18 @@ from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..models.copies import checksum
-from ..models.encoding import Encoder, Tokens
-from ..models.language_model import LanguageModel
+from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import Model, load_model, load_tokenizer
-from ..models.sampling import Decoding, derive_seed, sample
-from ..rewards.base import fingerprint
+from ..models.sampling import derive_seed, sample
+from ..protocols import Decoding, Tokens
 from ..rewards.mixture import RewardMixture
+from ..rewards.scoring import Scoring
 from ..storage import PathLike
-from .base import Example, TokenTrainer
-from .config import TokenTrainerConfig, setting
-from .feed import Row
-from .lookahead import Lookahead
+from ..text import Row
+from .core.base import Example, TokenTrainer
+from .core.config import TokenTrainerConfig, setting
+from .core.lookahead import Lookahead
+from .core.rollouts import RolloutSource
 
 _BUFFERED_ROWS = 512
 
@@ -45,9 +46,10 @@ class SelfTrainingConfig(TokenTrainerConfig):
         self._require("at least 1", lambda x: x >= 1, "best_of")
         if self.best_of > 1 and self.pseudo_labels != "sample":
             raise ValueError("best_of needs pseudo_labels='sample': other decodings give the same label every time.")
-        self._decoding()
+        _ = self.decoding
 
-    def _decoding(self) -> Decoding:
+    @property
+    def decoding(self) -> Decoding:
         if self.pseudo_labels == "sample":
             return Decoding(self.max_completion_length, self.temperature, self.top_k or 0, self.top_p)
         return Decoding(self.max_completion_length, num_beams=self.num_beams if self.pseudo_labels == "beam" else 1)
@@ -81,44 +83,43 @@ class SelfTrainingTrainer(TokenTrainer):
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
         if (self.args.best_of > 1) != (reward_funcs is not None):
             raise ValueError("reward_funcs and a best_of above 1 go together.")
-        self._labeler = self._load_labeler() if self.args.labeler_name_or_path else self._frozen()
-        self._rewards = reward_funcs and RewardMixture(reward_funcs, self.args.reward_weights, self._labeler.encoder)
-        window = max(_BUFFERED_ROWS // (self._own_size * self.args.best_of), 1)
-        self._labels = Lookahead(self._prepare, window, period=None)
+        labeler = self._load_labeler() if self.args.labeler_name_or_path else self._policy.frozen()
+        scoring = Scoring(labeler.encoder, self.args.device, self.args.device)
+        rewards = None if reward_funcs is None else RewardMixture(reward_funcs, self.args.reward_weights, scoring)
+        ahead: Any = Lookahead(max(_BUFFERED_ROWS // (len(self.args.own_places) * self.args.best_of), 1))
+        self._source: RolloutSource = RolloutSource(
+            self._requests, partial(sample, labeler), self.args.decoding, labeler.encoder, rewards, ahead
+        )
+        self._identity |= {
+            "starting model": checksum(labeler.module),
+            "reward": rewards.fingerprints if rewards else [],
+        }
 
     def _load_labeler(self) -> LanguageModel:
         args, name = self.args, self.args.labeler_name_or_path
-        module = load_model(name, dtype=args.frozen_dtype or "float32").to(args.device).eval()
-        encoder = Encoder(module, load_tokenizer(name), args.template, args.system_prompt, args.max_length)
-        if not encoder.shares_vocabulary(self._policy.encoder):
+        module = load_model(name, dtype=args.frozen_dtype or "float32").to(args.device)
+        labeler = frozen_model(module, load_tokenizer(name), self._policy.encoder.view, args.max_length)
+        if not labeler.encoder.shares_vocabulary(self._policy.encoder):
             raise ValueError(f"{name} has another vocabulary than the policy. Use teacher forcing on its text instead.")
-        return LanguageModel(module, encoder, self._policy.autocast)
+        labeler.autocast = self._policy.model.autocast
+        return labeler
+
+    def _requests(self, step: int) -> list[tuple[Row, int]]:
+        rows, args = self._feed.rows(step), self.args
+        return [(rows[i], derive_seed(args.seed, step, i, n)) for i in args.own_places for n in range(args.best_of)]
 
     def _examples(self, step: int) -> list[Example]:
-        return self._labels.get(step, self.state.max_steps)
+        scored, best_of, examples = self._source.get(self.state, self._feed.steps_per_epoch), self.args.best_of, []
+        scores = scored.scores.get("reward", [0.0] * len(scored.rollouts))
+        for first in range(0, len(scores), best_of):
+            best = scored.rollouts[max(range(first, first + best_of), key=scores.__getitem__)]
+            prompt, label = (
+                self._policy.encoder.prompt(best.row, self.args.max_completion_length),
+                best.tokens.completion,
+            )
+            examples.append(Example(Tokens(prompt, label), torch.ones(len(label))))
+        self._meter.add([*scored.columns(), ("completions/length", [example.units for example in examples])])
+        return examples
 
-    def _prepare(self, steps: range) -> Callable[[], list[list[Example]]]:
-        places = range(self._step_size)[self._own]
-        rows = [row for step in steps for row in self._feed.rows(step)[self._own] for _ in range(self.args.best_of)]
-        seeds = [derive_seed(self.args.seed, s, i, n) for s in steps for i in places for n in range(self.args.best_of)]
-        return partial(self._label, rows, seeds)
-
-    def _label(self, rows: list[Row], seeds: list[int]) -> list[list[Example]]:
-        decoding, best_of = self.args._decoding(), self.args.best_of
-        prompts = [self._policy.encoder.prompt(row["prompt"], row, decoding.max_new_tokens) for row in rows]
-        asked = [self._labeler.encoder.prompt(row["prompt"], row, decoding.max_new_tokens) for row in rows]
-        labels = [drawn.ids for drawn in sample(self._labeler, asked, decoding, seeds)]
-        scores = [0.0] * len(rows)
-        if self._rewards:
-            scores = [self._rewards.total(paid) for paid in self._rewards(rows, labels, trainer_state=self.state)]
-        best = [max(range(first, first + best_of), key=scores.__getitem__) for first in range(0, len(rows), best_of)]
-        self._meter.add("completions/mean_length", [len(labels[i]) for i in best])
-        examples = [Example(Tokens(prompts[i], labels[i]), torch.ones(len(labels[i]))) for i in best]
-        return [examples[first : first + self._own_size] for first in range(0, len(examples), self._own_size)]
-
-    def _end_run(self) -> None:
-        self._labels.clear()
-
-    def _run_identity(self) -> dict[str, Any]:
-        rewards = [fingerprint(reward) for reward in self._rewards.rewards] if self._rewards else []
-        return super()._run_identity() | {"starting model": checksum(self._labeler.module), "reward": rewards}
+    def _running(self) -> AbstractContextManager[Any]:
+        return closing(self._source)

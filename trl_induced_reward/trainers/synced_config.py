@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..models.sampling import Decoding
-from .config import TokenTrainerConfig, setting
+import torch
+
+from ..protocols import Decoding
+from .core.config import TokenTrainerConfig, setting
 
 THESIS: dict[str, Any] = {
     "exact_term": False,
@@ -75,7 +77,7 @@ class SyncedReinforceConfig(TokenTrainerConfig):
         self._choose("baseline", "centred", "none")
         self._choose("loss_normalization", "tokens", "sequences")
         self._choose("collapse_guard", "warn", "stop", "off")
-        self._decoding()
+        _ = self.decoding
         if self.baseline == "none" and (self.exact_term or self.discount != 1):
             raise ValueError(
                 "baseline='none' keeps the logits' offsets, which cancel only with discount=1 and exact_term=False."
@@ -89,12 +91,25 @@ class SyncedReinforceConfig(TokenTrainerConfig):
         if self.collapse_guard == "stop" and self.save_total_limit is None:  # type: ignore[has-type]
             self.save_total_limit = 2  # it saves at every healthy probe
 
-    def _check_step_size(self, completions: int) -> None:
-        if completions % self.num_generations:
+    @property
+    def prompts_per_step(self) -> int:
+        if self.completions_per_step % self.num_generations:
             raise ValueError(
-                f"A step has {completions} completions (batch size × accumulation × processes), which must be a "
-                f"multiple of num_generations ({self.num_generations})."
+                f"A step has {self.completions_per_step} completions (batch size × accumulation × processes), which "
+                f"must be a multiple of num_generations ({self.num_generations})."
             )
+        return self.completions_per_step // self.num_generations
 
-    def _decoding(self) -> Decoding:
+    @property
+    def decoding(self) -> Decoding:
         return Decoding(self.max_completion_length, self.temperature, self.top_k or 0, self.top_p)
+
+    @property
+    def own_rollout_device(self) -> torch.device | None:
+        """With several processes on a machine, each takes the next device after the one named."""
+        device = torch.device(self.rollout_device) if self.rollout_device else None
+        if device is None or device.type != "cuda":
+            return device
+        if (index := (device.index or 0) + self.local_process_index) >= (count := torch.cuda.device_count()):
+            raise ValueError(f"rollout_device needs cuda:{index}, and this machine has {count} GPUs.")
+        return torch.device("cuda", index)

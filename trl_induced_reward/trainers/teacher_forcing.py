@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .base import Example, TokenTrainer
-from .config import TokenTrainerConfig, setting
+from .core.base import Example, TokenTrainer
+from .core.config import TokenTrainerConfig, setting
 
 
 @dataclass
@@ -22,4 +22,4 @@ class TeacherForcingTrainer(TokenTrainer):
     _tag_names = ["trl", "teacher-forcing"]  # noqa: RUF012
 
     def _examples(self, step: int) -> list[Example]:
-        return self._references(self._feed.rows(step)[self._own])
+        return self._references(self._own_rows(step))

@@ -1,12 +1,13 @@
 """Checkpoints that are whole or ignored, and that resume only the run that wrote them."""
 
+import copy
 import logging
 import os
 import re
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,13 @@ import torch.distributed
 from accelerate.utils import gather_object
 from transformers.trainer_utils import rotate_checkpoints
 
-from ..models.copies import LaggedWeights
-from ..storage import PathLike, read_record, write_record
+from ...protocols import Controller, Sampler
+from ...storage import PathLike, read_record, write_record
 from .trl_internals import BaseTrainer
 
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "induced_reward_state.json"  # written last, so it marks a checkpoint as whole
-LAGGED_FILE = "behavior.safetensors"
 
 
 def last_whole_checkpoint(output_dir: PathLike) -> Path | None:
@@ -31,36 +31,37 @@ def last_whole_checkpoint(output_dir: PathLike) -> Path | None:
 
 
 class ResumableTrainer(BaseTrainer):
-    """Adds the lagged copy and a trainer's own state to the Trainer's checkpoints."""
+    """Adds the sampler's and the controllers' state to the Trainer's checkpoints."""
 
-    _lagged_weights: LaggedWeights | None = None
+    sampler: Sampler | None = None
+    controllers: Sequence[Controller] = ()
+    _identity: dict[str, Any]  # what a resumed run must share with the run that wrote the checkpoint
+    _fresh_states: dict[str, Any] | None = None
     _interrupted = False
 
-    def _run_identity(self) -> dict[str, Any]:
-        """The settings that a resumed run must share with the run that wrote the checkpoint."""
-        raise NotImplementedError
-
-    def _run_state(self) -> dict[str, Any]:
-        """What to keep, as JSON, beside the weights."""
-        return {}
-
-    def _begin_run(self, state: dict[str, Any] | None) -> None:
-        """Called before any weights are loaded, with a checkpoint's `_run_state` or with None."""
-
-    def _end_run(self) -> None:
-        """Called however the run ends."""
+    def _running(self) -> AbstractContextManager[Any]:
+        """Entered before any weights are loaded, and left however the run ends."""
+        return nullcontext()
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
         """Train. `resume_from_checkpoint=True` takes the last whole checkpoint. Ctrl-C saves one and then raises."""
         checkpoint = self._choose_checkpoint(resume_from_checkpoint)
-        self._begin_run(self._read_checkpoint(checkpoint) if checkpoint else None)
-        if checkpoint and self._lagged_weights:
-            self._lagged_weights.load(checkpoint / LAGGED_FILE)
-        try:
+        self._fresh_states = self._fresh_states or self._controller_states()
+        states = copy.deepcopy(self._fresh_states) | (self._read_checkpoint(checkpoint) if checkpoint else {})
+        for name, controller in self._named_controllers().items():
+            controller.load_state_dict(states[name])
+        with self._running():
+            if checkpoint and self.sampler:
+                self.sampler.load(checkpoint)
             with self._deferring_interrupt():
                 return super().train(checkpoint and os.fspath(checkpoint), **kwargs)
-        finally:
-            self._end_run()
+
+    def _named_controllers(self) -> dict[str, Controller]:
+        kinds = [type(controller).__name__ for controller in self.controllers]
+        return {kinds[i] + "'" * kinds[:i].count(kinds[i]): each for i, each in enumerate(self.controllers)}
+
+    def _controller_states(self) -> dict[str, Any]:
+        return {name: copy.deepcopy(each.state_dict()) for name, each in self._named_controllers().items()}
 
     def _choose_checkpoint(self, asked: PathLike | bool | None) -> Path | None:
         last = last_whole_checkpoint(self.args.output_dir)
@@ -74,14 +75,12 @@ class ResumableTrainer(BaseTrainer):
         if not (checkpoint / STATE_FILE).is_file():
             raise ValueError(f"{checkpoint} is not a whole checkpoint of this trainer: it has no {STATE_FILE}.")
         record = read_record(checkpoint / STATE_FILE)
-        for name, now in self._run_identity().items():
+        for name, now in self._identity.items():
             if (then := record["identity"].get(name, now)) != now:
                 raise ValueError(
                     f"Cannot resume {checkpoint}: its {name} was {then!r} and is now {now!r}. "
                     "To go on with other settings, start a new run with the checkpoint as its model."
                 )
-        if self._lagged_weights and not (checkpoint / LAGGED_FILE).is_file():
-            raise ValueError(f"Cannot resume {checkpoint}: it was saved with save_only_model.")
         return record["state"]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -92,8 +91,8 @@ class ResumableTrainer(BaseTrainer):
         if args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).unlink(missing_ok=True)
-            if self._lagged_weights and not args.save_only_model:
-                self._lagged_weights.save(folder / LAGGED_FILE)
+            if self.sampler and not args.save_only_model:
+                self.sampler.save(folder)
             self.create_model_card(model_name=(args.hub_model_id or Path(args.output_dir).name).rpartition("/")[2])
         self._wait_for_all()
         limit, push = args.save_total_limit, args.push_to_hub
@@ -104,7 +103,7 @@ class ResumableTrainer(BaseTrainer):
             args.save_total_limit, args.push_to_hub = limit, push
         self._wait_for_all()
         if args.should_save:
-            write_record(folder / STATE_FILE, {"identity": self._run_identity(), "state": self._run_state()})
+            write_record(folder / STATE_FILE, {"identity": self._identity, "state": self._controller_states()})
         if push:
             self._push_from_checkpoint(os.fspath(folder))
         if args.should_save:

@@ -15,22 +15,20 @@ class Lookahead(Generic[T]):
     another thread while this one is used, and whatever it raises is raised by `get`.
     """
 
-    def __init__(
-        self, prepare: Callable[[range], Callable[[], list[T]]], window: int, period: int | None, overlap: bool = False
-    ) -> None:
-        self._prepare, self._window, self._period, self._overlap = prepare, window, period, overlap
+    def __init__(self, window: int, period: int | None = None, overlap: bool = False) -> None:
+        self._window, self._period, self._overlap = window, period, overlap
         self._ready: dict[int, T] = {}
         self._coming: Future[list[T]] | None = None
 
-    def get(self, step: int, max_steps: int) -> T:
+    def get(self, prepare: Callable[[range], Callable[[], list[T]]], step: int, max_steps: int) -> T:
         if step not in self._ready:
             steps = self._window_of(step, max_steps)
             coming, self._coming = self._coming, None
-            self._ready = dict(zip(steps, coming.result() if coming else self._prepare(steps)(), strict=True))
+            self._ready = dict(zip(steps, coming.result() if coming else prepare(steps)(), strict=True))
             before_sync = self._period is not None and steps.stop % self._period == 0
             if self._overlap and steps.stop < max_steps and not before_sync:
                 worker = ThreadPoolExecutor(1)
-                self._coming = worker.submit(self._prepare(self._window_of(steps.stop, max_steps)))
+                self._coming = worker.submit(prepare(self._window_of(steps.stop, max_steps)))
                 worker.shutdown(wait=False)
         return self._ready.pop(step)
 

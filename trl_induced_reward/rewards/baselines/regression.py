@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from tqdm.auto import trange
 from transformers import PreTrainedTokenizerBase
 
-from ..models.copies import frozen_copy
-from ..models.encoding import Encoder, Tokens
-from ..models.language_model import LanguageModel
-from ..models.loading import Model, load_model, load_tokenizer
-from ..models.sampling import Decoding, derive_seed, sample
-from ..models.statistics import batches
-from ..storage import PathLike, read_record
-from ..text import Text, plain
-from .base import REWARD_FILE, Reward, TokenCredit
-from .model_reward import ModelReward
-from .reference import sentence_metric
+from ...evaluation.sentences import sentence_metric
+from ...models.copies import frozen_copy
+from ...models.encoding import Encoder
+from ...models.language_model import LanguageModel
+from ...models.loading import Model, load_model, load_tokenizer
+from ...models.sampling import derive_seed, sample
+from ...models.statistics import batches
+from ...protocols import Decoding, Tokens
+from ...storage import PathLike, read_record
+from ...text import Text, plain
+from ...views import TemplateView
+from ..base import REWARD_FILE, Reward, TokenCredit
+from ..model_reward import ModelReward
 
 _HEAD_FILE = "regression_head.safetensors"
 
@@ -49,9 +51,9 @@ class RegressionRewardModel(ModelReward):
         module = load_model(model) if isinstance(model, str | os.PathLike) else frozen_copy(model)
         module = module.merge_and_unload() if hasattr(module, "merge_and_unload") else module
         source = model if isinstance(model, str | os.PathLike) else module.config._name_or_path
-        encoder = Encoder(module, tokenizer or load_tokenizer(source), template)
+        encoder = Encoder(module, tokenizer or load_tokenizer(source), TemplateView(template))
         super().__init__("regression", LanguageModel(module.requires_grad_(False).eval(), encoder), device)
-        self.dense = dense
+        self.dense, self.template = dense, template
         with self._model.inference():
             width = self._model.states(self._model.examples()).shape[-1]
         self._head = nn.Linear(width, 1)
@@ -88,7 +90,7 @@ class RegressionRewardModel(ModelReward):
         model = self._placed()
         random.Random(seed).shuffle(rows)
         chosen = [rows[i // 2 % len(rows)] for i in range(steps * batch_size)]
-        prompts = [model.encoder.prompt(row["prompt"], row, max_completion_length + 1) for row in chosen]
+        prompts = [model.encoder.prompt(row, max_completion_length + 1) for row in chosen]
         seeds = [derive_seed(seed, i) for i in range(len(chosen))]
         samples = sample(model, prompts, Decoding(max_completion_length, temperature=1.0), seeds)
         texts = [model.encoder.decode(drawn.ids) for drawn in samples]
@@ -134,7 +136,7 @@ class RegressionRewardModel(ModelReward):
         return [row[1:] for row in values.split([len(row.completion) for row in extended])]
 
     def _settings(self) -> dict[str, Any]:
-        return {"dense": self.dense, "template": self._model.encoder.template}
+        return {"dense": self.dense, "template": self.template}
 
     def _save_weights(self, folder: Path) -> None:
         super()._save_weights(folder)

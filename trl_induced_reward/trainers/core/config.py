@@ -1,13 +1,21 @@
 """Settings that all our trainers share."""
 
+import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
-from ..text import template_fields
+from ...views import TemplateView
 from .trl_internals import BaseConfig
+
+logger = logging.getLogger(__name__)
+
+# The Trainer's settings that have nothing to act on here, by the start of their names. These would change a result.
+_REFUSED = ("auto_find_batch_size", "ignore_data_skip", "include_for_metrics", "batch_eval_metrics", "label_names")
+_REFUSED += ("bf16_full_eval", "fp16_full_eval", "average_tokens_across_devices", "eval_do_concat_batches")  # type: ignore[assignment]
+_IDLE = ("dataloader_", "eval_accumulation_steps", "eval_use_gather_object", "remove_unused_columns", "length_column")
 
 
 def setting(default: Any, description: str) -> Any:
@@ -24,6 +32,8 @@ class TokenTrainerConfig(BaseConfig):
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
 
     per_device_train_batch_size: int = setting(16, "Completions in a batch on each device.")
+    per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once, if they fit.")
+    remove_unused_columns: bool = setting(False, "Templates and rewards may read any column, so none is removed.")
     model_init_kwargs: dict | str | None = setting(None, "Loading arguments for a model given by name.")
     template: str | None = setting(None, "The policy's view of the prompt, such as 'paraphrase: {prompt}'.")
     system_prompt: str | None = setting(None, "A system message for the policy, in place of the prompt's own.")
@@ -49,18 +59,37 @@ class TokenTrainerConfig(BaseConfig):
             self.ddp_find_unused_parameters = False
         super().__post_init__()
 
+    @property
+    def completions_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    @property
+    def prompts_per_step(self) -> int:
+        return self.completions_per_step
+
+    @property
+    def own_places(self) -> range:
+        """Which of a step's completions this process trains on."""
+        size = self.completions_per_step // self.world_size
+        return range(self.process_index * size, (self.process_index + 1) * size)
+
     def _check(self) -> None:
         if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
             raise ValueError("DeepSpeed is not supported. To shard a model, use FSDP2: examples/accelerate/fsdp2.yaml.")
-        if self.auto_find_batch_size:
-            raise ValueError("auto_find_batch_size is not supported. Raise gradient_accumulation_steps instead.")
+        for name in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], None)):
+            if name in _REFUSED:
+                raise ValueError(f"{name}={getattr(self, name)!r} is not supported by this trainer. Leave it out.")
+            if name.startswith(_IDLE) and name != "dataloader_drop_last":
+                logger.warning(f"{name} has no effect on this trainer, which reads whole rows without a data loader.")
+        self._choose("train_sampling_strategy", "random", "sequential")
         self._require("at least 1", lambda x: x >= 1, "per_device_train_batch_size", "gradient_accumulation_steps")
-        self._require("at least 1", lambda x: x >= 1, "max_completion_length", "max_length")
+        self._require(
+            "at least 1", lambda x: x >= 1, "max_completion_length", "max_length", "per_device_eval_batch_size"
+        )
         self._require("0 or more", lambda x: x >= 0, "labeled_weight", "learning_rate")
         self._require("in [0, 1)", lambda x: 0 <= x < 1, "label_smoothing_factor")
         self._choose("frozen_dtype", None, "bfloat16", "float16")
-        for template in (self.template, self.system_prompt):
-            template_fields(template or "")
+        TemplateView(self.template, self.system_prompt)
 
     def _require(self, wording: str, holds: Any, *names: str) -> None:
         for name in names:

@@ -1,27 +1,13 @@
-"""A sequence metric against references as a reward: the online baseline of the GOLD talk."""
+"""A sequence metric against references as a reward: the online baseline of GOLD (Pang and He)."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
-from ..text import Text, plain
-from .base import Reward
+from ...evaluation.sentences import sentence_metric
+from ...text import Text, plain
+from ..base import Reward
 
 _METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rougeL")
-
-
-@cache
-def sentence_metric(name: str) -> Callable[[str, str], float]:
-    """A function of a prediction and a reference, from 0 to 1."""
-    if name.startswith("rouge"):
-        from rouge_score.rouge_scorer import RougeScorer
-
-        rouge = RougeScorer([name], use_stemmer=True)
-        return lambda prediction, reference: rouge.score(reference, prediction)[name].fmeasure
-    from sacrebleu import BLEU, CHRF
-
-    metric = BLEU(lowercase=True, effective_order=True) if name == "bleu" else CHRF()
-    return lambda prediction, reference: metric.sentence_score(prediction, [reference]).score / 100
 
 
 class ReferenceReward(Reward):

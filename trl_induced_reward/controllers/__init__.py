@@ -1,0 +1,1 @@
+"""Feedback on a run: length, copying, the guard, and the probe that they read."""

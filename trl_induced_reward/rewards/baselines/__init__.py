@@ -1,0 +1,1 @@
+"""The rewards that the thesis and GOLD compare with."""

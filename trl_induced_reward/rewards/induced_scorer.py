@@ -1,0 +1,38 @@
+"""An induced reward on a policy with its vocabulary: it reads the very ids that were drawn."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..functional import induced_rewards
+from ..models.language_model import LanguageModel
+from ..models.statistics import TokenStatistics
+from ..protocols import Rollout, Scorer, Signals, Tokens
+from .alternatives import HeadTable
+from .scoring import Scoring
+
+
+class InducedScorer(Scorer):
+    likelihood_weight = 1.0
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        statistics: Callable[..., list[TokenStatistics]],
+        score: Callable[[TokenStatistics, Tokens], float],
+        scoring: Scoring,
+    ) -> None:
+        self._model, self._statistics, self._score, self._raw = model, statistics, score, scoring.raw
+        self._table = HeadTable(model, scoring) if scoring.exact else None
+        self.state_width = self._table.state_width if self._table else 0
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        last = self._model.head.vocabulary_size - 1  # a policy can draw a padding row that this model lacks
+        drawn = [tuple(min(token, last) for token in rollout.tokens.completion) for rollout in rollouts]
+        tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
+        rows = self._statistics(tokens, keep_states=bool(self._table))
+        scores = torch.tensor(list(map(self._score, rows, tokens)), dtype=torch.float64)
+        rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
+        if self._table is None:
+            return Signals(scores, sampled=rewards)
+        return Signals(scores, alternatives=self._table.over(rows), taken=rewards)

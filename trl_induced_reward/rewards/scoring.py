@@ -1,0 +1,31 @@
+"""What a run tells its rewards, so that each can make itself a `Scorer`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.encoding import Encoder
+
+
+@dataclass(frozen=True)
+class Scoring:
+    encoder: Encoder  # the policy's, in a copy that the update does not use
+    device: torch.device  # where rewards are computed
+    update_device: torch.device  # where their alternatives are needed
+    offload: bool = False
+    bf16: bool = False  # rewards do not follow a run into fp16, where T5 overflows
+    exact: bool = False  # whether alternatives are wanted
+    raw: bool = False  # equation 3.12 itself, offset included, in place of advantages
+    scale: float = 1.0
+    clip: float | None = None
+
+    def bounded(self, rewards: Tensor) -> Tensor:
+        """`scale` and `clip` apply to every single reward, before any weight."""
+        scaled = rewards if self.scale == 1 else rewards * self.scale
+        return scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
+
+    def precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()

@@ -1,0 +1,1 @@
+"""Where the behavior policy lives."""

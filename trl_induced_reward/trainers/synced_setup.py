@@ -1,0 +1,148 @@
+"""The synced trainer's parts, built from its settings."""
+
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import Any
+
+from peft import PeftConfig
+from transformers import PreTrainedTokenizerBase, TrainerCallback
+
+from ..controllers.copying import CopyLimit
+from ..controllers.guard import CollapseGuard
+from ..controllers.length import LengthTarget
+from ..controllers.probe import probe, typical_length
+from ..models.loading import Model
+from ..models.sampling import derive_seed
+from ..protocols import Controller, Sampler
+from ..rewards.induced import InducedRewardModel
+from ..rewards.kl import KL_PENALTY, KLScorer
+from ..rewards.mixture import RewardMixture, listed
+from ..rewards.scoring import Scoring
+from ..samplers.local import LaggedCopy
+from ..storage import PathLike
+from ..text import Row
+from .core.base import TokenTrainer
+from .core.feedback import Feedback
+from .core.lookahead import Lookahead
+from .core.rollouts import RolloutSource, Scored
+from .synced_config import SyncedReinforceConfig
+
+logger = logging.getLogger(__name__)
+
+_REFERENCES_MEASURED = 1000
+_BUFFER_BYTES = 2**29
+_CPU_BUFFER_ROWS, _ACCELERATOR_BUFFER_ROWS = 384, 2048
+
+
+class SyncedSetup(TokenTrainer):
+    config_class = SyncedReinforceConfig
+    _columns = ("prompt",)
+    _name = "Synced REINFORCE"
+    _tag_names = ["trl", "synced-reinforce"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        reward_funcs: Any = None,
+        args: SyncedReinforceConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        *,
+        reward_processing_classes: Any = None,
+        sampler: Sampler | None = None,
+        controllers: Sequence[Controller] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
+        config, policy, rows = self.args, self._policy, self._feed.first(self.args.probe_size)
+        policy.encoder.prompt({**rows[0], "prompt": ""}, config.max_completion_length)  # refuses what cannot fit
+        if config.label_smoothing_factor and not self._labeled:
+            logger.warning("label_smoothing_factor has no effect on this trainer without a labeled_dataset.")
+        self.sampler: Sampler = sampler or LaggedCopy(self.model, policy.frozen(config.own_rollout_device))
+        self._rewards = rewards = self._mixture(listed(reward_funcs), reward_processing_classes)
+        ahead: Any = Lookahead(self._window(), config.sync_steps or None, overlap=bool(config.rollout_device))
+        self._source: RolloutSource = RolloutSource(
+            self._requests, lambda *asked: self.sampler.sample(*asked), config.decoding, policy.encoder, rewards, ahead
+        )
+        # Half the reward's weight makes the best policy the reward model at a temperature of 0.5.
+        likelihood = sum(rewards.weights[name] * rewards.scorers[name].likelihood_weight for name in rewards.names)
+        self._entropy_coef = max(likelihood, 0.0) / 2 if config.entropy_coef is None else config.entropy_coef
+
+        self.guard = None if config.collapse_guard == "off" else CollapseGuard()
+        self.controllers = [*self._steering(), *(controllers or ()), *filter(None, [self.guard])]
+        greedy = lambda: probe(policy.readable(), rows, config.max_completion_length)  # noqa: E731
+        self.add_callback(Feedback(self.controllers, self.guard, greedy, self._meter))
+        self._identity |= {
+            "sync_steps": config.sync_steps or None,
+            "num_generations": config.num_generations,
+            "reward": [[mark, rewards.weights[n]] for n, mark in zip(rewards.names, rewards.fingerprints, strict=True)],
+        }
+
+    def _mixture(self, given: list[Any], processing_classes: Any) -> RewardMixture:
+        args, device = self.args, self.args.own_rollout_device or self.args.device
+        exact, raw, scale, clip = args.exact_term, args.baseline == "none", args.reward_scale, args.reward_clip
+        encoder = copy.deepcopy(self._policy.encoder)  # a tokenizer must not be used by two threads
+        scoring = Scoring(encoder, device, args.device, args.offload_frozen, args.bf16, exact, raw, scale, clip)
+        initial: Any = self._policy.frozen(args.own_rollout_device) if args.beta or None in given else None
+        view = {"template": args.template, "system_prompt": args.system_prompt}
+        rewards = [InducedRewardModel(initial, **view, device=device) if each is None else each for each in given]
+        for reward in (reward for reward, each in zip(rewards, given, strict=True) if each is None):
+            reward.__name__ = "induced"
+        penalties = {KL_PENALTY: (args.beta, KLScorer(initial, scoring, args.temperature))} if args.beta else {}
+        return RewardMixture(rewards, args.reward_weights, scoring, processing_classes, penalties)
+
+    def _window(self) -> int:
+        """Optimizer steps in the buffer."""
+        args, width = self.args, max(sum(scorer.state_width for scorer in self._rewards.scorers.values()), 1)
+        if args.steps_per_generation:
+            return max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
+        most = _CPU_BUFFER_ROWS if (args.own_rollout_device or args.device).type == "cpu" else _ACCELERATOR_BUFFER_ROWS
+        steps = max(min(_BUFFER_BYTES // (4 * args.max_completion_length * width), most) // len(args.own_places), 1)
+        if not args.sync_steps:
+            return steps
+        windows = max(-(-args.sync_steps // steps), 4 if args.rollout_device else 1)  # the first cannot overlap
+        return -(-args.sync_steps // windows)
+
+    def _steering(self) -> list[Controller]:
+        args, stop_ids, rewards = self.args, self._policy.encoder.stop_ids, self._rewards
+        compares = any(rewards.scorers[name].state_width for name in rewards.names)  # with a model's first choice
+        copying = [CopyLimit(stop_ids)] if args.limit_copying and compares else []
+        return [*copying, *([LengthTarget(self._target_length(), stop_ids)] if args.target_length else [])]
+
+    def _target_length(self) -> float | None:
+        if (target := self.args.target_length) != "references":
+            return None if target == "start" else float(target)
+        sources = [feed.first(_REFERENCES_MEASURED) for feed in (self._labeled, self._feed) if feed]
+        sources.append([] if isinstance(self.eval_dataset, Mapping | None) else list(self.eval_dataset))
+        if (pairs := next((rows for rows in sources if rows and "completion" in rows[0]), None)) is None:
+            raise ValueError("target_length='references' needs a completion column in one of the data sets.")
+        return typical_length([example.units for example in self._references(pairs)])
+
+    def _requests(self, step: int) -> list[tuple[Row, int]]:
+        rows, args = self._feed.rows(step), self.args
+        return [(rows[place // args.num_generations], derive_seed(args.seed, step, place)) for place in args.own_places]
+
+    def _weights(self) -> Mapping[str, float]:
+        weights: Mapping[str, float] = dict(self._rewards.weights)
+        for controller in self.controllers:
+            weights = controller.weigh(weights)
+        return weights
+
+    def _record(self, scored: Scored, since_sync: int) -> None:
+        self._latest = scored
+        self._meter.add([*scored.columns(), ("steps_since_sync", [since_sync])])
+        self._meter.add({"completions/length": [len(rollout.tokens.completion) for rollout in scored.rollouts]})
+        self._meter.add({"completions/clipped_ratio": [rollout.truncated for rollout in scored.rollouts]})
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self.args.log_completions and self.is_world_process_zero():
+            self._latest.print(self.args.num_completions_to_print, self.state.global_step)
+        super().log(logs, start_time)
+
+    def _running(self) -> AbstractContextManager[Any]:
+        return closing(self._source)
