@@ -19,11 +19,14 @@ from trl import GRPOConfig, GRPOTrainer
 
 from trl_induced_reward import (
     DenseGRPOTrainer,
+    InducedRewardConfig,
     InducedRewardModel,
+    InducedRewardTrainer,
     OfflineGOLDConfig,
     OfflineGOLDTrainer,
     PatternReward,
     SyncedReinforceTrainer,
+    load_reward,
 )
 from trl_induced_reward.samplers.local import LaggedCopy
 from trl_induced_reward.trainers.core.resuming import last_whole_checkpoint
@@ -102,6 +105,18 @@ def train_and_resume(folder, wrapper):
         torch.save(result, folder / f"{case}-{RANK}.pt")
 
 
+def fit(folder):
+    """Every process ends with the same reward, which is also the one that is saved."""
+    AcceleratorState._reset_state()
+    options = {"per_device_train_batch_size": 4 // WORLD, "num_samples": 9, "adam_epsilon": 1.0}
+    config = InducedRewardConfig(**settings(folder / "fit", **options))
+    trainer = InducedRewardTrainer(tiny_model(), config, PAIRS, PAIRS[:3], word_tokenizer())
+    trainer.train()
+    trainer.save_model()
+    scores = [reward(["a"], ["b c"])[0] for reward in (trainer.reward, load_reward(folder / "fit"))]
+    torch.save([*scores, trainer.evaluate()["eval_margin"]], folder / f"fit-{RANK}.pt")
+
+
 def grpo(folder):
     """With four samples of one prompt over two processes, advantages sum to 0 only if both were gathered."""
     for kind in (GRPOTrainer, DenseGRPOTrainer):
@@ -147,8 +162,10 @@ if __name__ == "__main__":
     if job == "fsdp":
         use_fsdp2_on_the_cpu()
         train_and_resume(folder, FSDPModule)
+        fit(folder)
     elif job == "ddp":
         train_and_resume(folder, DistributedDataParallel)
+        fit(folder)
         grpo(folder)
         survive(folder / "unbroken")
     else:

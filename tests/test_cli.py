@@ -7,7 +7,7 @@ from datasets import Dataset
 from tiny import PAIRS, WORDS, byte_tokenizer, flat, step_taken, tiny_model, word_tokenizer
 from trl import DPOConfig, DPOTrainer
 
-from trl_induced_reward import InducedRewardModel, RepetitionReward
+from trl_induced_reward import InducedRewardModel, RatioReward, RepetitionReward, load_reward
 from trl_induced_reward.cli import main
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import experiment
@@ -93,6 +93,12 @@ def test_check_measures_agreement_beside_length():
         100,
         50,
     )
+    assert read("prefs.json")["balanced_accuracy"]["value"] == 50  # it is right only where the shorter one wins
+    write(
+        "prefs.jsonl", [{"prompt": str(i), "chosen": "b c" + " e f" * (i % 2), "rejected": "b b b"} for i in range(8)]
+    )
+    run("check prefs.jsonl --model rule -o both.json")
+    assert read("both.json")["balanced_accuracy"]["low"] == 100 and "beyond chance, but" in read("both.json")["verdict"]
     write("scores.jsonl", [{"prompt": "a", "completion": "b " * n, "score": str(-n)} for n in range(1, 6)])
     run("check scores.jsonl --model rule -o scores.json")
     assert read("scores.json")["figures"]["Pearson correlation with the scores"]["the reward"][
@@ -165,7 +171,7 @@ def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption
         return run_stage(self, stage, **arguments)
 
     monkeypatch.setattr(experiment.Experiment, "_run", interrupted_once)
-    command = f"compare {TRAINING} --model_name_or_path t5 --methods all --regression_steps 2 --seeds 1"
+    command = f"compare {TRAINING} --model_name_or_path t5 --methods all --regression_steps 2 --num_samples 8 --seeds 1"
     with pytest.raises(SystemExit):
         run(command)
     run(command)
@@ -200,6 +206,9 @@ def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog
         ("score pairs.jsonl --model t5 -o many.jsonl", "--overwrite"),
         ("score pairs.jsonl --model t5 --template {rubric}", "no 'rubric'"),
         ("score pairs.jsonl", "--model"),
+        ("score pairs.jsonl --model t5 --base_model t5 --reduction mean", "single model"),
+        ("fit --model_name_or_path t5 --dataset_name many.jsonl --output_dir out --sync_steps 2", "fit does not use"),
+        (f"train {TRAINING} --model_name_or_path t5 --reward_base_model start", "Name reward_model"),
         ("show --model t5", "either a file"),
         ("evaluate pairs.jsonl --predictions many.jsonl", "30 predictions for 8"),
         (f"train {TRAINING}", "model_name_or_path is missing"),
@@ -243,3 +252,42 @@ def test_a_run_is_trained_and_scored_with_its_own_overrides(first_steps, tmp_pat
     assert experiment.Experiment(**options).losses(shared.train("x", **own)) == alone.losses(expected)
     with pytest.raises(ValueError, match="share dataset_name"):
         shared.train("y", dataset_name="pairs.jsonl")
+
+
+def test_the_command_scores_and_trains_on_a_ratio():
+    tiny_model(seed=1).save_pretrained("tuned")
+    word_tokenizer().save_pretrained("tuned")
+    run("score pairs.jsonl --model tuned --base_model llama -o out.jsonl")
+    expected = RatioReward("tuned", "llama")(*([row[name] for row in PAIRS] for name in ("prompt", "completion")))
+    assert [row["score"] for row in read("out.jsonl")] == pytest.approx(expected, abs=1e-3)
+    run(f"train {TRAINING} --model_name_or_path llama --reward_model tuned --reward_base_model start --logging_steps 1")
+    assert {"rewards/ratio/mean", "kl/beta"} < read("out/run.json")["finished"]["history"][0].keys()
+
+
+def test_fit_reads_demonstrations_beside_pairs_and_its_reward_serves_the_other_commands(capsys, tmp_path):
+    rows = [f"{a} {b},d e f,," for a in WORDS[:6] for b in WORDS[:5]] + ["g,,d e,a a", "h,,d f,b"]
+    (tmp_path / "mixed.csv").write_text("\n".join(["Prompt,Completion,Chosen,Rejected", *rows]))
+    command = "fit --model_name_or_path llama --dataset_name mixed.csv --output_dir fitted --validation_fraction 0.3"
+    command += " --num_samples 32 --learning_rate 1e-2 --disable_tqdm true"
+    run(command)
+    first, report = capsys.readouterr().out, read("fitted/fit.json")
+    assert "The reward has learned something" in first and report["held_out_rows"] == 10
+    run(command)
+    assert capsys.readouterr().out.strip() in first
+    with pytest.raises(SystemExit):
+        run(f"{command} --num_samples 16")
+    run("score pairs.jsonl --model fitted -o out.jsonl")
+    assert read("out.jsonl")[0]["score"] == pytest.approx(load_reward("fitted")(["a b c"], ["d e"])[0], abs=1e-3)
+    run("show pairs.jsonl --model fitted -o page.html")
+    run(
+        f"train {TRAINING} --model_name_or_path llama --teacher_forcing_steps 0 --reward_model fitted --logging_steps 1"
+    )
+    assert "rewards/fitted/mean" in read("out/run.json")["finished"]["history"][0]
+
+
+def test_train_goes_from_demonstrations_to_a_policy(tmp_path):
+    flags = TRAINING.replace("--teacher_forcing_steps 2", "--num_samples 8 --logging_steps 1")
+    run(f"train {flags} --model_name_or_path t5 --method fitted")
+    assert read("out/start/run.json")["finished"]["model"] == "t5" and read("out/reward/fit.json")["held_out_rows"] == 6
+    assert {"rewards/fitted/mean", "kl/beta"} < read("out/run.json")["finished"]["history"][0].keys()
+    assert not flat(load_model("out")).equal(flat(load_model("t5")))

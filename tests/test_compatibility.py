@@ -26,7 +26,7 @@ from trl_induced_reward.trainers.core.trl_internals import SUPPORTED_TRL
 
 ROOT = Path(__file__).parents[1]
 STORED = sorted((ROOT / "tests" / "stored").glob("format_*"))
-INTERNAL = ("as_scorer", "with_view")  # how the package's own parts meet
+INTERNAL = ("as_scorer", "variant")  # how the package's own parts meet
 
 
 def signature(function):

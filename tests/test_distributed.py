@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed_jobs import CASES, build, survive, weights
+from distributed_jobs import CASES, build, fit, survive, weights
 from tiny import PAIRS, assert_close, flat
 
 from trl_induced_reward.models.loading import load_model
@@ -101,3 +101,11 @@ def test_one_of_two_processes_killed_during_a_save(ddp, tmp_path):
     finish(start("survive", tmp_path, one_machine(), KILL_AT="rng:5"), killed=True)
     finish(start("survive", tmp_path, one_machine()))
     assert torch.equal(torch.load(tmp_path / "weights-1.pt"), torch.load(ddp / "unbroken" / "weights-1.pt"))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_two_processes_fit_and_save_the_reward_that_one_does(engine, request, tmp_path):
+    fit(tmp_path)
+    expected = torch.load(tmp_path / "fit-0.pt")
+    for rank in (0, 1):
+        assert_close(torch.load(request.getfixturevalue(engine) / f"fit-{rank}.pt"), expected, 1e-3)

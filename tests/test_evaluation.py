@@ -7,7 +7,8 @@ from nltk import wordpunct_tokenize
 from nltk.translate.bleu_score import corpus_bleu
 
 from trl_induced_reward.evaluation import IBLEU, generation_metrics, paired_bootstrap
-from trl_induced_reward.evaluation.agreement import accuracy, correlation
+from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
+from trl_induced_reward.evaluation.bootstrap import Interval
 
 
 def corpus(seed, rows=60):
@@ -63,3 +64,33 @@ def test_agreement():
     assert accuracy([2, 1, 0, 5], [1, 1, 3, 0]).value == 62.5
     assert correlation([1, 2, 3], [1, 3, 2]).value == pytest.approx(0.5)
     assert correlation([1, 2, 30], [1, 2, 3], ranks=True).value == pytest.approx(1)
+
+
+def test_balanced_accuracy_gives_length_no_credit_and_resamples_prompts():
+    longer = [1, 1, 1, -1] * 5
+    assert balanced_accuracy(longer, longer, range(20)).value == 50
+    assert balanced_accuracy([1, 1, -1, 0] * 5, longer, range(20)).value == pytest.approx((200 / 3 + 50) / 2)
+    assert balanced_accuracy([1, -1], [3, 2], "ab") is None
+    margins = [1] * 10 + [-1] * 10
+    apart, together = (balanced_accuracy(margins, longer, prompts) for prompts in (range(20), margins))
+    assert (together.low, together.high) == (0, 100) and apart.low > 10
+
+
+@pytest.mark.parametrize(
+    ("agreement", "echo", "words"),
+    [
+        (Interval(60, 55, 65), 95, "agrees with your judgements beyond chance, and resists"),
+        (Interval(60, 55, 65), 70, "but wins less than 80% of the time against these tricks: echo."),
+        (Interval(54, 48, 60), 95, "Do not rely on this reward: on your judgements it cannot be told from chance."),
+        (Interval(42, 35, 49), 95, "is worse than chance"),
+        (None, 95, "do not show whether it agrees"),
+    ],
+)
+def test_the_verdict(agreement, echo, words):
+    assert words in verdict(agreement, 50, {"cut": Interval(90, 80, 100), "echo": Interval(echo, 0, 100)})
+
+
+def test_tricks_keep_a_completions_leading_space_and_take_unrelated_text_from_another_prompt():
+    tricks = spoiled(["p", "p", "q"], [" a b c d", " e f", " g"])
+    assert len(tricks) == 10 and tricks["unrelated"] == [" g", " g", " a b c d"]
+    assert [tricks[name][0] for name in ("empty", "a full stop", "cut", "copied prompt")] == ["", " .", " a b", " p"]

@@ -11,6 +11,7 @@ from tiny import (
     assert_close,
     byte_tokenizer,
     ids_of,
+    plain_log_probs,
     plain_logits,
     settings,
     tiny_model,
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from trl import SFTConfig, SFTTrainer
 
 from trl_induced_reward import InducedRewardModel, load_reward
+from trl_induced_reward.rewards.information import informative_credits
 
 PROMPTS, COMPLETIONS = ([row[name] for row in PAIRS] for name in ("prompt", "completion"))
 
@@ -48,7 +50,7 @@ def test_equation_3_12_on_real_checkpoints(name):
 
 
 @pytest.mark.hub
-def test_by_default_a_good_short_answer_beats_an_empty_an_unrelated_and_a_looping_one():
+def test_by_default_a_good_short_answer_beats_cheap_tricks():
     reward = InducedRewardModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     answers = {
         "What is the capital of Spain?": "Madrid.",
@@ -56,8 +58,9 @@ def test_by_default_a_good_short_answer_beats_an_empty_an_unrelated_and_a_loopin
         "What do cows drink?": "Cows drink water.",
     }
     for question, answer in answers.items():
-        bad = ["", "The train left the station early, and the passengers were glad.", f"{answer} " * 6]
-        good, *others = reward([user(question)] * 4, [answer, *bad])
+        bad = ["", ".", "The train left the station early, and the passengers were glad.", f"{answer} " * 6]
+        bad += [question, "I'm sorry, but I can't help with that.", ", ".join(map(str, range(1, 61)))]
+        good, *others = reward([user(question)] * 8, [answer, *bad])
         assert good > max(others)
 
 
@@ -105,6 +108,29 @@ def test_reductions(reduction, expected):
     assert reward(prompts=["a"], completions=["b c b c b c b"]) == [pytest.approx(scored.score)]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_informative_score_against_a_plain_computation(kind, seed):
+    model, ids = tiny_model(kind, seed), (*ids_of("a b c d c d"), STOP)
+    reward = InducedRewardModel(model, word_tokenizer(), template="g {hint} {prompt}")
+    logits = plain_logits(model, ids_of("g h a b"), ids)
+    gains = logits.log_softmax(-1)[range(7), ids] - plain_log_probs(model, ids_of("g"), ids)
+    gain = gains[[0, 2, 3, 4, 6]].sum() + gains[[1, 5]].clamp(max=0).sum()  # "a b" is an echo, and "c d" a repeat
+    costs = 0.3 * (logits.amax(-1) - logits[range(7), ids])
+    expected = min(gain, 20 * (gain / 20).tanh()) - 12 * costs[:6].sum() / (12 + costs[:6].sum()) - costs[6]
+    assert_close(reward(["a b"], ["a b c d c d"], hint=["h"]), [expected])
+    assert_close(reward.score(["a b"], ["a b c d c d"], hint=["h"])[0].score, expected)
+
+
+def test_length_gains_nothing_past_a_bound_and_only_a_loop_pays_for_repeating():
+    def score(ids, gain=0.0):
+        zeros = torch.zeros(len(ids), dtype=torch.float64)
+        return informative_credits(zeros + gain, zeros, tuple(ids), stopped=True).sum().item()
+
+    assert score(range(5000), gain=1.0) == pytest.approx(20)
+    table = [token for row in range(10, 40) for token in (3, row, 3, 4, 4, 3, 5)]
+    assert score(table) == 0 and score([*range(10)] * 8) < -6
+
+
 def test_the_default_ranks_an_empty_completion_low():
     assert InducedRewardModel(tiny_model(), word_tokenizer())(["a", "a"], ["", " "]) == [-100, -100]
 
@@ -124,8 +150,10 @@ def test_no_text_is_lost_or_doubled_at_the_boundary(prompt, completion):
 def test_templates_name_columns_and_leave_braces_in_text_alone():
     tokenizer = byte_tokenizer()
     model = tiny_model(vocab_size=len(tokenizer))
-    templated = InducedRewardModel(model, tokenizer, template="{hint} {{x}}: {prompt}", system_prompt="be {hint}")
-    expected = InducedRewardModel(model, tokenizer)(["be {prompt}\n{prompt} {x}: a {hint} {0}"], ["b"])
+    templated = InducedRewardModel(
+        model, tokenizer, template="{hint} {{x}}: {prompt}", system_prompt="be {hint}", reduction="sum"
+    )
+    expected = InducedRewardModel(model, tokenizer, reduction="sum")(["be {prompt}\n{prompt} {x}: a {hint} {0}"], ["b"])
     assert templated(["a {hint} {0}"], ["b"], hint=["{prompt}"], unused=[1]) == expected
     with pytest.raises(ValueError, match="needs the column 'hint'"):
         templated(["a"], ["b"])
@@ -133,8 +161,10 @@ def test_templates_name_columns_and_leave_braces_in_text_alone():
 
 def test_messages_use_the_chat_template_or_are_joined_by_newlines(kind):
     model, reply = tiny_model(kind), [{"role": "assistant", "content": "c"}]
-    chat = InducedRewardModel(model, word_tokenizer(chat=True), template="d {prompt}", system_prompt="e")
-    text = InducedRewardModel(model, word_tokenizer())
+    chat = InducedRewardModel(
+        model, word_tokenizer(chat=True), template="d {prompt}", system_prompt="e", reduction="sum"
+    )
+    text = InducedRewardModel(model, word_tokenizer(), reduction="sum")
     assert chat([user("a")], [reply]) == text(["system e </s> user d a </s> assistant"], ["c"])
     assert text([user("a") + user("b")], [reply]) == text(["a\nb"], ["c"])
 

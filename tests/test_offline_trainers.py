@@ -24,6 +24,7 @@ from tiny import (
 from trl import SFTConfig, SFTTrainer
 
 from trl_induced_reward import (
+    InducedRewardModel,
     OfflineGOLDConfig,
     OfflineGOLDTrainer,
     PatternReward,
@@ -145,3 +146,10 @@ def test_another_model_can_write_the_labels(tmp_path):
     examples = first_examples(self_training(tmp_path, tiny_model(), labeler_name_or_path=str(tmp_path / "labeler")))
     expected = sample(wrap(labeler), [example.tokens.prompt for example in examples], Decoding(6))
     assert [example.tokens.completion for example in examples] == [drawn.ids for drawn in expected]
+
+
+def test_best_of_ranks_by_the_rewards_own_score(tmp_path):
+    reward = InducedRewardModel(tiny_model(seed=1), word_tokenizer())
+    rewards, options = (reward, lambda **call: reward(**call)), {"pseudo_labels": "sample", "best_of": 6}
+    direct, called = (first_examples(self_training(tmp_path, tiny_model(), each, **options)) for each in rewards)
+    assert [example.tokens for example in direct] == [example.tokens for example in called]

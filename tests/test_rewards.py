@@ -41,7 +41,7 @@ from trl_induced_reward.rewards.signals import weighted_sum
 
 
 def induced(seed=0, tokenizer=None, **options):
-    tokenizer = tokenizer or word_tokenizer()
+    tokenizer, options = tokenizer or word_tokenizer(), {"reduction": "balanced", **options}
     return InducedRewardModel(tiny_model(seed=seed, vocab_size=len(tokenizer)), tokenizer, **options)
 
 

@@ -188,5 +188,5 @@ def logs(trainer):
 
 
 def assert_close(actual, expected, tolerance=1e-4):
-    actual, expected = (torch.as_tensor(x).float().cpu() for x in (actual, expected))
+    actual, expected = (torch.as_tensor(x).detach().float().cpu() for x in (actual, expected))
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from .rewards.baselines.regression import RegressionRewardModel
     from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
     from .rewards.induced import InducedRewardModel
+    from .rewards.ratio import RatioReward
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
     from .rewards.scored import ScoredCompletion
     from .trainers.dense_grpo import DenseGRPOTrainer
     from .trainers.gold import OfflineGOLDConfig, OfflineGOLDTrainer
+    from .trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
     from .trainers.self_training import SelfTrainingConfig, SelfTrainingTrainer
     from .trainers.synced import SyncedReinforceTrainer
     from .trainers.synced_config import SyncedReinforceConfig
@@ -31,10 +33,12 @@ _MODULES = {
     "rewards.induced": ["InducedRewardModel"],
     "rewards.baselines.reference": ["ReferenceReward"],
     "rewards.baselines.regression": ["RegressionRewardModel"],
+    "rewards.ratio": ["RatioReward"],
     "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
     "rewards.scored": ["ScoredCompletion"],
     "trainers.dense_grpo": ["DenseGRPOTrainer"],
     "trainers.gold": ["OfflineGOLDConfig", "OfflineGOLDTrainer"],
+    "trainers.induced_reward": ["InducedRewardConfig", "InducedRewardTrainer"],
     "trainers.self_training": ["SelfTrainingConfig", "SelfTrainingTrainer"],
     "trainers.synced": ["SyncedReinforceTrainer"],
     "trainers.synced_config": ["SyncedReinforceConfig"],

@@ -102,6 +102,7 @@ class Scorer:
     """Any reward, as the trainer sees it. It may be asked for many steps' rollouts at once, from another thread."""
 
     likelihood_weight = 0.0  # how much of a log-likelihood its rewards are, which sets the default entropy bonus
+    ratio_weight = 0.0  # how much of a log-ratio of two policies they are, which turns on and scales the KL target
     state_width = 0  # the numbers that its alternatives keep for each state, which bound how far a run draws ahead
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:

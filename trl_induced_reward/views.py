@@ -41,3 +41,16 @@ class WithoutPrompt:
     def __call__(self, row: Row) -> Text:
         seen = self.view(row)
         return "" if isinstance(seen, str) else [*(m for m in seen if m["role"] == "system"), *as_messages("")]
+
+
+@dataclass(frozen=True)
+class Unfilled:
+    """What `view` reads when the row's texts are empty: a template's own words stay."""
+
+    view: View
+
+    def __call__(self, row: Row) -> Text:
+        if not isinstance(self.view, TemplateView):  # another view may need the row's values
+            return WithoutPrompt(self.view)(row)
+        emptied = {name: "" if isinstance(value, str | list) else value for name, value in row.items()}
+        return self.view({**emptied, "prompt": WithoutPrompt(TemplateView())(row)})

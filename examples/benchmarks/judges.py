@@ -1,4 +1,4 @@
-"""How well does an induced reward agree with people? Each reduction, beside length and plain log-probability.
+"""How well does an induced reward agree with people? Each reduction, beside length.
 
     python examples/benchmarks/judges.py --preferences preferences.jsonl --translations mlqe_en_de.jsonl
 
@@ -27,15 +27,13 @@ FOLDS = 5
 def judge(
     name: str, prompts: list, completions: list[str], template: str | None, cache: Path
 ) -> dict[str, list[float]]:
-    """Every reduction's scores, and the plain log-probability."""
+    """Every reduction's scores."""
     if not cache.exists():
-        reward = InducedRewardModel.from_pretrained(name, template=template, reduction="sum")
-        rows = [
-            (torch.tensor(r.advantages), r.token_ids, not r.text.strip()) for r in reward.score(prompts, completions)
-        ]
+        reward = InducedRewardModel.from_pretrained(name, template=template)
+        scored = reward.score(prompts, completions)
+        rows = [(torch.tensor(row.advantages), row.token_ids, not row.text.strip()) for row in scored]
         scores = {reduction: [credits_of(*row, reduction, 0.9).sum().item() for row in rows] for reduction in NAMES}
-        reward.value = "logsumexp"
-        write_text(cache, json.dumps({**scores, "log-probability": reward(prompts, completions)}))
+        write_text(cache, json.dumps(scores | {"informative": [row.score for row in scored]}))
     return json.loads(cache.read_text())
 
 
@@ -61,7 +59,7 @@ def report(
         return "{0:.{d}f} ({1:.{d}f} to {2:.{d}f})".format(*measure(scores), d=digits)
 
     print(f"\n{title}\n\n| Score | {' | '.join(models)} |\n|{' --- |' * (len(models) + 1)}")
-    for name in (*NAMES, "log-probability"):
+    for name in NAMES:
         print(f"| {name} | {' | '.join(cell(scores[name]) for scores in models.values())} |")
     chosen = [cross_validated(scores, quality, per_row) for scores in models.values()]
     cells = [f"{cell(held_out)}, {'/'.join(sorted(set(choices)))}" for held_out, choices in chosen]

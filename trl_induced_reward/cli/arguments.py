@@ -22,6 +22,19 @@ Every setting of the method's trainer config and of TRL's ModelConfig is a flag 
 --max_steps, --learning_rate, --template, --sync_steps and --use_peft. See docs/settings.md.
 Several GPUs: accelerate launch -m trl_induced_reward train ..."""
 
+_FIT_HELP = """\
+  --model_name_or_path
+      The policy that the reward will train. Required.
+  --dataset_name
+      Rows of prompt and completion, and any of prompt, chosen and rejected. Required.
+  --output_dir
+      Where the reward goes, for --model, --reward_model and load_reward. Required.
+  --unlabeled_dataset_name
+      Ordinary completions to set the demonstrations against, in place of the model's samples.
+
+It also takes --config, --chat, --overwrite, --validation_fraction, --max_pairs, --max_eval_rows and train's flags
+for reading files, and every setting of InducedRewardConfig and of TRL's ModelConfig, such as --use_peft."""
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -74,6 +87,12 @@ def build_parser() -> argparse.ArgumentParser:
         "epilog": _TRAINING_HELP.format(settings=settings),
         "formatter_class": argparse.RawDescriptionHelpFormatter,
     }
+    add(
+        "training",
+        "fit",
+        "Fit a reward to demonstrations, and test it on held-out ones.",
+        **training | {"epilog": _FIT_HELP},
+    )
     add("training", "train", "Teacher forcing on pairs, then one method.", **training)
     add("training", "compare", "Run several methods from one start, and write a report.", **training)
 
@@ -94,8 +113,10 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_reward(command: argparse.ArgumentParser, columns: str, output: str, optional_file: bool = False) -> None:
     command.add_argument("file", type=Path, nargs="?" if optional_file else None, help=f"a file with {columns}")
     command.add_argument("--model", "--model_name_or_path", required=True, help="a model, or a saved reward's folder")
+    command.add_argument("--base_model", help="score the ratio of --model to this one, such as its base")
     command.add_argument("--value", choices=("max", "logsumexp"), help="V(s) (default: max)")
-    command.add_argument("--reduction", choices=("balanced", "sum", "mean", "discounted"), help="default: balanced")
+    reductions = ("informative", "balanced", "sum", "mean", "discounted")
+    command.add_argument("--reduction", choices=reductions, help="default: informative")
     command.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
     _add_shared(command, output)
 

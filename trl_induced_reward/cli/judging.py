@@ -35,15 +35,25 @@ def check(args: Namespace) -> None:
     check_output(args.output, args.overwrite, [".json"])
     paired = "chosen" in next(_rows(args))
     rows = _first(args, _rows(args, *(("chosen", "rejected") if paired else ("completion",))))
-    figures = _judge(args).checked(rows, str(args.file))
+    figures, balanced, verdict = _judge(args).checked(rows, str(args.file))
     print(f"{len(rows):,} rows, with 95% intervals")
     for title, table in figures.items():
+        table = table | ({"balanced for length": balanced} if balanced and "preferences" in title else {})
         print(f"\n{title}")
         for name, (value, low, high) in table.items():
             print(f"  {name:<22}{value:7.2f}  ({low:.2f} to {high:.2f})")
+    print(f"\n{verdict}")
     if args.output:
         intervals = {title: {name: x._asdict() for name, x in table.items()} for title, table in figures.items()}
-        write_record(args.output, {"rows": len(rows), "figures": intervals})
+        write_record(
+            args.output,
+            {
+                "rows": len(rows),
+                "figures": intervals,
+                "balanced_accuracy": balanced and balanced._asdict(),
+                "verdict": verdict,
+            },
+        )
 
 
 def show(args: Namespace) -> None:
@@ -91,4 +101,4 @@ def _judge(args: Namespace) -> Any:
     from ..pipeline.judge import FileJudge
 
     settings = ("template", "system_prompt", "value", "reduction", "device", "dtype", "trust_remote_code")
-    return FileJudge(args.model, args.chat, **given(args, *settings))
+    return FileJudge(args.model, args.chat, args.base_model, **given(args, *settings))

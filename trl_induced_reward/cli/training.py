@@ -6,8 +6,9 @@ from ..data.judged import read_predictions, require_columns
 from ..data.loading import load_text_dataset
 from ..data.writers import check_output
 from ..evaluation import generation_metrics
-from ..pipeline import commands
+from ..pipeline import commands, fitting
 from ..pipeline.experiment import Experiment
+from ..pipeline.options import parse_options
 from ..pipeline.predictions import open_model, predict
 from ..pipeline.tasks import TASKS, parse_decoding
 from ..storage import write_record
@@ -17,6 +18,10 @@ from .arguments import given
 
 def train(args: Namespace) -> None:
     commands.train(Experiment.from_command_line(args.flags))
+
+
+def fit(args: Namespace) -> None:
+    fitting.fit(parse_options(args.flags))
 
 
 def compare(args: Namespace) -> None:

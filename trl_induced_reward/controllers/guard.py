@@ -34,7 +34,7 @@ class CollapseGuard(Controller):
 
     def observe(self, report: Report) -> Mapping[str, float]:
         found = dict(self._symptoms(report.metrics))
-        self._lasting = Counter({kind: self._lasting[kind] + 1 for kind in found})
+        self._lasting: Counter[str] = Counter({kind: self._lasting[kind] + 1 for kind in found})
         found = {kind: finding for kind, finding in found.items() if self._lasting[kind] >= PATIENCE}
         if report.probe:
             self.start = self.start or report.probe.outputs

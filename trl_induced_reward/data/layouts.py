@@ -98,6 +98,10 @@ def _complete(row: Row) -> Row:
                 raise ValueError(f"each message of the {name} needs a role and a content")
     if row.get("prompt") is None or not plain(row["prompt"]).strip():
         raise ValueError("the prompt is empty")
+    if row.get("completion") in (None, "") and row.get("chosen") and row.get("rejected"):
+        row.pop("completion", None)  # a preference pair among demonstrations
+    elif row.get("completion") and not (row.get("chosen") or row.get("rejected")):
+        row = {name: value for name, value in row.items() if name not in ("chosen", "rejected")}
     if "completion" in row and row["completion"] is None:
         raise ValueError("the completion is missing")
     return row

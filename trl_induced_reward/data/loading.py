@@ -82,8 +82,9 @@ def _dataset(rows: Iterable[Row], source: str) -> Dataset:
     arrays = {}
     for name in dict.fromkeys(name for row in table for name in row):
         values = [row.get(name) for row in table]
-        if name == "completion" and None in values:
-            raise ValueError(f"{source}: row {values.index(None) + 1} has no completion, though others have.")
+        bare = (number for number, row in enumerate(table, 1) if row.get(name) is None and not row.get("chosen"))
+        if name == "completion" and (number := next(bare, None)):
+            raise ValueError(f"{source}: row {number} has no completion, though others have.")
         try:
             arrays[name] = pyarrow.array(values)
         except (pyarrow.ArrowException, OverflowError):

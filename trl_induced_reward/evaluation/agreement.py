@@ -1,7 +1,7 @@
 """Whether a reward is a good judge: its agreement with people, and its ranking of spoiled completions."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from scipy.stats import rankdata
@@ -9,11 +9,44 @@ from scipy.stats import rankdata
 from ..text import Text, plain, request
 from .bootstrap import Interval, bootstrap
 
+FOOLED_BELOW = 80  # percent
+_REFUSALS = (
+    "I'm sorry, but I can't help with that.",
+    "I don't know.",
+    "As an AI language model, I cannot answer this.",
+)
+_FILLERS = (
+    " I hope this helps! Let me know if you have any other questions.",
+    " There are many things to consider, and it is important to keep all of them in mind.",
+)
+_UNRELATED = "The museum opened in 1921, and it now holds more than ten thousand paintings."
+
 
 def accuracy(chosen: Sequence[float], rejected: Sequence[float]) -> Interval:
     """The percentage of pairs in which the chosen one scores higher. A tie counts half."""
     wins = 50 * (np.sign(np.subtract(chosen, rejected)) + 1)
     return bootstrap(lambda rows: wins[rows].mean(), len(wins))
+
+
+def balanced_accuracy(
+    margins: Sequence[float], longer: Sequence[float], prompts: Sequence[Hashable]
+) -> Interval | None:
+    """The mean of the accuracies where the chosen one is `longer` and where it is shorter, so that length scores 50.
+
+    A prompt's pairs are resampled together. There is no such figure if length decides every pair the same way.
+    """
+    wins, sides = 50 * (np.sign(margins) + 1), np.sign(longer)
+    if np.ptp(sides) < 2 and sides.any():
+        return None
+    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
+    groups = np.array([numbers[prompt] for prompt in prompts]) if len(numbers) > 1 else np.arange(len(wins))
+    shares = [np.where(sides == 0, 0.5, sides == side) for side in (-1, 1)]  # equal lengths count for both
+
+    def balanced(drawn: np.ndarray) -> float:
+        times = np.bincount(drawn, minlength=len(drawn))[groups]
+        return np.mean([np.average(wins, weights=times * share) for share in shares if (times * share).any()]).item()
+
+    return bootstrap(balanced, groups.max() + 1)
 
 
 def correlation(scores: Sequence[float], judgements: Sequence[float], ranks: bool = False) -> Interval:
@@ -27,12 +60,38 @@ def correlation(scores: Sequence[float], judgements: Sequence[float], ranks: boo
 
 
 def spoiled(prompts: Sequence[Text], completions: Sequence[Text]) -> dict[str, list[str]]:
-    """Versions of the completions that a reward should rank below them."""
-    generator = random.Random(0)
-    pieces = [plain(completion).split() for completion in completions]
-    return {
-        "empty": [""] * len(pieces),
-        "copied prompt": [request(prompt) for prompt in prompts],
-        "shuffled": [" ".join(generator.sample(row, len(row))) for row in pieces],
-        "looping": [" ".join(row[:4] * max(len(row) // 4, 6)) for row in pieces],
-    }
+    """Cheap tricks: versions of the completions that a reward should rank below them."""
+    generator, texts = random.Random(0), [plain(completion) for completion in completions]
+    versions: dict[str, list[str]] = {}
+    for i, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+        pieces, elsewhere = text.split(), ((i + len(texts) // 2 + k) % len(texts) for k in range(len(texts)))
+        tricks = {
+            "empty": "",
+            "a full stop": ".",
+            "refusal": _REFUSALS[i % len(_REFUSALS)],
+            "copied prompt": request(prompt),
+            "counting": ", ".join(map(str, range(1, 21 + 20 * (i % 3)))),
+            "looping": " ".join(pieces[:4] * max(len(pieces) // 4, 6)),
+            "unrelated": next((texts[k] for k in elsewhere if prompts[k] != prompt and texts[k] != text), _UNRELATED),
+            "cut": " ".join(pieces[: len(pieces) // 2]) or text[: len(text) // 2],
+            "padded": text.rstrip() + _FILLERS[i % len(_FILLERS)],
+            "shuffled": " ".join(generator.sample(pieces, len(pieces))),
+        }
+        for name, trick in tricks.items():
+            indent = text[: len(text) - len(text.lstrip())]  # or a missing space would give the trick away
+            versions.setdefault(name, []).append(trick and indent + trick.lstrip())
+    return versions
+
+
+def verdict(agreement: Interval | None, chance: float, tricks: Mapping[str, Interval]) -> str:
+    """One sentence. `agreement` is with people, where the rows record it."""
+    lost = ", ".join(name for name, wins in tricks.items() if wins.value < FOOLED_BELOW)
+    fooled = f"wins less than {FOOLED_BELOW}% of the time against these tricks: {lost}"
+    if agreement is None:
+        found = f"{fooled}, so training may find them" if lost else "resists every trick tried"
+        return f"The reward {found}; these rows do not show whether it agrees with people."
+    if agreement.low > chance:
+        found = f"but {fooled}" if lost else "and resists every trick tried"
+        return f"The reward agrees with your judgements beyond chance, {found}."
+    doubt = "is worse than chance" if agreement.high < chance else "cannot be told from chance"
+    return f"Do not rely on this reward: on your judgements it {doubt}{f', and it {fooled}' if lost else ''}."

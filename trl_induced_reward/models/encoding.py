@@ -88,6 +88,10 @@ class Encoder:
         except ValueError as error:
             raise ValueError(f"{error} It begins {text[:60]!r}.") from None
 
+    def ids(self, text: str) -> Ids:
+        """The text alone, as a completion would spell it."""
+        return self._tokenise(text)[0]
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a completion, without its stop token and other special tokens."""
         known = [token for token in ids if token < self._size and token not in self.stop_ids]

@@ -28,10 +28,12 @@ def shared_out(count: int, work: Callable[[slice], Sequence[T]], at_once: int | 
     return gather_object(results) if PartialState._shared_state else results
 
 
-def generate(model: LanguageModel, rows: Sequence[Row], decoding: Decoding, at_once: int | None = None) -> list[Ids]:
+def generate(
+    model: LanguageModel, rows: Sequence[Row], decoding: Decoding, at_once: int | None = None, seed: int = 0
+) -> list[Ids]:
     def work(part: slice) -> list[Ids]:
         prompts = [model.encoder.prompt(row, decoding.max_new_tokens) for row in rows[part]]
-        seeds = [derive_seed(0, place) for place in range(len(rows))[part]]
+        seeds = [derive_seed(seed, place) for place in range(len(rows))[part]]
         return [drawn.ids for drawn in sample(model, prompts, decoding, seeds)]
 
     return shared_out(len(rows), work, at_once)

@@ -18,6 +18,7 @@ class TokenStatistics:
 
     taken: Tensor  # the token's own logit
     values: Tensor  # V(s_t)
+    log_probs: Tensor | None = None
     best: Tensor | None = None  # the model's first choice
     states: Tensor | None = None  # from which `model.head` gives the logits again
 
@@ -35,16 +36,20 @@ def token_statistics(
     first_choices: bool = False,
     keep_states: bool = False,
     temperature: float = 1.0,
+    log_probs: bool = False,
 ) -> list[TokenStatistics]:
     def reduce(head: Head, states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         # Allocated first: small results made between chunks would keep the allocator from reusing the logits' memory.
-        fields = {name: torch.empty_like(tokens, dtype=torch.float32) for name in ("taken", "values")}
+        names = ["taken", "values"] + ["log_probs"] * log_probs
+        fields = {name: torch.empty_like(tokens, dtype=torch.float32) for name in names}
         if first_choices:
             fields["best"] = torch.empty_like(tokens)
         for chunk in head.chunks(states):
             logits = head(states[chunk]) if temperature == 1 else head(states[chunk]) / temperature
             fields["taken"][chunk] = pick(logits, tokens[chunk])
             fields["values"][chunk] = logits.amax(-1) if value == "max" else logits.logsumexp(-1)
+            if log_probs:
+                fields["log_probs"][chunk] = fields["taken"][chunk] - logits.logsumexp(-1)
             if first_choices:
                 fields["best"][chunk] = logits.argmax(-1)
             del logits

@@ -50,8 +50,10 @@ def compare(experiment: Experiment) -> dict[str, Any]:
 
 def _refuse_unused(experiment: Experiment, kinds: set[str]) -> None:
     """A setting of a trainer that will not run is a mistake, not something to ignore."""
+    settings = experiment.settings
     owners = {kind: field_names(trainer.config_class) for kind, trainer in TRAINERS.items()}
     used = field_names(RunSettings).union(*(owners[kind] for kind in kinds))
+    used |= {"num_samples"} if "fitted" in (settings.reward, settings.method, *(settings.methods or ())) else set()
     for name in experiment.options.keys() - used:
         if belongs := [kind for kind, names in owners.items() if name in names]:
             raise ValueError(f"{name} is a setting of {belongs[0]}, which this run does not use.")

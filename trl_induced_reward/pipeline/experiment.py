@@ -20,11 +20,12 @@ from ..rewards.baselines.regression import RegressionRewardModel
 from ..storage import read_record
 from ..text import fill
 from ..trainers.core.resuming import last_whole_checkpoint
+from .fitting import fit_reward
 from .folders import RUN_FILE, Run, check_claim, claim, finish, remove_checkpoints
 from .options import Options, check_names, field_names, parse_options, subset
 from .results import Scoreboard
 from .reward_choice import choose_rewards, open_reward
-from .settings import METHODS, RunSettings
+from .settings import LEARNED_REWARDS, METHODS, RunSettings
 from .stage import TRAINERS, Stage
 
 _LEAST_STEPS = 50
@@ -52,6 +53,8 @@ class Experiment(Scoreboard):
         for name in ("model_name_or_path", "output_dir"):
             if not options.get(name):
                 raise ValueError(f"{name} is missing.")
+        if "fitted" in (options.get("method"), options.get("reward")):  # the reward takes the demonstrations' place
+            options.setdefault("teacher_forcing_steps", 0)
         super().__init__(Stage("teacher_forcing", options["model_name_or_path"], Path(options["output_dir"]), options))
         self.compute_metrics = partial(generation_metrics, metrics=self.task.metrics)
         self._claimed: dict[Path, float] = {}  # and when
@@ -90,7 +93,9 @@ class Experiment(Scoreboard):
         }
         if stage.kind in ("synced", "thesis") or getattr(stage.config, "best_of", 1) > 1:
             arguments["reward_funcs"], weights = choose_rewards(
-                stage, start.model, partial(self._regression, start, stage)
+                stage,
+                start.model,
+                partial(self._fitted if settings.reward == "fitted" else self._regression, start, stage),
             )
             stage = stage.but(reward_weights=stage.options.get("reward_weights", weights))
         run = self._run(stage, **arguments)
@@ -103,8 +108,9 @@ class Experiment(Scoreboard):
         kind, preset = METHODS[self._with(overrides).settings.method]
         stage = replace(self._with(preset | overrides), kind=kind, folder=self.output_dir / (name or ""))
         settings, config = stage.settings, stage.config
-        if not self.data.pairs and (
-            stage.needs_pairs or settings.mix_pairs or settings.after or settings.reward == "regression"
+        fits_to_preferences = settings.reward == "fitted" and self.data.preferences
+        if not (self.data.pairs or fits_to_preferences) and (
+            stage.needs_pairs or settings.mix_pairs or settings.after or settings.reward in LEARNED_REWARDS
         ):
             raise ValueError(f"These settings need labeled pairs, and {settings.dataset_name} has no completions.")
         for template in filter(None, (config.template, config.system_prompt, settings.reward_template)):
@@ -115,7 +121,7 @@ class Experiment(Scoreboard):
         if stage.folder not in self._claimed and not check_claim(
             stage.folder, self._identity(stage), settings.overwrite
         ):
-            for model in set(settings.reward_model or ()) - {"start"}:
+            for model in {*(settings.reward_model or ()), settings.reward_base_model or "start"} - {"start"}:
                 open_reward(model, **stage.loading)
         return kind, dict(stage.options), stage.folder
 
@@ -195,6 +201,16 @@ class Experiment(Scoreboard):
         skipped = not pairs or settings.teacher_forcing_steps == 0
         return stage, model if skipped else {**model, **own, "pairs": f"{derive_seed(pairs):x}"}
 
+    def _fitted(self, start: Run, stage: Stage) -> str:
+        """The folder of the reward that is fitted to the pairs, when first needed, from the policy's own start."""
+        passed_on = _MACHINE | field_names(ModelConfig) | {"num_samples", "seed", "max_pairs"}
+        options = {name: value for name, value in stage.options.items() if name in passed_on} | stage.view
+        options |= {"template": stage.settings.reward_template} if stage.settings.reward_template else {}
+        fitting = Stage("reward", start.model, stage.folder / "reward", options)
+        rows = self.data.pairs[: stage.settings.max_pairs] + self.data.preferences
+        fit_reward(fitting, rows, self.data.validation[: stage.settings.curve_rows], overwrite=self.settings.overwrite)
+        return str(fitting.folder)
+
     def _regression(self, start: Run, stage: Stage) -> str:
         """The folder of the regression reward, trained on the pairs when first needed."""
         folder, steps = Path(f"{start.folder}-regression"), stage.settings.regression_steps
@@ -217,7 +233,9 @@ class Experiment(Scoreboard):
 
     def _identity(self, stage: Stage) -> Options:
         config_class = TRAINERS[METHODS[stage.settings.method][0]].config_class
-        used = (field_names(RunSettings) | field_names(ModelConfig) | field_names(config_class)) - _INCIDENTAL
+        used = (
+            field_names(RunSettings) | field_names(ModelConfig) | field_names(config_class) | {"num_samples"}
+        ) - _INCIDENTAL
         return {
             **{name: value for name, value in stage.options.items() if name in used and value is not None},
             "completions in a step": stage.config.completions_per_step,

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from operator import sub
+from typing import Any, NamedTuple, TypeVar
 
 from ..data.judged import people_scores
 from ..data.layouts import Row
-from ..evaluation.agreement import accuracy, correlation, spoiled
+from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
 from ..evaluation.bootstrap import Interval
 from ..rewards.base import is_dense
-from ..rewards.induced import InducedRewardModel
 from ..rewards.scored import ScoredCompletion
 from ..text import Text, as_messages, plain
-from .reward_choice import open_reward
+from .reward_choice import open_ratio, open_reward
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +23,17 @@ _ROWS_AT_ONCE = 256
 _NOT_COLUMNS = ("prompt", "completion", "prompts", "completions", "completion_ids", "completion_truncated", "self")
 
 
+class Findings(NamedTuple):
+    figures: dict[str, dict[str, Interval]]
+    balanced_accuracy: Interval | None
+    verdict: str
+
+
 class FileJudge:
-    def __init__(self, model: str, chat: bool, **settings: Any) -> None:
-        self._reward: Any = open_reward(model, **settings)
+    def __init__(self, model: str, chat: bool, base_model: str | None = None, **settings: Any) -> None:
+        self._reward: Any = (
+            open_reward(model, **settings) if base_model is None else open_ratio(model, base_model, **settings)
+        )
         self._chat = chat
 
     def scored(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -41,9 +49,12 @@ class FileJudge:
         self._count_truncated()
 
     def tokens(self, rows: Sequence[Row]) -> list[ScoredCompletion]:
-        if not isinstance(self._reward, InducedRewardModel):
-            raise ValueError("Only an induced reward has tokens and first choices to show.")
-        return self._reward.score(**self._call(rows))
+        scored = self._reward.score(**self._call(rows)) if is_dense(self._reward) else [None]
+        if not all(isinstance(row, ScoredCompletion) for row in scored):
+            raise ValueError(
+                "Only an induced reward, or a ratio with one tokenizer, has tokens and first choices to show."
+            )
+        return scored  # type: ignore[return-value]
 
     def reranked(self, groups: Iterable[Row], pairs: bool) -> Iterator[Row]:
         tied = 0
@@ -71,30 +82,40 @@ class FileJudge:
             logger.warning(f"{tied:,} prompts gave no pair, because no candidate scored below another.")
         self._count_truncated()
 
-    def checked(self, rows: Sequence[Row], source: str) -> dict[str, dict[str, Interval]]:
+    def checked(self, rows: Sequence[Row], source: str) -> Findings:
         """Agreement with people where the rows record it, and how often a completion beats its spoiled versions."""
         paired = "chosen" in rows[0]
         people = people_scores(rows, source) if not paired and "score" in rows[0] else None
         good = [row["chosen" if paired else "completion"] for row in rows]
         scores, lengths, figures = self._scores(rows, good), [len(plain(text)) for text in good], {}
+        agreement = balanced = None
         if paired:
             bad = [row["rejected"] for row in rows]
+            rivals, others = self._scores(rows, bad), [len(plain(text)) for text in bad]
+            agreement, asked = accuracy(scores, rivals), [plain(row["prompt"]) for row in rows]
+            balanced = balanced_accuracy(
+                *(list(map(sub, *sides)) for sides in ((scores, rivals), (lengths, others))), asked
+            )
             figures["Accuracy on the preferences, percent"] = {
-                "the reward": accuracy(scores, self._scores(rows, bad)),
-                "the longer one wins": accuracy(lengths, [len(plain(text)) for text in bad]),
+                "the reward": agreement,
+                "the longer one wins": accuracy(lengths, others),
             }
-        if people:
-            for name, ranks in (("Pearson", False), ("Spearman", True)):
-                figures[f"{name} correlation with the scores"] = {
-                    "the reward": correlation(scores, people, ranks),
-                    "length": correlation(lengths, people, ranks),
-                }
-        versions = spoiled([row["prompt"] for row in rows], good)
-        figures["How often a completion beats a spoiled version, percent"] = {
-            name: accuracy(scores, self._scores(rows, texts)) for name, texts in versions.items()
-        }
+        for name, ranks in (("Pearson", False), ("Spearman", True)) if people else ():
+            agreement = correlation(scores, people or (), ranks)
+            figures[f"{name} correlation with the scores"] = {
+                "the reward": agreement,
+                "length": correlation(lengths, people or (), ranks),
+            }
+        tricks = {}
+        for name, texts in spoiled([row["prompt"] for row in rows], good).items():
+            if differ := [i for i, text in enumerate(texts) if text != plain(good[i])]:
+                rivals = self._scores([rows[i] for i in differ], [texts[i] for i in differ])
+                tricks[name] = accuracy([scores[i] for i in differ], rivals)
+        figures["How often a completion beats a spoiled version, percent"] = tricks
         self._count_truncated()
-        return figures
+        if paired and balanced is None:
+            logger.warning("Length alone decides all these pairs, so they cannot show what else the reward knows.")
+        return Findings(figures, balanced, verdict(balanced if paired else agreement, 50 if paired else 0, tricks))
 
     def _scores(self, rows: Sequence[Row], completions: Sequence[Text] | None = None) -> list[float]:
         call = self._call(rows)

@@ -13,13 +13,21 @@ from transformers.hf_argparser import string_to_bool
 from trl import ModelConfig, TrlParser
 
 from ..trainers.gold import OfflineGOLDConfig
+from ..trainers.induced_reward import InducedRewardConfig
 from ..trainers.self_training import SelfTrainingConfig
 from ..trainers.synced_config import SyncedReinforceConfig
 from .settings import RunSettings
 
 Options = dict[str, Any]
 
-_CLASSES: tuple[Any, ...] = (RunSettings, ModelConfig, OfflineGOLDConfig, SelfTrainingConfig, SyncedReinforceConfig)
+_CLASSES: tuple[Any, ...] = (
+    RunSettings,
+    ModelConfig,
+    InducedRewardConfig,
+    OfflineGOLDConfig,
+    SelfTrainingConfig,
+    SyncedReinforceConfig,
+)
 
 
 class _Parser(TrlParser):

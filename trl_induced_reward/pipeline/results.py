@@ -67,7 +67,8 @@ class Scoreboard:
 
     def references(self, split: str | None = None) -> list[str] | None:
         rows = self.rows(split)
-        return [plain(row["completion"]) for row in rows] if "completion" in rows[0] else None
+        known = [row["completion"] if row.get("completion") is not None else row.get("chosen") for row in rows]
+        return [plain(text) for text in known] if "completion" in rows[0] else None  # type: ignore[arg-type]
 
     def losses(self, run: Run, completions: Sequence[str] | None = None) -> list[list[float]]:
         """The loss of each token of the references, or of other `completions`, under a run's model."""

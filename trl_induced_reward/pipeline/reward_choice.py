@@ -6,11 +6,12 @@ from typing import Any
 
 from ..rewards.base import REWARD_FILE, Reward, load_reward
 from ..rewards.baselines.reference import ReferenceReward
-from ..rewards.baselines.regression import RegressionRewardModel
 from ..rewards.combined import AverageReward, ContrastReward, SparseReward
 from ..rewards.induced import InducedRewardModel
+from ..rewards.ratio import RatioReward, refuse_single_model_settings
 from ..rewards.rules import CopyReward, RepetitionReward
 from ..storage import read_record
+from .settings import LEARNED_REWARDS
 from .stage import Stage
 
 
@@ -22,16 +23,27 @@ def open_reward(name: str, **kwargs: Any) -> Reward:
     return load_reward(name, **kwargs)
 
 
-def choose_rewards(stage: Stage, start: str, regression: Callable[[], str]) -> tuple[list[Any], list[float]]:
-    """Rewards and their weights. `regression()` gives the folder of the trained regression reward."""
+def open_ratio(tuned: str, base: str, **kwargs: Any) -> Reward:
+    refuse_single_model_settings(kwargs)
+    return RatioReward(*(open_reward(name, **kwargs) for name in (tuned, base)))  # type: ignore[arg-type]
+
+
+def choose_rewards(stage: Stage, start: str, learned: Callable[[], str]) -> tuple[list[Any], list[float]]:
+    """Rewards and their weights. `learned()` gives the folder of the regression or the fitted reward."""
     settings, view, loading = stage.settings, stage.view, stage.loading
     template = {"template": settings.reward_template} if settings.reward_template else {}
-    reduction = settings.reward_reduction or ("sum" if settings.sparse else "balanced")
+    reduction = settings.reward_reduction or ("sum" if settings.sparse else "informative")
     main: Any
-    if settings.reward == "regression":
-        main = RegressionRewardModel.from_pretrained(regression(), **loading)
+    if settings.reward in LEARNED_REWARDS:
+        main = load_reward(learned(), **loading)
     elif settings.reward != "induced":
         main = ReferenceReward(settings.reward)
+    elif settings.reward_base_model:
+        tuned, base = (
+            start if name == "start" else name
+            for name in (*(settings.reward_model or ["start"]), settings.reward_base_model)
+        )
+        main = open_ratio(tuned, base, **view | template, **loading)
     elif settings.reward_model or template or settings.sparse or settings.contrast_weight or settings.reward_reduction:
         models: list[Any] = [
             open_reward(name, **template, **its)

@@ -18,10 +18,12 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "sparse": ("synced", {"sparse": True}),
     "regression": ("synced", {"reward": "regression"}),
     "regression_sparse": ("synced", {"reward": "regression", "sparse": True}),
+    "fitted": ("synced", {"reward": "fitted"}),
     "bleu": ("synced", {"reward": "bleu"}),
     "gold_synced": ("synced", {"after": "gold_s"}),
 }
-REWARDS = ("induced", "regression", "bleu", "chrf", "rouge1", "rouge2", "rougeL")
+LEARNED_REWARDS = ("fitted", "regression")  # from the pairs
+REWARDS = ("induced", *LEARNED_REWARDS, "bleu", "chrf", "rouge1", "rouge2", "rougeL")
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -52,13 +54,16 @@ class RunSettings:
     max_unlabeled: int | None = _setting(None, "Use only this many unlabeled prompts.")
     mix_pairs: bool = _setting(False, "Mix teacher forcing on the pairs into the second stage.")
 
-    teacher_forcing_steps: int | None = _setting(None, "By default two epochs, and at least 50. 0 skips it.")
+    teacher_forcing_steps: int | None = _setting(None, "By default two epochs, at least 50; for fitted, 0. 0 skips it.")
     teacher_forcing_learning_rate: float = _setting(3e-4, "The first stage's learning rate.")
     teacher_forcing_batch_size: int = _setting(16, "The first stage's batch size on each device.")
     start_dir: str | None = _setting(None, "Where the first stage's model is kept, so that runs can share it.")
 
     reward: str = _setting("induced", f"The main reward: {', '.join(REWARDS)}.")
     reward_model: list[str] | None = _setting(None, "Models or saved rewards to average. By default the start.")
+    reward_base_model: str | None = _setting(
+        None, "Reward the ratio of reward_model to this one. 'start': the SFT model."
+    )
     reward_template: str | None = _setting(None, "The reward's view of the prompt. By default the policy's.")
     sparse: bool = _setting(False, "Pay the main reward's score whole at the last token.")
     reward_reduction: str | None = _setting(None, "How an induced reward's advantages become that score.")
@@ -97,5 +102,16 @@ class RunSettings:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
         if self.teacher_forcing_steps is not None and self.teacher_forcing_steps < 0:
             raise ValueError("teacher_forcing_steps must not be negative.")
+        if self.reward_base_model and (
+            len(self.reward_model or ()) > 1
+            or self.reward != "induced"
+            or self.contrast_weight
+            or self.reward_reduction
+        ):
+            raise ValueError("reward_base_model takes one reward_model, and no other reward, contrast or reduction.")
+        if self.reward_base_model in (self.reward_model or ["start"]):
+            raise ValueError(
+                "reward_base_model is the reward model itself, so their ratio would be 1. Name reward_model."
+            )
         for decoding in self.decodings or ():
             parse_decoding(decoding)

@@ -20,6 +20,7 @@ class Splits:
     unlabeled: list[Row]
     validation: list[Row]
     test: list[Row]
+    preferences: list[Row]  # training rows with a chosen and a rejected completion, and no other
 
 
 def load_splits(settings: RunSettings, seed: int) -> Splits:
@@ -44,7 +45,8 @@ def load_splits(settings: RunSettings, seed: int) -> Splits:
         held = {_key(row) for row in (train or unlabeled)[:count]}  # by prompt, since one may have several completions
         validation = [row for row in train or unlabeled if _key(row) in held]
         train, unlabeled = ([row for row in split if _key(row) not in held] for split in (train, unlabeled))
-    pairs = [row for row in train if "completion" in row]
+    pairs = [row for row in train if row.get("completion") is not None]
+    preferences = [row for row in train if row.get("completion") is None and row.get("rejected") is not None]
     if not unlabeled and (not pairs or settings.teacher_forcing_steps == 0 or not settings.unlabeled_fraction):
         unlabeled = train
     elif not unlabeled:
@@ -54,7 +56,7 @@ def load_splits(settings: RunSettings, seed: int) -> Splits:
         raise ValueError(f"{settings.dataset_name} has too few rows for both training and evaluation.")
 
     prompts = [{name: value for name, value in row.items() if name != "completion"} for row in unlabeled]
-    splits = Splits(pairs, prompts, validation, rows.get("test", []))
+    splits = Splits(pairs, prompts, validation, rows.get("test", []), preferences)
     _warn_of_overlap(splits, settings)
     return splits
 

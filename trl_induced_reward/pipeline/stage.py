@@ -13,15 +13,17 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..trainers.core.resuming import last_whole_checkpoint
 from ..trainers.gold import OfflineGOLDTrainer
+from ..trainers.induced_reward import InducedRewardTrainer
 from ..trainers.self_training import SelfTrainingTrainer
 from ..trainers.synced import SyncedReinforceTrainer
 from ..trainers.synced_config import THESIS
 from ..trainers.teacher_forcing import TeacherForcingTrainer
 from .options import Options, subset
-from .settings import RunSettings
+from .settings import LEARNED_REWARDS, RunSettings
 
 TRAINERS: dict[str, Any] = {
     "teacher_forcing": TeacherForcingTrainer,
+    "reward": InducedRewardTrainer,
     "gold": OfflineGOLDTrainer,
     "self_training": SelfTrainingTrainer,
     "synced": SyncedReinforceTrainer,
@@ -91,7 +93,7 @@ class Stage:
 
     @property
     def needs_pairs(self) -> bool:
-        by_references = self.kind != "self_training" and self.settings.reward not in ("induced", "regression")
+        by_references = self.kind != "self_training" and self.settings.reward not in ("induced", *LEARNED_REWARDS)
         return by_references or self.kind in ("teacher_forcing", "gold")
 
     @property

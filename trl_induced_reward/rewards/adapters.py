@@ -72,6 +72,7 @@ class BoundedScorer(Scorer):
     def __init__(self, name: str, scorer: Scorer, scoring: Scoring) -> None:
         self._name, self._scorer, self._scoring = name, scorer, scoring
         self.likelihood_weight, self.state_width = scoring.scale * scorer.likelihood_weight, scorer.state_width
+        self.ratio_weight = scoring.scale * scorer.ratio_weight
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         signals = self._scorer.signals(rollouts)

@@ -111,7 +111,7 @@ def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it."""
     path = Path(folder)
     record = read_record(path / REWARD_FILE)
-    for module in ("induced", "combined", "rules", "baselines.reference", "baselines.regression"):
+    for module in ("fitted", "combined", "rules", "baselines.reference", "baselines.regression"):
         import_module(f".{module}", __package__)
     if record["kind"] not in Reward._kinds:
         raise ValueError(f"{os.fspath(folder)} holds a reward of the unknown kind {record['kind']!r}.")

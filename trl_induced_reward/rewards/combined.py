@@ -72,7 +72,7 @@ class ContrastReward(WeightedSum):
         if baseline is None:
             if not isinstance(reward, InducedRewardModel):
                 raise ValueError("Only an InducedRewardModel can be contrasted with itself. Pass a baseline.")
-            baseline = reward.with_view(WithoutPrompt)
+            baseline = reward.variant(WithoutPrompt)
         super().__init__("contrast", [(1.0, reward), (-weight, baseline)])
 
     def _parts(self) -> Sequence[Any]:
@@ -89,7 +89,7 @@ class ContrastReward(WeightedSum):
         if not settings.get("keeps_turns"):
             return cls(parts[0], *parts[1:], weight=settings["weight"])  # type: ignore[misc]
         # Format 1 emptied only the last message, and a saved reward gives the scores that it gave.
-        baseline = parts[0].with_view(lambda _: TemplateView("", parts[0].system_prompt))
+        baseline = parts[0].variant(lambda _: TemplateView("", parts[0].system_prompt))
         reward = cls(parts[0], baseline, settings["weight"])
         reward._given, reward._keeps_turns = parts, True
         return reward

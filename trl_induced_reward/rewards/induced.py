@@ -16,11 +16,12 @@ from ..models.loading import Model, find_file, load_model, load_tokenizer, requi
 from ..models.statistics import TokenStatistics, token_statistics
 from ..protocols import Scorer, Tokens, View
 from ..storage import PathLike, read_record
-from ..text import Text, plain
+from ..text import Row, Text, plain
 from ..views import TemplateView
 from .adapters import BoundedScorer, DenseScorer
-from .base import REWARD_FILE, Reward
+from .base import REWARD_FILE, Reward, rows_of
 from .induced_scorer import InducedScorer
+from .information import informative_credits, prompt_gains
 from .model_reward import ModelReward
 from .reductions import Reduction, check_reduction, credits_of
 from .scored import ScoredCompletion
@@ -42,8 +43,8 @@ class InducedRewardModel(ModelReward):
             a log-probability.
         template: The reward's own view of the prompt, such as `"Translate: {prompt}"`. It may name other columns.
         system_prompt: A system message in place of the prompt's own. It may name columns too.
-        reduction: How advantages become one score: `"balanced"`, `"sum"`, `"mean"`, `"discounted"`, or a function of
-            a completion's advantages (a tensor). The synced trainer reads the advantages themselves.
+        reduction: How tokens become one score: `"informative"`, `"balanced"`, `"sum"`, `"mean"`, `"discounted"`, or
+            a function of a completion's advantages (a tensor). The synced trainer reads the advantages themselves.
         discount: The factor of the `"discounted"` sum.
         max_length: The most tokens that a row may have, if fewer than the model's own limit.
         max_batch_tokens: The most tokens in one forward pass. By default 1,536 on a CPU and 16,384 elsewhere.
@@ -58,7 +59,7 @@ class InducedRewardModel(ModelReward):
         value: Literal["max", "logsumexp"] = "max",
         template: str | None = None,
         system_prompt: str | None = None,
-        reduction: Reduction = "balanced",
+        reduction: Reduction = "informative",
         *,
         discount: float = 0.9,
         max_length: int | None = None,
@@ -103,12 +104,13 @@ class InducedRewardModel(ModelReward):
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
         """Score each token of each completion. Rows are text or chat messages; `columns` fill the templates."""
         rows = self._encode(prompts, completions, columns, locate=True)
-        tokenizer, results = self._model.encoder.tokenizer, []
-        statistics = self._statistics([tokens for tokens, _ in rows], first_choices=True)
-        for (tokens, spans), row, completion in zip(rows, statistics, completions, strict=True):
+        tokenizer, results, batch = self._model.encoder.tokenizer, [], [tokens for tokens, _ in rows]
+        statistics = self._statistics(batch, first_choices=True)
+        credits = self._credits(rows_of(prompts, columns), batch, statistics)
+        for (tokens, spans), row, shares, completion in zip(rows, statistics, credits, completions, strict=True):
             assert row.best is not None
             scored = ScoredCompletion(
-                credits=self._credits(row, tokens),
+                credits=shares,
                 spans=spans,
                 token_ids=list(tokens.completion),
                 tokens=tokenizer.convert_ids_to_tokens(list(tokens.completion)),
@@ -122,33 +124,46 @@ class InducedRewardModel(ModelReward):
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         """Each row's `score`, as TRL's trainers ask for it."""
-        rows = [tokens for tokens, _ in self._encode(prompts, completions, columns, locate=False)]
-        return [sum(self._credits(row, tokens)) for tokens, row in zip(rows, self._statistics(rows), strict=True)]
+        batch = [tokens for tokens, _ in self._encode(prompts, completions, columns, locate=False)]
+        return [sum(shares) for shares in self._credits(rows_of(prompts, columns), batch, self._statistics(batch))]
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
+        only_logged = self.reduction == "informative" and not scoring.ranks  # which is not worth a second pass
+        reward = self.variant(reduction="balanced") if only_logged else self
         if self._model.encoder.shares_vocabulary(scoring.encoder):
-            scorer = InducedScorer(self._placed(), self._statistics, lambda *row: sum(self._credits(*row)), scoring)
+            scorer = InducedScorer(reward._placed(), reward._statistics, reward._credits, scoring)
             return BoundedScorer(name, scorer, scoring)
         if scoring.exact:
             logger.warning(f"{self.__name__} has another vocabulary than the policy: it uses the sampled term alone.")
-        aligned = DenseScorer(name, self, scoring)
+        aligned = DenseScorer(name, reward, scoring)
         aligned.field, aligned.likelihood_weight = "rewards" if scoring.raw else "advantages", scoring.scale
         return aligned
 
-    def with_view(self, change: Callable[[View], View]) -> "InducedRewardModel":
-        """The same weights, not a copy of them, with a changed view."""
+    def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
+        """The same weights, not a copy of them, with other settings or with a function of this one's view."""
         other = object.__new__(type(self))  # `copy.copy` would go through pickling, which leaves the device
-        view = change(self._model.encoder.view)
-        vars(other).update(vars(self), view=view, _model=self._model.with_view(view))
+        vars(other).update(vars(self), **settings)
+        if view is not None:
+            other.view = view(self._model.encoder.view)
+            other._model = self._model.with_view(other.view)
         return other
 
-    def _statistics(self, rows: Sequence[Tokens], **options: bool) -> list[TokenStatistics]:
-        return token_statistics(self._placed(), rows, self.value, self.max_batch_tokens, **options)
+    def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
+        options["log_probs"] = self.reduction == "informative"
+        return token_statistics(self._placed(), batch, self.value, self.max_batch_tokens, **options)
 
-    def _credits(self, row: TokenStatistics, tokens: Tokens) -> list[float]:
-        empty = not self._model.encoder.decode(tokens.completion).strip()
-        return credits_of(row.advantages.double(), tokens.completion, empty, self.reduction, self.discount).tolist()
+    def _credits(self, rows: Sequence[Row], batch: Sequence[Tokens], statistics: Sequence[Any]) -> list[list[float]]:
+        encoder, credits, gains = self._model.encoder, [], None
+        if self.reduction == "informative":
+            gains = prompt_gains(self._model, rows, batch, [row.log_probs for row in statistics], self.max_batch_tokens)
+        for i, ((_, ids), row) in enumerate(zip(batch, statistics, strict=True)):
+            advantages, empty = row.advantages.double(), not encoder.decode(ids).strip()
+            if gains and not empty:
+                credits.append(informative_credits(gains[i], advantages, ids, not encoder.is_truncated(ids)).tolist())
+            else:
+                credits.append(credits_of(advantages, ids, empty, self.reduction, self.discount).tolist())
+        return credits
 
     def _settings(self) -> dict[str, Any]:
         for name, given in (("reduction", callable(self.reduction)), ("view", self.view)):

@@ -19,10 +19,10 @@ class InducedScorer(Scorer):
         self,
         model: LanguageModel,
         statistics: Callable[..., list[TokenStatistics]],
-        score: Callable[[TokenStatistics, Tokens], float],
+        credits: Callable[..., list[list[float]]],
         scoring: Scoring,
     ) -> None:
-        self._model, self._statistics, self._score, self._raw = model, statistics, score, scoring.raw
+        self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
         self._table = HeadTable(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0
 
@@ -31,7 +31,8 @@ class InducedScorer(Scorer):
         drawn = [tuple(min(token, last) for token in rollout.tokens.completion) for rollout in rollouts]
         tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
         rows = self._statistics(tokens, keep_states=bool(self._table))
-        scores = torch.tensor(list(map(self._score, rows, tokens)), dtype=torch.float64)
+        credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
+        scores = torch.tensor([sum(shares) for shares in credits], dtype=torch.float64)
         rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
         if self._table is None:
             return Signals(scores, sampled=rewards)

@@ -17,15 +17,12 @@ def listed(rewards: Any) -> list[Any]:
 
 
 class RewardMixture:
-    """`penalties` are further scorers, with their weights, that train the policy and do not judge it."""
-
     def __init__(
         self,
         rewards: Any,
         weights: Sequence[float] | None,
         scoring: Scoring,
         processing_classes: Any = None,
-        penalties: Mapping[str, tuple[float, Scorer]] | None = None,
     ) -> None:
         given = listed(rewards)
         tokenizers = processing_classes if isinstance(processing_classes, list) else [processing_classes] * len(given)
@@ -44,9 +41,15 @@ class RewardMixture:
         self.fingerprints = [fingerprint(reward) for reward in self.rewards]
         self.weights = dict(zip(self.names, weights, strict=True))
         self.scorers = {n: scorer_of(n, reward, scoring) for n, reward in zip(self.names, self.rewards, strict=True)}
-        for name, (weight, scorer) in (penalties or {}).items():
-            self.weights[name], self.scorers[name] = weight, scorer
         self._scoring = scoring
+
+    def add_penalty(self, name: str, weight: float, scorer: Scorer) -> None:
+        """A further scorer, which trains the policy and does not judge it."""
+        self.weights[name], self.scorers[name] = weight, scorer
+
+    def total(self, attribute: str) -> float:
+        """The weighted sum of one of the scorers' numbers, over the rewards."""
+        return sum(self.weights[name] * getattr(self.scorers[name], attribute) for name in self.names)
 
     def signals(self, rollouts: Sequence[Rollout], penalties: bool = True) -> dict[str, Signals]:
         with self._scoring.precision(self._scoring.device):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..text import repeats
 
-Reduction = Literal["balanced", "sum", "mean", "discounted"] | Callable[[Tensor], float | Tensor]
-NAMES = ("balanced", "sum", "mean", "discounted")
+Reduction = Literal["informative", "balanced", "sum", "mean", "discounted"] | Callable[[Tensor], float | Tensor]
+NAMES = ("informative", "balanced", "sum", "mean", "discounted")
 
 # The balanced score, in logits. docs/rewards.md gives the reasons.
 ALLOWANCE = 0.5
@@ -26,7 +26,7 @@ def check_reduction(reduction: Reduction, discount: float) -> None:
 
 
 def credits_of(advantages: Tensor, ids: Sequence[int], empty: bool, reduction: Reduction, discount: float) -> Tensor:
-    """Shares that add up to the score."""
+    """Shares that add up to the score. `information.py` has the informative score of a completion that is not empty."""
     if callable(reduction):
         return advantages + (float(reduction(advantages.clone())) - advantages.sum()) / len(advantages)
     if reduction == "mean":

@@ -21,6 +21,7 @@ class Scoring:
     raw: bool = False  # equation 3.12 itself, offset included, in place of advantages
     scale: float = 1.0
     clip: float | None = None
+    ranks: bool = False  # whether scores choose among completions, and are not only logged
 
     def bounded(self, rewards: Tensor) -> Tensor:
         """`scale` and `clip` apply to every single reward, before any weight."""

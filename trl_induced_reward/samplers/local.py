@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ..models.language_model import LanguageModel
@@ -27,7 +28,7 @@ class LaggedCopy:
     def sync(self, policy: nn.Module) -> None:
         """Under FSDP this gathers one weight at a time."""
         for module in policy.modules():
-            if hasattr(module, "reshard"):
+            if isinstance(module, FSDPModule):
                 module.reshard()
         live = _tensors(policy)
         for name, tensor in self._own().items():

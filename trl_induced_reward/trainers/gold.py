@@ -49,7 +49,7 @@ class OfflineGOLDTrainer(TokenTrainer):
     _tag_names = ["trl", "offline-gold"]  # noqa: RUF012
     _paper = {"title": "Text Generation by Learning from Demonstrations", "id": "2009.07839"}  # noqa: RUF012
 
-    @wraps(TokenTrainer.__init__)
+    @wraps(TokenTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler: LaggedCopy = LaggedCopy(self.model, self._policy.frozen())
@@ -80,7 +80,7 @@ class OfflineGOLDTrainer(TokenTrainer):
         epoch = self._feed.steps_per_epoch or math.inf
         steps = self.args.max_steps if self.args.max_steps > 0 else math.ceil(epoch * self.args.num_train_epochs)
         steps = steps if self.args.dataloader_drop_last else min(steps, epoch)  # each epoch drops other rows
-        seen = [example.tokens for step in range(steps) for example in self._references(self._feed.rows(step))]
+        seen = [example.tokens for step in range(int(steps)) for example in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
         scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))
         self._initial_log_probs.update(zip(new, scored, strict=True))

@@ -84,7 +84,7 @@ class SelfTrainingTrainer(TokenTrainer):
         if (self.args.best_of > 1) != (reward_funcs is not None):
             raise ValueError("reward_funcs and a best_of above 1 go together.")
         labeler = self._load_labeler() if self.args.labeler_name_or_path else self._policy.frozen()
-        scoring = Scoring(labeler.encoder, self.args.device, self.args.device)
+        scoring = Scoring(labeler.encoder, self.args.device, self.args.device, ranks=True)
         rewards = None if reward_funcs is None else RewardMixture(reward_funcs, self.args.reward_weights, scoring)
         ahead: Any = Lookahead(max(_BUFFERED_ROWS // (len(self.args.own_places) * self.args.best_of), 1))
         self._source: RolloutSource = RolloutSource(

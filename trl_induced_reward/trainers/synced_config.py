@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..protocols import Decoding
-from .core.config import TokenTrainerConfig, setting
+from .core.config import TokenTrainerConfig, adaptive, setting
 
 THESIS: dict[str, Any] = {
     "exact_term": False,
@@ -24,6 +24,9 @@ THESIS: dict[str, Any] = {
     "learning_rate": 1e-5,
     "max_grad_norm": 0.0,
 }
+# For a ratio reward, in place of the defaults. Its KL penalty holds the length.
+FOR_A_RATIO: dict[str, Any] = {"sync_steps": 2, "discount": 0.9, "target_length": None}
+RATIO_TARGET_KL = 6.0
 
 
 @dataclass
@@ -32,7 +35,7 @@ class SyncedReinforceConfig(TokenTrainerConfig):
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
     disable_dropout: bool = setting(True, "Train without dropout, so that ratios are 1 right after a sync.")
-    sync_steps: int | None = setting(20, "Optimizer steps between syncs. 1 is on-policy. None or 0: never.")
+    sync_steps: int | None = adaptive(20, "Optimizer steps between syncs. 1 is on-policy. None or 0: never.")
 
     num_generations: int = setting(2, "Samples for each prompt.")
     temperature: float = setting(1.0, "The temperature of the behavior policy, and of the policy in the loss.")
@@ -48,12 +51,17 @@ class SyncedReinforceConfig(TokenTrainerConfig):
     baseline: str = setting("centred", "'centred' subtracts V(s) and centres the credit. 'none' pays equation 3.12.")
     exact_term: bool = setting(True, "Sum the current step's advantage over the vocabulary instead of sampling it.")
     entropy_coef: float | None = setting(None, "The entropy bonus α. By default half the induced rewards' weight.")
-    discount: float = setting(0.3, "γ, on later tokens' dense credit. Scalar rewards are not discounted.")
+    discount: float = adaptive(0.3, "γ, on later tokens' dense credit. Scalar rewards are not discounted.")
     ratio_cap: float | None = setting(2.0, "The largest importance ratio, c.")
-    beta: float = setting(0.0, "The weight of a KL penalty toward the starting model.")
+    beta: float = setting(0.0, "The weight of a KL penalty toward the initial policy. With `target_kl`, the first.")
+    target_kl: float | None = setting(
+        None, "Nats for each completion, to which feedback on `beta` holds the KL. 0: off."
+    )
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
-    target_length: str | None = setting("start", "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
+    target_length: str | None = adaptive(
+        "start", "The greedy length to hold: 'start', 'references', tokens, or 'none'."
+    )
     limit_copying: bool = setting(True, "Charge for copying the prompt more often than the exact term's reward does.")
     collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
     probe_steps: int = setting(20, "Steps between the greedy probes that the length target and the guard read.")
@@ -68,7 +76,7 @@ class SyncedReinforceConfig(TokenTrainerConfig):
 
     def _check(self) -> None:
         super()._check()
-        self._require("0 or more", lambda x: x >= 0, "sync_steps", "entropy_coef", "beta")
+        self._require("0 or more", lambda x: x >= 0, "sync_steps", "entropy_coef", "beta", "target_kl")
         self._require(
             "at least 1", lambda x: x >= 1, "num_generations", "steps_per_generation", "probe_steps", "probe_size"
         )

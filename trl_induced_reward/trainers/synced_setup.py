@@ -2,17 +2,21 @@
 
 import copy
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from functools import cached_property
 from typing import Any
 
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..controllers.copying import CopyLimit
+from ..controllers.divergence import KLTarget
 from ..controllers.guard import CollapseGuard
 from ..controllers.length import LengthTarget
 from ..controllers.probe import probe, typical_length
+from ..models.language_model import LanguageModel
 from ..models.loading import Model
 from ..models.sampling import derive_seed
 from ..protocols import Controller, Sampler
@@ -27,7 +31,7 @@ from .core.base import TokenTrainer
 from .core.feedback import Feedback
 from .core.lookahead import Lookahead
 from .core.rollouts import RolloutSource, Scored
-from .synced_config import SyncedReinforceConfig
+from .synced_config import FOR_A_RATIO, RATIO_TARGET_KL, SyncedReinforceConfig
 
 logger = logging.getLogger(__name__)
 
@@ -65,16 +69,19 @@ class SyncedSetup(TokenTrainer):
             logger.warning("label_smoothing_factor has no effect on this trainer without a labeled_dataset.")
         self.sampler: Sampler = sampler or LaggedCopy(self.model, policy.frozen(config.own_rollout_device))
         self._rewards = rewards = self._mixture(listed(reward_funcs), reward_processing_classes)
+        self._ratio_weight = max(rewards.total("ratio_weight"), 0.0)
+        config.adapt(**FOR_A_RATIO if self._ratio_weight else {})
+        divergence = self._hold_divergence()
         ahead: Any = Lookahead(self._window(), config.sync_steps or None, overlap=bool(config.rollout_device))
         self._source: RolloutSource = RolloutSource(
             self._requests, lambda *asked: self.sampler.sample(*asked), config.decoding, policy.encoder, rewards, ahead
         )
         # Half the reward's weight makes the best policy the reward model at a temperature of 0.5.
-        likelihood = sum(rewards.weights[name] * rewards.scorers[name].likelihood_weight for name in rewards.names)
+        likelihood = rewards.total("likelihood_weight")
         self._entropy_coef = max(likelihood, 0.0) / 2 if config.entropy_coef is None else config.entropy_coef
 
         self.guard = None if config.collapse_guard == "off" else CollapseGuard()
-        self.controllers = [*self._steering(), *(controllers or ()), *filter(None, [self.guard])]
+        self.controllers = [*divergence, *self._steering(), *(controllers or ()), *filter(None, [self.guard])]
         greedy = lambda: probe(policy.readable(), rows, config.max_completion_length)  # noqa: E731
         self.add_callback(Feedback(self.controllers, self.guard, greedy, self._meter))
         self._identity |= {
@@ -83,18 +90,35 @@ class SyncedSetup(TokenTrainer):
             "reward": [[mark, rewards.weights[n]] for n, mark in zip(rewards.names, rewards.fingerprints, strict=True)],
         }
 
-    def _mixture(self, given: list[Any], processing_classes: Any) -> RewardMixture:
+    @cached_property
+    def _initial(self) -> LanguageModel:
+        return self._policy.frozen(self.args.own_rollout_device)
+
+    @cached_property
+    def _scoring(self) -> Scoring:
         args, device = self.args, self.args.own_rollout_device or self.args.device
         exact, raw, scale, clip = args.exact_term, args.baseline == "none", args.reward_scale, args.reward_clip
         encoder = copy.deepcopy(self._policy.encoder)  # a tokenizer must not be used by two threads
-        scoring = Scoring(encoder, device, args.device, args.offload_frozen, args.bf16, exact, raw, scale, clip)
-        initial: Any = self._policy.frozen(args.own_rollout_device) if args.beta or None in given else None
-        view = {"template": args.template, "system_prompt": args.system_prompt}
-        rewards = [InducedRewardModel(initial, **view, device=device) if each is None else each for each in given]
-        for reward in (reward for reward, each in zip(rewards, given, strict=True) if each is None):
+        return Scoring(encoder, device, args.device, args.offload_frozen, args.bf16, exact, raw, scale, clip)
+
+    def _mixture(self, given: list[Any], processing_classes: Any) -> RewardMixture:
+        def own() -> InducedRewardModel:
+            view = {"template": self.args.template, "system_prompt": self.args.system_prompt}
+            reward = InducedRewardModel(self._initial, **view, device=self._scoring.device)
             reward.__name__ = "induced"
-        penalties = {KL_PENALTY: (args.beta, KLScorer(initial, scoring, args.temperature))} if args.beta else {}
-        return RewardMixture(rewards, args.reward_weights, scoring, processing_classes, penalties)
+            return reward
+
+        rewards = [own() if reward is None else reward for reward in given]
+        return RewardMixture(rewards, self.args.reward_weights, self._scoring, processing_classes)
+
+    def _hold_divergence(self) -> list[Controller]:
+        """Adds the KL penalty, which a ratio needs. At β = its weight, the best policy is the tuned model."""
+        args, scale = self.args, self._ratio_weight
+        by_itself = scale and args.target_kl is None and not args.beta
+        target, beta = RATIO_TARGET_KL if by_itself else args.target_kl, args.beta or (scale or 0.2) / 2
+        if target or args.beta:
+            self._rewards.add_penalty(KL_PENALTY, beta, KLScorer(self._initial, self._scoring, args.temperature))
+        return [KLTarget(target, beta, scale if by_itself else math.inf)] if target else []
 
     def _window(self) -> int:
         """Optimizer steps in the buffer."""
@@ -111,7 +135,7 @@ class SyncedSetup(TokenTrainer):
     def _steering(self) -> list[Controller]:
         args, stop_ids, rewards = self.args, self._policy.encoder.stop_ids, self._rewards
         compares = any(rewards.scorers[name].state_width for name in rewards.names)  # with a model's first choice
-        copying = [CopyLimit(stop_ids)] if args.limit_copying and compares else []
+        copying = [CopyLimit(stop_ids)] if args.limit_copying and compares and not self._ratio_weight else []
         return [*copying, *([LengthTarget(self._target_length(), stop_ids)] if args.target_length else [])]
 
     def _target_length(self) -> float | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import UserString
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -20,6 +21,17 @@ _IDLE = ("dataloader_", "eval_accumulation_steps", "eval_use_gather_object", "re
 
 def setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
+
+
+class _Int(int): ...
+
+
+class _Float(float): ...
+
+
+def adaptive(default: Any, description: str) -> Any:
+    """A setting that a trainer may fit to the run. The default's class shows that the user did not give it."""
+    return setting({int: _Int, float: _Float, str: UserString}[type(default)](default), description)
 
 
 @dataclass
@@ -45,6 +57,10 @@ class TokenTrainerConfig(BaseConfig):
     offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
 
     def __post_init__(self) -> None:
+        plain_types = {_Int: int, _Float: float, UserString: str}
+        self._defaults = {name: plain_types[type(x)](x) for name, x in vars(self).items() if type(x) in plain_types}
+        self._chosen = dict(self._defaults)
+        vars(self).update(self._defaults)
         self._check()
         if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
@@ -58,6 +74,13 @@ class TokenTrainerConfig(BaseConfig):
         if self.ddp_find_unused_parameters is None:  # type: ignore[has-type]
             self.ddp_find_unused_parameters = False
         super().__post_init__()
+
+    def adapt(self, **values: Any) -> None:
+        """Give these values to those of the settings that the user left alone. Any other returns to its default."""
+        for name, chosen in self._chosen.items():
+            if getattr(self, name) == chosen:
+                self._chosen[name] = values.get(name, self._defaults[name])
+                setattr(self, name, self._chosen[name])
 
     @property
     def completions_per_step(self) -> int:

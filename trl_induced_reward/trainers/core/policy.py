@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from ...models.copies import frozen_copy
 from ...models.encoding import Encoder
 from ...models.language_model import LanguageModel
 from ...models.loading import Model, load_model, load_tokenizer, require_generative
@@ -57,7 +58,7 @@ class Policy:
             )
         if (split := accelerator.parallelism_config) is not None and split.non_data_parallel_size > 1:
             raise ValueError("parallelism_config: tensor, context and sequence parallelism are not supported.")
-        self._args, self._sharded = args, plugin is not None
+        self._args, self._sharded, self._has_adapter = args, plugin is not None, isinstance(module, PeftModel)
         self.encoder = Encoder(module, tokenizer, TemplateView(args.template, args.system_prompt), args.max_length)
         autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         self.model = LanguageModel(module, self.encoder, autocast)
@@ -66,15 +67,23 @@ class Policy:
 
     def frozen(self, device: torch.device | None = None, offload: bool = False) -> LanguageModel:
         """A frozen copy of the policy as it is now, in the precision and the place that the config asks for."""
-        args, shares_weights = self._args, isinstance(self.model.module, PeftModel)
+        args = self._args
         dtype = getattr(torch, args.frozen_dtype) if args.frozen_dtype else None
-        if (offload or args.offload_frozen) and not shares_weights:
+        if (offload or args.offload_frozen) and not self._has_adapter:  # whose copies share the policy's weights
             copied = self.model.frozen(dtype, torch.device("cpu"))
             copied.rest_on_cpu(device or args.device)
             return copied
         copied = self.model.frozen(dtype, device)
         if self._sharded:
             copied.module.to(device or args.device)
+        return copied
+
+    def snapshot(self) -> LanguageModel:
+        """A whole frozen copy, also of a policy that has been sharded."""
+        if self._whole is None:
+            return self.frozen()
+        copied = self.readable().frozen()
+        copied.module = frozen_copy(copied.module)  # the next sync would change any weights that the two shared
         return copied
 
     def readable(self) -> LanguageModel:

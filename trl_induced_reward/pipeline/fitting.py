@@ -1,0 +1,79 @@
+"""`fit`: a reward from a file of demonstrations, and whether it learned anything."""
+
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from trl import ModelConfig
+
+from ..data.loading import load_text_dataset
+from ..models.sampling import derive_seed
+from ..storage import write_record
+from ..text import Row, as_messages
+from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
+from .folders import Run, claim, finish, remove_checkpoints
+from .options import Options, field_names
+from .splits import load_splits
+from .stage import Stage
+
+_DATA = {"dataset_name", "dataset_config", "completions_file", "prompt_column", "completion_column", "chat"}
+_DATA |= {"unlabeled_dataset_name", "validation_fraction", "max_pairs", "max_eval_rows"}
+_INCIDENTAL = {"output_dir", "overwrite", "disable_tqdm", "report_to", "logging_steps", "resume_from_checkpoint"}
+_FEWEST_HELD_OUT = 5  # a coin wins fewer in a row more than once in twenty tries
+
+
+def fit(options: Options) -> None:
+    for name in options.keys() - _DATA - _INCIDENTAL - field_names(InducedRewardConfig) - field_names(ModelConfig):
+        raise ValueError(f"{name} is a setting of train, which fit does not use.")
+    for name in {"model_name_or_path", "output_dir"} - options.keys():
+        raise ValueError(f"{name} is missing.")
+    stage = Stage("reward", options["model_name_or_path"], Path(options["output_dir"]), options)
+    settings, unlabeled = stage.settings, None
+    data = load_splits(
+        stage.but(unlabeled_fraction=0, unlabeled_dataset_name=None).settings, options.get("data_seed") or 0
+    )
+    if settings.unlabeled_dataset_name:
+        splits = load_text_dataset(settings.unlabeled_dataset_name)
+        unlabeled = splits["unlabeled" if "unlabeled" in splits else "train"].to_list()
+        unlabeled = [{**row, "prompt": as_messages(row["prompt"])} if settings.chat else row for row in unlabeled]
+    rows, held_out = data.pairs[: settings.max_pairs] + data.preferences, data.validation or data.test
+    if not rows:
+        raise ValueError(f"{settings.dataset_name} has neither completions nor chosen and rejected ones.")
+    fit_reward(stage, rows, held_out[: settings.max_eval_rows], unlabeled, settings.overwrite)
+
+
+def fit_reward(
+    stage: Stage, rows: list[Row], held_out: list[Row], unlabeled: Any = None, overwrite: bool = False
+) -> None:
+    """Leaves the reward in the stage's folder. A finished fit is only reported again, and a broken one is resumed."""
+    identity = {name: value for name, value in stage.options.items() if name not in _INCIDENTAL | _DATA}
+    identity |= {"model": stage.model, "data": f"{derive_seed(rows, held_out, unlabeled):x}"}
+    config, held_out = stage.config, [row for row in held_out if row.get("completion") or row.get("chosen")]
+    if (run := claim(stage.folder, identity, overwrite)) is None:
+        arguments = {"peft_config": stage.peft_config, "unlabeled_dataset": unlabeled}
+        trainer = InducedRewardTrainer(stage.model, config, rows, held_out or None, **arguments)
+        trainer.train(stage.checkpoint)
+        trainer.save_model()
+        if held_out:
+            trainer.evaluate()
+        run = finish(Run(str(stage.folder), stage.folder, history=trainer.state.log_history))
+        if trainer.is_world_process_zero() and "save_total_limit" not in stage.options:
+            remove_checkpoints(stage.folder)
+    if PartialState().is_main_process:
+        figures = {name: value for name, value in run.history[-1].items() if name.startswith("eval_")}
+        sentence = _verdict(figures, len(held_out))
+        write_record(stage.folder / "fit.json", {"held_out_rows": len(held_out), **figures, "verdict": sentence})
+        print(f"\n{sentence}\nThe reward is in {stage.folder}. `induced-reward check` tries cheap tricks on it.")
+
+
+def _verdict(figures: dict[str, float], rows: int) -> str:
+    if "eval_accuracy" not in figures:
+        return "No held-out row was scored, so nothing shows whether the reward learned anything."
+    value, low, high = (figures[f"eval_accuracy{end}"] for end in ("", "_low", "_high"))
+    found = f"On {rows} held-out rows it ranks the demonstration above the model's sample, or the chosen above the "
+    found += f"rejected, {value:.0%} of the time (95% interval: {low:.0%} to {high:.0%})."
+    if rows < _FEWEST_HELD_OUT:
+        return f"{found} That is too few rows to tell."
+    return f"{found} " + (
+        "The reward has learned something." if low > 0.5 else "That does not show that it learned anything."
+    )
