@@ -174,7 +174,7 @@ def test_the_score_against_a_plain_computation(tmp_path):
     trainer.train()
     trainer.save_model()
     saved, weights = read_record(tmp_path / "reward.json")["settings"], load_file(tmp_path / "readout.safetensors")
-    norms, ids = saved["norms"] | {"least_gain": 50.0}, (*ids_of("b c b c b c"), STOP)
+    norms, ids = saved["norms"] | {"least_gain": 50.0, "length": 8}, (*ids_of("b c b c b c"), STOP)
     write_record(
         tmp_path / "reward.json", read_record(tmp_path / "reward.json") | {"settings": saved | {"norms": norms}}
     )
@@ -182,11 +182,11 @@ def test_the_score_against_a_plain_computation(tmp_path):
     gains = log_p - plain_log_probs(initial, (STOP,), ids)
     gain = gains[:3].sum() + gains[3:6].clamp(max=0).sum() + gains[6]
     states = initial.model(torch.tensor([(3, *ids[:-1])])).last_hidden_state[0, 1:]
-    expected = saved["ratio_weight"] * (log_tuned - log_p).sum() + 3 * (
-        states.mean(0) @ weights["weights"] - norms["offset"]
-    )
+    reading = 3 * (states @ weights["weights"] - norms["offset"]).sum() / 8
+    bent = [x - 0.75 * 1.5 * math.log1p(math.exp((x - 3 * norms["level"]) / 1.5)) for x in (reading.item(), 0)]
+    expected = saved["ratio_weight"] * (log_tuned - log_p).sum() + bent[0] - bent[1]
     expected -= 0.25 * 2 + norms["shortfall_cost"] * (50 - gain)
-    assert 0 < saved["ratio_weight"] <= 1 and norms["length"] == 3
+    assert 0 < saved["ratio_weight"] <= 1 and saved["norms"]["length"] == 3
     assert_close(load_reward(tmp_path)(["a"], ["b c b c b c"]), [expected], 1e-3)
 
 
@@ -267,3 +267,9 @@ def test_pairs_are_read_in_trls_layouts():
 def test_mistakes_are_refused_at_the_start(rows, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         fitting(tmp_path, rows=rows)
+
+
+def test_the_first_beta_follows_the_ratios_weight_and_scale(tmp_path):
+    trainer = synced(tmp_path, reward=ratio(), reward_weights=[3.0], reward_scale=0.1, max_steps=1)
+    trainer.train()
+    assert logs(trainer)[0]["kl/beta"] == pytest.approx(0.3 / 2 * math.exp(-1.02))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..models.inference import shared_out
@@ -20,6 +21,8 @@ from .readout import fit_direction
 
 # In nats. A saved reward's scores depend on these, so changing one changes the format.
 SPREAD = 3.0  # the read-out's standard deviation among completions
+SOFTNESS = 1.5  # of the bend at the demonstrations' own level
+SLOPE_BEYOND = 0.25  # outdoing them gains little, so training mends bad completions before it exaggerates good ones
 REPEAT_COST = 0.25  # for each repeated run beyond the demonstrations' share
 
 REPEAT_LENGTH = 3
@@ -34,6 +37,7 @@ class Norms:
     """What is usual."""
 
     offset: float  # the read-out of the other completions
+    level: float  # the demonstrations' read-out, less that
     length: float  # the demonstrations' median, in tokens
     least_gain: float  # nine in ten demonstrations owe their prompt this much
     shortfall_cost: float  # for each nat less
@@ -66,10 +70,12 @@ def fit_resemblance(
         mean_states(others),
         mean_states(pairs),
     )
-    weights, separation = fit_direction(mean_states(demonstrations), ordinary, judged[::2] - judged[1::2])
+    good = mean_states(demonstrations)
+    weights, separation = fit_direction(good, ordinary, judged[::2] - judged[1::2])
     completions = [tokens.completion for _, tokens in demonstrations]
     norms = Norms(
         offset=(ordinary.mean(0) @ weights).item(),
+        level=((good.mean(0) - ordinary.mean(0)) @ weights).item(),
         length=float(np.median([len(ids) - 1 for ids in completions])),
         least_gain=float(np.quantile(shared_out(len(measured), gains), 0.1)),
         shortfall_cost=max(separation / SPREAD, 0.5),  # a strong style must not make up for a wrong answer
@@ -97,7 +103,8 @@ class Resemblance(ModelReward):
         """The read-out is a mean, so length gains nothing. A short completion gets only its share of it."""
         norms, count = self.norms, len(tokens.completion)
         readings = (states[1:].float() @ self.weights.to(states.device)).cpu() - norms.offset
-        credits = SPREAD * torch.cat([readings, torch.zeros(1)]) / max(count - 1, norms.length, 1)
+        so_far = SPREAD * F.pad(readings, (1, 1)).double().cumsum(0) / max(count - 1, norms.length, 1)
+        credits = (so_far - (1 - SLOPE_BEYOND) * F.softplus(so_far - SPREAD * norms.level, beta=1 / SOFTNESS)).diff()
         repeated = torch.tensor(repeats(tokens.completion, REPEAT_LENGTH))
         excess = repeated * (repeated.cumsum(0) - norms.most_repeats * count).clamp(0, 1)
         return (
