@@ -2,7 +2,8 @@ site_name: trl-induced-reward
 theme: readthedocs
 nav:
   - Quick start: index.md
-  - Replacing a reward model: rewards.md
+  - A reward from demonstrations: demonstrations.md
+  - A model as a reward: rewards.md
   - Training on your own data: data.md
   - Choosing a method: methods.md
   - Several GPUs and memory: scaling.md

@@ -3,7 +3,13 @@
 import dataclasses
 from pathlib import Path
 
-from trl_induced_reward import OfflineGOLDConfig, SelfTrainingConfig, SyncedReinforceConfig, TeacherForcingConfig
+from trl_induced_reward import (
+    InducedRewardConfig,
+    OfflineGOLDConfig,
+    SelfTrainingConfig,
+    SyncedReinforceConfig,
+    TeacherForcingConfig,
+)
 from trl_induced_reward.pipeline.settings import RunSettings
 from trl_induced_reward.trainers.core.config import TokenTrainerConfig
 
@@ -13,13 +19,20 @@ INTRODUCTION = """\
 
 Each config also has every field of transformers' `TrainingArguments`. bf16 is on only where a GPU supports it, and
 activation checkpointing is off. `induced-reward train`, `compare` and the task examples take all of these, and TRL's
-`ModelConfig`, as flags or as keys of a YAML file.
+`ModelConfig`, as flags or as keys of a YAML file. A ratio reward
+[changes three defaults](demonstrations.md#training-on-a-ratio).
 """
 SECTIONS = {
     "Every trainer": TokenTrainerConfig,
     **{
         kind.__name__: kind
-        for kind in (SyncedReinforceConfig, TeacherForcingConfig, OfflineGOLDConfig, SelfTrainingConfig)
+        for kind in (
+            SyncedReinforceConfig,
+            InducedRewardConfig,
+            TeacherForcingConfig,
+            OfflineGOLDConfig,
+            SelfTrainingConfig,
+        )
     },
     "The command and the examples": RunSettings,
 }

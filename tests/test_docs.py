@@ -17,7 +17,7 @@ from trl_induced_reward.storage import read_record
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 MODELS = ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-MODELS += ["HuggingFaceTB/SmolLM2-360M-Instruct", "runs/quora_reward"]
+MODELS += ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", "runs/quora_reward"]
 RECIPES = ROOT / "examples" / "recipes"
 SHORT = "--max_steps 2 --teacher_forcing_steps 1 --max_completion_length 4 --output_dir out"
 
@@ -48,7 +48,8 @@ def test_the_snippets_run(page, monkeypatch):
 
     def briefly(trainer, *arguments, **keywords):
         trainer.args.max_steps = 1
-        steps.append(train(trainer, *arguments, **keywords).global_step)
+        steps.append((output := train(trainer, *arguments, **keywords)).global_step)
+        return output
 
     monkeypatch.setattr(Trainer, "train", briefly)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))

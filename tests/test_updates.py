@@ -239,3 +239,13 @@ def test_a_tiny_policy_learns_the_reward_models_greedy_output(kind, exact_term, 
     trainer.train()
     assert [drawn.ids for drawn in sample(wrap(trainer.model), list(targets), Decoding(6))] == list(targets.values())
     assert logs(trainer)[-1]["reward"] > logs(trainer)[0]["reward"]
+
+
+@pytest.mark.parametrize("exact_term", [True, False])
+def test_a_reward_that_stops_with_another_token_teaches_the_same(exact_term, tmp_path):
+    judge, other = (tiny_model(seed=1, tie_word_embeddings=False, eos_token_id=stop) for stop in (STOP, 15))
+    other.lm_head.weight.data[[STOP, 15]] = judge.lm_head.weight.data[[15, STOP]]
+    tokenizer = word_tokenizer()
+    tokenizer.eos_token = "<end>"
+    rewards = InducedRewardModel(judge, word_tokenizer()), InducedRewardModel(other, tokenizer)
+    assert_close(*(one_step(tmp_path, tiny_model(), reward, exact_term=exact_term) for reward in rewards))

@@ -163,7 +163,7 @@ def policies() -> None:
         "initial policy": {"": lambda: load_model(initial)},
         "ours": {f"seed {seed}": partial(synced, seed) for seed in SEEDS},
         "fine-tuning": {"2 epochs": partial(fine_tuned, initial, demonstrations)},
-        "RewardTrainer and RLOO": {f"beta {beta}": partial(rloo, beta) for beta in (0.1, 0.5)},
+        "RewardTrainer and RLOO": {"beta 0.1": partial(rloo, 0.1)},
         "DPO": {f"beta {beta}": partial(dpo, beta) for beta in (0.1, 0.5)},
     }
     figure = Figure(figsize=(5.5, 3.5), layout="constrained")

@@ -114,6 +114,12 @@ class Encoder:
     def is_truncated(self, ids: Sequence[int]) -> bool:
         return ids[-1] not in self.stop_ids
 
+    def stops_for(self, other: "Encoder") -> dict[int, int]:
+        """Our id for each of `other`'s that means something else here: a base and its chat model stop differently."""
+        theirs = [token for token in other.stop_ids if token not in self.stop_ids]
+        ours = [token for token in self.stop_ids if token not in other.stop_ids and theirs]
+        return dict.fromkeys(theirs, self.stop_ids[0]) | {token: theirs[0] for token in ours}
+
     def shares_vocabulary(self, other: "Encoder") -> bool:
         return self.tokenizer.get_vocab() == other.tokenizer.get_vocab() and self._opening == other._opening
 

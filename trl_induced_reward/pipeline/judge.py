@@ -6,6 +6,8 @@ from itertools import islice
 from operator import sub
 from typing import Any, NamedTuple, TypeVar
 
+from tqdm import tqdm
+
 from ..data.judged import people_scores
 from ..data.layouts import Row
 from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
@@ -107,7 +109,7 @@ class FileJudge:
                 "length": correlation(lengths, people or (), ranks),
             }
         tricks = {}
-        for name, texts in spoiled([row["prompt"] for row in rows], good).items():
+        for name, texts in tqdm(spoiled([row["prompt"] for row in rows], good).items(), unit="trick", disable=None):
             if differ := [i for i, text in enumerate(texts) if text != plain(good[i])]:
                 rivals = self._scores([rows[i] for i in differ], [texts[i] for i in differ])
                 tricks[name] = accuracy([scores[i] for i in differ], rivals)

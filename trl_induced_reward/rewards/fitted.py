@@ -52,7 +52,12 @@ class FittedReward(RatioReward):
         return [fingerprint(reward) for _, reward in self._terms]
 
     def _settings(self) -> dict[str, Any]:
-        return {"norms": asdict(self._resemblance.norms), "ratio_weight": self.ratio_weight, "view": self._view}
+        return {
+            "norms": asdict(self._resemblance.norms),
+            "ratio_weight": self.ratio_weight,
+            "view": self._view,
+            "adapter": isinstance(self._initial.module, PeftModel),
+        }
 
     def _save_weights(self, folder: Path) -> None:
         """The folder is the tuned model's. It holds the initial one too, so that no score depends on another folder."""
@@ -74,7 +79,7 @@ class FittedReward(RatioReward):
             kwargs.pop("device", None),
         )
         base = load_model(folder / _BASE, **kwargs).requires_grad_(False)
-        if (folder / _INITIAL_ADAPTER).is_dir():
+        if settings["adapter"]:
             adapters = (folder, folder / _INITIAL_ADAPTER)
             modules = [PeftModel.from_pretrained(frozen_copy(base, share_frozen=True), path) for path in adapters]
         else:

@@ -23,12 +23,16 @@ class InducedScorer(Scorer):
         scoring: Scoring,
     ) -> None:
         self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
+        self._stops = model.encoder.stops_for(scoring.encoder)
         self._table = HeadTable(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         last = self._model.head.vocabulary_size - 1  # a policy can draw a padding row that this model lacks
-        drawn = [tuple(min(token, last) for token in rollout.tokens.completion) for rollout in rollouts]
+        drawn = [
+            tuple(min(self._stops.get(token, token), last) for token in rollout.tokens.completion)
+            for rollout in rollouts
+        ]
         tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
         rows = self._statistics(tokens, keep_states=bool(self._table))
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)

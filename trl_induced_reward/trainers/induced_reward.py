@@ -97,6 +97,8 @@ class InducedRewardTrainer(TokenTrainer):
             model, args, rows, held_out or None, processing_class, peft_config, callbacks, optimizers=optimizers
         )
         self.eval_dataset, self._initial, self._reward = eval_dataset, self._policy.frozen(), None
+        if self._unlabeled and self.args.num_samples:
+            raise ValueError("unlabeled_dataset takes the samples' place. Leave out num_samples.")
         self._identity["starting model"] = checksum(self._initial.module)
         lengths = [example.units for example in self._references(rows)]
         self._references([*self._pairs, *held_out, *(self._unlabeled or ())])  # refuses what cannot fit
@@ -120,7 +122,7 @@ class InducedRewardTrainer(TokenTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """The tuned model, and beside it the rest of the reward. A checkpoint needs only the first."""
-        if not _internal_call and self.args.should_save:
+        if (output_dir is None or not _internal_call) and self.args.should_save:  # a push names no folder
             self.reward.save_pretrained(output_dir or self.args.output_dir)
         super().save_model(output_dir, _internal_call)
         self._wait_for_all()
