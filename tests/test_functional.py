@@ -90,3 +90,10 @@ def test_draws_follow_the_distribution_and_never_reach_an_excluded_token():
     tokens, log_probs = fn.draw(probs.log().expand(1001, -1), torch.linspace(0, 1, 1001))
     assert tokens.bincount(minlength=5).tolist() == pytest.approx([0, 250, 0, 751, 0], abs=1)
     assert_close(log_probs, probs[tokens].log())
+
+
+def test_the_objectives_metrics():
+    log_probs, behavior = torch.tensor([[0.5, 0.5]] * 2).log(), torch.tensor([0.125, 0.5]).log()
+    _, metrics = fn.reinforce_objective(log_probs, torch.tensor([0, 1]), behavior, torch.zeros(2), ratio_cap=2.0)
+    assert_close(torch.stack([values.float() for values in metrics.values()]), [[4, 1], [1, 0], [math.log(2)] * 2])
+    assert fn.effective_sample_size(2.5, 8.5) == pytest.approx(25 / 34)

@@ -13,6 +13,7 @@ from tiny import (
     assert_close,
     byte_tokenizer,
     normalising_tokenizer,
+    plain_logits,
     tiny_model,
     word_tokenizer,
     wrap,
@@ -37,7 +38,7 @@ from trl_induced_reward.protocols import Rollout, Tokens
 from trl_induced_reward.rewards.alignment import align
 from trl_induced_reward.rewards.mixture import RewardMixture
 from trl_induced_reward.rewards.scoring import Scoring
-from trl_induced_reward.rewards.signals import weighted_sum
+from trl_induced_reward.rewards.signals import selected, weighted_sum
 
 
 def induced(seed=0, tokenizer=None, **options):
@@ -212,3 +213,17 @@ def test_scale_and_clip_apply_to_each_reward_before_its_weight():
     rewards = [PatternReward("c", 8.0), PatternReward("b", -1.0), lambda prompts, **_: [-6.0]]
     _, total = signals_of(rewards, [3, 5, 7], PAIRS[:1], [(4, 5, STOP)], scale=0.5, clip=2.0)
     assert (total.sampled.tolist(), total.scalars.tolist()) == ([-2.5, 6, 0], [-14])
+
+
+def test_a_steps_alternatives_are_its_own_and_a_token_that_the_reward_lacks_is_its_worst():
+    _, total = signals_of(induced(), None, PAIRS[:2], [(4, 5, STOP), (6, STOP)])
+    rollouts = [Rollout({}, Tokens((), ids), None, "", False, None) for ids in ((4, 5, STOP), (6, STOP))]
+    table = selected(total, rollouts, slice(1, 2)).alternatives(torch.arange(2), torch.zeros(2, 18))
+    logits = plain_logits(tiny_model(), (4,), (6, STOP))
+    assert_close(table, torch.cat([logits, logits.amin(-1, True).expand(-1, 2)], -1) - logits.amax(-1, True))
+
+
+def test_the_thesis_preset_reads_equation_3_12_across_vocabularies():
+    reward = induced(tokenizer=word_tokenizer(WORDS[::-1]))
+    _, total = signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)], exact=False, raw=True)
+    assert_close(total.sampled, reward.score(["a b c"], ["b c"])[0].rewards)

@@ -293,3 +293,10 @@ def test_on_request_the_guard_stops_and_keeps_the_last_healthy_checkpoint(tmp_pa
     trainer = synced(tmp_path, copy.deepcopy(model), PatternReward("a"), extra=extra, learning_rate=1e-6, **options)
     trainer.train()
     assert (trainer.state.global_step, last_whole_checkpoint(tmp_path).name) == (6, "checkpoint-4")
+
+
+def test_the_last_steps_probe_is_logged_and_does_not_steer(tmp_path):
+    trainer = synced(tmp_path, target_length=3, probe_steps=2, max_steps=3)
+    trainer.train()
+    probed = [("length/greedy" in entry, "length/bonus" in entry) for entry in logs(trainer)]
+    assert probed == [(False, False), (True, True), (True, False)]

@@ -11,10 +11,18 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from tiny import PAIRS, flat, synced, tiny_model, word_tokenizer
+from tiny import PAIRS, flat, settings, synced, tiny_model, word_tokenizer
 
-from trl_induced_reward import AverageReward, CopyReward, InducedRewardModel, RegressionRewardModel
+from trl_induced_reward import (
+    AverageReward,
+    CopyReward,
+    InducedRewardConfig,
+    InducedRewardModel,
+    InducedRewardTrainer,
+    RegressionRewardModel,
+)
 from trl_induced_reward.cli import main
+from trl_induced_reward.models.copies import frozen_copy
 from trl_induced_reward.storage import FORMAT_VERSION
 
 CALL = {"prompts": ["a b", "c"], "completions": ["a b d", "e"]}
@@ -25,12 +33,19 @@ def trainer_from(model, folder):
     return synced(folder, str(model), save_strategy="steps", save_steps=4, **options)
 
 
+def fitted(model):
+    config = InducedRewardConfig(**settings("fit", num_samples=8))
+    trainer = InducedRewardTrainer(frozen_copy(model).requires_grad_(), config, PAIRS, None, word_tokenizer())
+    trainer.train()
+    return trainer.reward
+
+
 def write(target):
     model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=2)
     regression = RegressionRewardModel(model, word_tokenizer())
     regression.fit(PAIRS, steps=2, learning_rate=0.1, max_completion_length=4)
     induced = InducedRewardModel(model, word_tokenizer(), template="g {prompt}")
-    reward = AverageReward([induced, regression, CopyReward(n=2)])
+    reward = AverageReward([induced, regression, CopyReward(n=2), fitted(model)])
     reward.save_pretrained("reward")
     trainer = trainer_from("reward/part-0", "run")
     trainer.train()
