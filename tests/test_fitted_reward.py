@@ -221,7 +221,7 @@ def test_a_resumed_fit_gives_the_same_reward(tmp_path):
 
 def test_unlabeled_text_and_pairs_each_move_the_reward(tmp_path):
     def preference(rows=None, **extra):
-        trainer = fitting(tmp_path, rows=rows, extra=extra, learning_rate=0.0)
+        trainer = fitting(tmp_path, rows=rows, extra=extra, learning_rate=0.0, num_samples=None)
         trainer.train()
         return mean_score(trainer.reward, texts("abe", 12, 1)) - mean_score(trainer.reward, texts("cdf", 12, 1))
 

@@ -1,9 +1,10 @@
 """`train` and `compare`."""
 
+from pathlib import Path
 from typing import Any
 
 from .experiment import Experiment
-from .options import field_names
+from .options import Options, field_names
 from .settings import METHODS, RunSettings
 from .stage import TRAINERS
 
@@ -14,8 +15,9 @@ _EVALUATIONS = 4
 
 def train(experiment: Experiment) -> dict[str, Any]:
     """One method, whose model is left in `output_dir`."""
-    kind, _, _ = experiment.check()
-    _refuse_unused(experiment, {kind, METHODS[experiment.settings.after or experiment.settings.method][0]})
+    _refuse_unused(
+        experiment, [experiment.check()], {METHODS[experiment.settings.after or experiment.settings.method][0]}
+    )
     return experiment.report({experiment.settings.method: [experiment.train()]})
 
 
@@ -44,16 +46,16 @@ def compare(experiment: Experiment) -> dict[str, Any]:
         ]
         for name in dict.fromkeys(["teacher_forcing"] * bool(experiment.data.pairs) + names)
     }
-    _refuse_unused(experiment, {experiment.check(**run)[0] for runs in plan.values() for run in runs})
+    _refuse_unused(experiment, [experiment.check(**run) for runs in plan.values() for run in runs], set())
     return experiment.report({name: [experiment.train(**run) for run in runs] for name, runs in plan.items()})
 
 
-def _refuse_unused(experiment: Experiment, kinds: set[str]) -> None:
+def _refuse_unused(experiment: Experiment, runs: list[tuple[str, Options, Path]], kinds: set[str]) -> None:
     """A setting of a trainer that will not run is a mistake, not something to ignore."""
-    settings = experiment.settings
+    kinds = kinds | {kind for kind, _, _ in runs}
     owners = {kind: field_names(trainer.config_class) for kind, trainer in TRAINERS.items()}
     used = field_names(RunSettings).union(*(owners[kind] for kind in kinds))
-    used |= {"num_samples"} if "fitted" in (settings.reward, settings.method, *(settings.methods or ())) else set()
+    used |= {"num_samples"} if any(options.get("reward") == "fitted" for _, options, _ in runs) else set()
     for name in experiment.options.keys() - used:
         if belongs := [kind for kind, names in owners.items() if name in names]:
             raise ValueError(f"{name} is a setting of {belongs[0]}, which this run does not use.")

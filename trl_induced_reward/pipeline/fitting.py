@@ -6,10 +6,11 @@ from typing import Any
 from accelerate import PartialState
 from trl import ModelConfig
 
+from ..data.layouts import Row
 from ..data.loading import load_text_dataset
 from ..models.sampling import derive_seed
 from ..storage import write_record
-from ..text import Row, as_messages
+from ..text import as_messages
 from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
 from .folders import Run, claim, finish, remove_checkpoints
 from .options import Options, field_names

@@ -95,9 +95,7 @@ class FileJudge:
             bad = [row["rejected"] for row in rows]
             rivals, others = self._scores(rows, bad), [len(plain(text)) for text in bad]
             agreement, asked = accuracy(scores, rivals), [plain(row["prompt"]) for row in rows]
-            balanced = balanced_accuracy(
-                *(list(map(sub, *sides)) for sides in ((scores, rivals), (lengths, others))), asked
-            )
+            balanced = balanced_accuracy(list(map(sub, scores, rivals)), list(map(sub, lengths, others)), asked)
             figures["Accuracy on the preferences, percent"] = {
                 "the reward": agreement,
                 "the longer one wins": accuracy(lengths, others),

@@ -185,7 +185,7 @@ class InducedRewardTrainer(TokenTrainer):
                 )
             ] + pairs
             scores = np.reshape(shared_out(len(rows), lambda part: reward(**_call(rows[part]))), (-1, 2))
-            value, low, high = (percent / 100 for percent in accuracy(scores[:, 0], scores[:, 1]))
+            value, low, high = (percent / 100 for percent in accuracy(*scores.T.tolist()))
             metrics |= {"accuracy": value, "accuracy_low": low, "accuracy_high": high}
             metrics["margin"] = float(np.mean(scores[:, 0] - scores[:, 1]))
         metrics["runtime"] = time.perf_counter() - started

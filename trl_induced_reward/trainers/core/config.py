@@ -60,7 +60,7 @@ class TokenTrainerConfig(BaseConfig):
         plain_types = {_Int: int, _Float: float, UserString: str}
         self._defaults = {name: plain_types[type(x)](x) for name, x in vars(self).items() if type(x) in plain_types}
         self._chosen = dict(self._defaults)
-        vars(self).update(self._defaults)
+        self.__dict__.update(self._defaults)
         self._check()
         if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
@@ -77,7 +77,7 @@ class TokenTrainerConfig(BaseConfig):
 
     def adapt(self, **values: Any) -> None:
         """Give these values to those of the settings that the user left alone. Any other returns to its default."""
-        for name, chosen in self._chosen.items():
+        for name, chosen in vars(self).get("_chosen", {}).items():  # a config pickled in format 1 has none
             if getattr(self, name) == chosen:
                 self._chosen[name] = values.get(name, self._defaults[name])
                 setattr(self, name, self._chosen[name])
