@@ -11,10 +11,11 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from datasets import Dataset
 from peft import LoraConfig
-from tiny import PAIRS, PROMPTS, STOP, settings, synced, tiny_model, word_tokenizer
+from tiny import ARCHITECTURES, PAIRS, PROMPTS, STOP, WORDS, settings, synced, tiny_model, word_tokenizer
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_induced_reward import (
@@ -73,6 +74,25 @@ def build(case, folder):
 
         trainer.sampler.sample = second_half_truncated
     return trainer
+
+
+def multimodal(folder):
+    """Its vision tower gets no gradient, which plain DDP refuses at the second step."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = ARCHITECTURES["llama"] | {"vocab_size": 16, "eos_token_id": STOP}
+    config = Gemma3Config(
+        text_config=text,
+        vision_config=vision | {"image_size": 4, "patch_size": 2},
+        mm_tokens_per_image=4,
+        eos_token_id=STOP,
+    )
+    torch.manual_seed(0)
+    options = {"per_device_train_batch_size": 4 // WORLD, "adam_epsilon": 1.0, "learning_rate": 0.1}
+    verifier = lambda completions, **_: [float("a" in text) for text in completions]  # noqa: E731
+    rewards = [InducedRewardModel(tiny_model(), word_tokenizer(WORDS[::-1])), verifier]
+    trainer = synced(folder, Gemma3ForConditionalGeneration(config), rewards, **options)
+    trainer.train()
+    torch.save(weights(trainer.model), folder / f"multimodal-{RANK}.pt")
 
 
 def use_fsdp2_on_the_cpu():
@@ -167,6 +187,7 @@ if __name__ == "__main__":
         train_and_resume(folder, DistributedDataParallel)
         fit(folder)
         grpo(folder)
+        multimodal(folder)
         survive(folder / "unbroken")
     else:
         survive(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed_jobs import CASES, build, fit, survive, weights
+from distributed_jobs import CASES, build, fit, multimodal, survive, weights
 from tiny import PAIRS, assert_close, flat
 
 from trl_induced_reward.models.loading import load_model
@@ -81,6 +81,11 @@ def test_two_processes_train_resume_evaluate_and_save_as_one_does(engine, case, 
         assert first["log"]["only_here"] == 1
     if case != "lora":
         assert_close(flat(load_model(folder / case)), first["weights"], 1e-7)
+
+
+def test_a_multimodal_model_learns_text_from_another_tokenizer_and_a_verifier_as_in_one_process(ddp, tmp_path):
+    multimodal(tmp_path)
+    assert_close(torch.load(ddp / "multimodal-1.pt"), torch.load(tmp_path / "multimodal-0.pt"), 2e-5)
 
 
 def test_one_process_resumes_what_two_saved(ddp, tmp_path):

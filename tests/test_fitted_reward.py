@@ -75,14 +75,14 @@ def test_at_beta_1_a_ratio_to_the_initial_policy_is_distillation_of_the_tuned_mo
     assert_close(step_taken(synced(tmp_path, reward=ratio(), beta=1.0, **options)), expected, 1e-5)
 
 
-def test_only_a_ratio_changes_defaults_and_given_settings_keep_their_meaning(tmp_path):
+def test_a_ratio_has_its_own_defaults_and_given_settings_keep_their_meaning(tmp_path):
     def chosen(config, reward):
         trainer = SyncedReinforceTrainer(tiny_model(), reward, config, PROMPTS, None, word_tokenizer())
         return config.sync_steps, config.target_length, [type(each).__name__ for each in trainer.controllers]
 
-    shared = SyncedReinforceConfig(**settings(tmp_path))
+    shared = SyncedReinforceConfig(**settings(tmp_path, max_steps=200))
     assert chosen(shared, ratio()) == (2, None, ["KLTarget", "CollapseGuard"])
-    assert chosen(shared, None) == (20, "start", ["CopyLimit", "LengthTarget", "CollapseGuard"])
+    assert chosen(shared, None) == (20, None, ["CollapseGuard"])
     shared.sync_steps = 7
     assert chosen(shared, ratio())[0] == 7
     given = SyncedReinforceConfig(**settings(tmp_path, sync_steps=20, target_length="start", target_kl=0))

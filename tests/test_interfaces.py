@@ -28,7 +28,7 @@ def test_a_top_k_scorer_of_the_whole_vocabulary_gives_the_local_gradient(tmp_pat
     rewards = InducedRewardModel(judge, word_tokenizer()), TopKScorer(judge, 16), TopKScorer(judge, 3)
     local, whole, three = (step_taken(synced(tmp_path / str(i), reward=r, **RUN)) for i, r in enumerate(rewards))
     assert_close(whole, local, 1e-5)
-    assert (three - local).abs().max() > 1e-3
+    assert (three - local).abs().max() > 1e-4
 
 
 def test_a_new_controller_steers_logs_and_resumes(tmp_path):

@@ -155,12 +155,11 @@ def signals_of(rewards, weights, rows, completions, **options):
     return each, weighted_sum((mixture.weights[name], signals) for name, signals in each.items())
 
 
-def test_a_vocabulary_of_the_same_size_with_other_ids_is_seen_to_differ(caplog):
-    reward = induced(tokenizer=word_tokenizer(WORDS[::-1]))
+def test_a_vocabulary_of_the_same_size_with_other_ids_is_seen_to_differ():
+    reward = induced(tokenizer=word_tokenizer(WORDS[::-1]), value="logsumexp")
     _, total = signals_of(reward, None, PAIRS[:1] * 2, [(4, 5, STOP), (4, 5)])
-    advantages = reward.score(["a b c"], ["b c"])[0].advantages
-    assert_close(total.sampled, advantages + advantages[:2])
-    assert total.alternatives is None and caplog.text.count("sampled term alone") == 1
+    log_probs = reward.score(["a b c"], ["b c"])[0].advantages
+    assert_close(total.taken, log_probs + log_probs[:2])
 
 
 @pytest.mark.parametrize("column", ["completion", "reference"])

@@ -98,7 +98,7 @@ def test_a_stale_behavior_policy_is_named(tmp_path, caplog):
     trainer = synced(tmp_path, sync_steps=None, max_steps=8, learning_rate=0.1, per_device_train_batch_size=16)
     trainer.train()
     assert logs(trainer)[-1]["effective_sample_size"] < 0.3
-    assert caplog.text.count("Lower sync_steps") == 1
+    assert caplog.text.count("a lower sync_steps") == 1
 
 
 def test_chat_prompts_in_a_stream_with_printed_completions(kind, tmp_path, capsys):
@@ -251,6 +251,8 @@ def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
         ("{0} yes no " * 8, "loop", "RepetitionReward"),
         ("why {0}", "copy their prompt", "CopyReward"),
         ("{0}, I do not know", "one phrase", "entropy_coef"),
+        ("{0}", "shorter", "target_length='start'"),
+        ("a {0} b c {0} d e {0} f g {0}", "longer", "target_length='start'"),
     ],
 )
 def test_the_guard_names_each_collapse_and_its_remedy(output, kind, remedy):
@@ -265,8 +267,10 @@ def test_the_guard_names_each_collapse_and_its_remedy(output, kind, remedy):
 @pytest.mark.parametrize(
     ("fault", "kind", "before", "now", "warns"),
     [
-        ("I'm not sure.", "one phrase", 24, 31, False),
-        ("I'm not sure.", "one phrase", 24, 33, True),
+        ("I'm not sure.", "one phrase", 24, 29, False),
+        ("I'm not sure.", "one phrase", 24, 31, True),
+        ("I'm not sure.", "one phrase", 16, 26, True),
+        ("I'm not sure.", "one phrase", 6, 16, False),
         ("Why {}?", "copy their prompt", 32, 40, True),
         ("Why {}?", "copy their prompt", 38, 40, False),
     ],

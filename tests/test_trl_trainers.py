@@ -11,6 +11,8 @@ from tiny import (
     STOP,
     assert_close,
     byte_tokenizer,
+    flat_gradient,
+    plain_log_probs,
     plain_logits,
     settings,
     step_taken,
@@ -112,3 +114,32 @@ def test_equal_totals_do_not_blow_up_the_tokens_advantages(tmp_path):
     trainer.model.train()
     advantages = trainer._generate_and_score_completions(PROMPTS[:1] * 4)["advantages"]
     assert advantages.abs().max() == pytest.approx(10)
+
+
+@pytest.mark.parametrize("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"])
+def test_each_loss_that_is_accepted_weighs_a_token_by_its_own_advantage(loss_type, tmp_path):
+    trainer = grpo(DenseGRPOTrainer, tmp_path, PatternReward("a"), loss_type=loss_type)
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    batch = trainer._generate_and_score_completions(PROMPTS[:1] * 4)
+    row = int(batch["completion_mask"].sum(1).argmax())
+    batch["advantages"] = torch.zeros_like(batch["advantages"])
+    batch["advantages"][row, 1] = 1.0
+    step = flat_gradient(-trainer._compute_loss(trainer.model, batch), trainer.model)
+    plain_model, ids = tiny_model(), batch["completion_ids"][row, :2].tolist()
+    expected = flat_gradient(plain_log_probs(plain_model, batch["prompt_ids"][row].tolist(), ids)[1], plain_model)
+    assert_close(step / step.norm(), expected / expected.norm())
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"importance_sampling_level": "sequence"},
+        {"loss_type": "luspo"},
+        {"loss_type": "vespo"},
+        {"off_policy_mask_threshold": 0.5},
+    ],
+)
+def test_a_loss_option_that_needs_one_advantage_for_a_completion_is_refused(option, tmp_path):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}=.* needs one advantage"):
+        grpo(DenseGRPOTrainer, tmp_path, PatternReward("a"), **option)

@@ -83,6 +83,7 @@ def test_the_update_against_enumeration(variant, exact_term, tmp_path):
     kind = "t5" if variant == "default" else "llama"
     policy, behavior, initial, *judges = (tiny_model(kind, seed, VOCABULARY) for seed in range(5))
     options = {"discount": 0.6, "entropy_coef": 0.4, "ratio_cap": 1.5, "exact_term": exact_term, **VARIANTS[variant]}
+    options["divergence"] = "reverse_kl"
     mix, tokenizer = options.pop("mix", (1.0, 0.0)), word_tokenizer(["a"])
     first, second = (InducedRewardModel(judge, tokenizer) for judge in judges)
     reward = {0.0: first, -0.25: ContrastReward(first, second, 0.25), 0.5: AverageReward([first, second])}[mix[1]]
@@ -243,8 +244,10 @@ def test_a_tiny_policy_learns_the_reward_models_greedy_output(kind, exact_term, 
 
 @pytest.mark.parametrize("exact_term", [True, False])
 def test_a_reward_that_stops_with_another_token_teaches_the_same(exact_term, tmp_path):
-    judge, other = (tiny_model(seed=1, tie_word_embeddings=False, eos_token_id=stop) for stop in (STOP, 15))
-    other.lm_head.weight.data[[STOP, 15]] = judge.lm_head.weight.data[[15, STOP]]
+    judge, other = (tiny_model("phi", seed=1, eos_token_id=stop) for stop in (STOP, 15))
+    judge.lm_head.bias.data[15] = -50
+    for weight, swapped in zip(judge.lm_head.parameters(), other.lm_head.parameters(), strict=True):
+        swapped.data[[STOP, 15]] = weight.data[[15, STOP]]
     tokenizer = word_tokenizer()
     tokenizer.eos_token = "<end>"
     rewards = InducedRewardModel(judge, word_tokenizer()), InducedRewardModel(other, tokenizer)

@@ -93,6 +93,13 @@ def word_tokenizer(words=WORDS, pad="<pad>", chat=False, closes=False):
     return tokenizer
 
 
+def piece_tokenizer(pieces):
+    """It splits a text into as few of these as it can."""
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in ["<pad>", "</s>", *pieces]], PAD))
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>")
+
+
 def byte_tokenizer():
     """As GPT-2's: characters outside ASCII are split over several tokens."""
     backend = Tokenizer(models.BPE())

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
+MAX_ODDS = 5.0
+LEAST_LOG_PROB = -20.0  # of a token that a teacher rules out
 
 
 def induced_rewards(taken_logits: Tensor, values: Tensor) -> Tensor:
@@ -37,6 +39,16 @@ def baselined_scores(scores: Tensor) -> Tensor:
     return (scores - leave_one_out.where(others > 0, scores.nanmean())).where(scored, 0.0)
 
 
+def verdict_returns(verdicts: Tensor, log_probs: Tensor) -> Tensor:
+    """Returns with the gradient of `log p` for a completion that passed, and of `log(1 − p)` for one that failed.
+
+    A baseline would push every token of a failure down. This leaves an unlikely failure alone, and pushes hard on one
+    that the policy is sure of, as it is of a teacher's mistake. NaN is no verdict.
+    """
+    odds = (1 / (-log_probs).expm1().abs()).clamp(max=MAX_ODDS)
+    return (verdicts - (1 - verdicts) * odds).nan_to_num().float()
+
+
 def importance_ratios(log_probs: Tensor, behavior_log_probs: Tensor) -> Tensor:
     """`ρ_t = π(a_t | s_t) / b(a_t | s_t)` for each token alone, finite and without gradient."""
     return (log_probs.detach() - behavior_log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
@@ -50,6 +62,17 @@ def effective_sample_size(mean_ratio: float, mean_squared_ratio: float) -> float
 def pick(per_vocabulary: Tensor, tokens: Tensor) -> Tensor:
     """Each token's own entry: `[tokens, vocabulary]` to `[tokens]`."""
     return per_vocabulary.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+
+
+def with_tail(log_probs: Tensor, ids: Tensor, known: Tensor) -> Tensor:
+    """A whole distribution from a teacher's `known` log-probabilities of `ids`, `[states, k]`. An id may be repeated.
+
+    The other tokens share the mass that is left as the policy's `log_probs` do, so nothing moves them but that total.
+    """
+    listed = torch.full_like(log_probs, -torch.inf).scatter_(-1, ids, known.clamp(min=LEAST_LOG_PROB))
+    left = (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
+    others = log_probs.scatter(-1, ids, torch.finfo(log_probs.dtype).min).log_softmax(-1)
+    return listed.where(listed > -torch.inf, others + left.log())
 
 
 def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -81,9 +104,22 @@ def sampled_term(taken_log_probs: Tensor, ratios: Tensor, returns: Tensor, ratio
     return (ratios if ratio_cap is None else ratios.clamp(max=ratio_cap)) * returns * taken_log_probs
 
 
-def exact_term(probs: Tensor, log_probs: Tensor, advantages: Tensor, entropy_coef: float) -> Tensor:
-    """`Σ_a π(a | s) · (A(s, a) − α · log π(a | s))`. Since `Σ_a π ∇log π = 0`, the logarithm needs no gradient."""
-    return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))
+def exact_term(
+    probs: Tensor, log_probs: Tensor, advantages: Tensor, entropy_coef: float, divergence: str = "reverse_kl"
+) -> Tensor:
+    """A term with the gradient of `−α · D(π, q)`, where `q ∝ exp(A / α)` is the best policy at the state.
+
+    For the reverse KL that is `Σ_a π(a | s) · (A(s, a) − α · log π(a | s))`, which is defined at α = 0 too.
+    Jensen-Shannon is multiplied by 4, so that all three agree near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that
+    multiplies `π` needs no gradient.
+    """
+    if divergence == "reverse_kl":
+        return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))
+    best = (advantages / entropy_coef).softmax(-1)
+    if divergence == "forward_kl":
+        return entropy_coef * torch.linalg.vecdot(best, log_probs)
+    middle = best.lerp_(probs.detach(), 0.5).clamp_(min=torch.finfo(best.dtype).tiny)
+    return 2 * entropy_coef * torch.linalg.vecdot(probs, middle.log_().sub_(log_probs.detach()))
 
 
 def reinforce_objective(
@@ -94,14 +130,16 @@ def reinforce_objective(
     advantages: Tensor | None = None,  # [tokens, vocabulary], the immediate reward of every possible token
     entropy_coef: float = 0.0,
     ratio_cap: float | None = None,
+    divergence: str = "reverse_kl",
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """What the synced trainer ascends at each state that the behavior policy visited, and metrics of each state."""
     taken, probs = pick(log_probs, tokens), log_probs.exp()
     ratios = importance_ratios(taken, behavior_log_probs)
     objective = sampled_term(taken, ratios, returns, ratio_cap)
-    if advantages is not None or entropy_coef:
-        rewards = probs.new_zeros(()) if advantages is None else advantages
-        objective = objective + exact_term(probs, log_probs, rewards, entropy_coef)
+    if advantages is not None:
+        objective = objective + exact_term(probs, log_probs, advantages, entropy_coef, divergence)
+    elif entropy_coef:
+        objective = objective + exact_term(probs, log_probs, probs.new_zeros(()), entropy_coef)
     entropy = -torch.linalg.vecdot(probs.detach(), log_probs.detach())
     return objective, {"ratio": ratios, "ratio/capped": ratios > (ratio_cap or torch.inf), "entropy": entropy}
 

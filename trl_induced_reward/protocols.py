@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from .functional import with_tail
 from .text import Row, Text
 
 Ids = tuple[int, ...]
@@ -17,6 +18,34 @@ class Tokens(NamedTuple):
 
     prompt: Ids
     completion: Ids
+
+    @property
+    def turns(self) -> Sequence["Tokens"]:
+        return (self,)
+
+
+class Turns(Tokens):
+    """Several replies as one completion. Each has its own prompt, with the earlier ones and tools' results."""
+
+    _turns: tuple[Tokens, ...]
+
+    @staticmethod
+    def of(turns: Sequence[Tokens]) -> Tokens:
+        if len(turns) == 1:
+            return turns[0]
+        joined = Turns(turns[0].prompt, tuple(token for turn in turns for token in turn.completion))
+        joined._turns = tuple(turns)
+        return joined
+
+    @property
+    def turns(self) -> Sequence[Tokens]:
+        return self._turns
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Turns) and self._turns == other._turns
+
+    def __hash__(self) -> int:
+        return hash(self._turns)
 
 
 class View(Protocol):
@@ -97,11 +126,23 @@ class Signals:
     metrics: tuple[tuple[str, Sequence[Any]], ...] = ()
     extras: tuple[tuple[str, Sequence[Any]], ...] = ()
 
+    @staticmethod
+    def from_log_probs(ids: Tensor, log_probs: Tensor, scores: Tensor | None = None) -> "Signals":
+        """A teacher that gives only `[tokens, k]` log-probabilities: first the token drawn's, and then any others'."""
+
+        def alternatives(states: Tensor, policy_log_probs: Tensor) -> Tensor:
+            known = (table[states].to(policy_log_probs.device) for table in (ids, log_probs))
+            return with_tail(policy_log_probs, *known)
+
+        return Signals(scores, alternatives=alternatives, taken=log_probs[:, 0])
+
 
 class Scorer:
     """Any reward, as the trainer sees it. It may be asked for many steps' rollouts at once, from another thread."""
 
     likelihood_weight = 0.0  # how much of a log-likelihood its rewards are, which sets the default entropy bonus
+    own_weight = 0.0  # how much of that is the initial policy's own. The rest makes it a teacher
+    gives_scalars = False  # whether it rewards whole completions, which need several for a prompt to compare
     ratio_weight = 0.0  # how much of a log-ratio of two policies they are, which turns on and scales the KL target
     state_width = 0  # the numbers that its alternatives keep for each state, which bound how far a run draws ahead
 

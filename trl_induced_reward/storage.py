@@ -9,6 +9,9 @@ from typing import Any
 
 FORMAT_VERSION = 2
 
+# What a checkpoint's run had, wherever its script gave nothing.
+_FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
+
 PathLike = str | os.PathLike[str]
 
 
@@ -50,7 +53,10 @@ def read_record(path: PathLike) -> dict[str, Any]:
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     if record.get("kind") == "ContrastReward" and record["parts"] == 1:
         record["settings"]["keeps_turns"] = True
-    if probe := record.get("state", {}).get("probe"):
+    if "num_generations" in record.get("identity", {}):
+        probe = record["state"]["probe"]
+        began = {name: record["identity"][name] for name in ("sync_steps", "num_generations")}
+        record["settings"] = _FORMAT_1_DEFAULTS | began
         steering = probe["steering"] or {"target": None, "integral": 0.0, "bonus": 0.0}
         record["state"] = {
             "LengthTarget": {"started": probe["start"] is not None, "held": steering.pop("target"), **steering},

@@ -27,7 +27,24 @@ def plain(text: Text) -> str:
 
 
 def _content(content: str | list[dict[str, Any]] | None) -> str:
-    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else content or ""
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if (kind := part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__) != "text":
+            raise ValueError(f"A message has a part of type {kind!r}. Only text is read: no images, audio or video.")
+    return "".join(part.get("text") or "" for part in content)
+
+
+def replies(completion: Text) -> Messages:
+    """The assistant's messages in a completion, without the tools' results between them."""
+    messages = as_messages(completion, "assistant")
+    return [message for message in messages if message.get("role") == "assistant"] or messages
+
+
+def answer(completion: Text) -> str:
+    """What the assistant says in a completion. Spans index this text."""
+    plain(completion)
+    return plain(replies(completion))
 
 
 def as_messages(text: Text, role: str = "user") -> Messages:

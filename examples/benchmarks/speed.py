@@ -33,6 +33,7 @@ WORKS = {
         for kind in ("causal", "seq2seq")
     },
     "candidates": {side: (scoring.candidates, side) for side in ("ours", "padded")},
+    "alignment": {side: (scoring.alignment, side) for side in ("credit", "teacher's states")},
     "vocabulary": {"ours": (scoring.large_vocabulary,)},
     "rows": {f"{rows} rows": (scoring.file_of, rows) for rows in (2000, 20000)},
     "sync_steps": {f"sync_steps={steps}": (training.long_period, steps) for steps in (24, 240)},
@@ -46,7 +47,7 @@ def in_new_process(function, *arguments):
 
 def describe(result: dict, first: dict, rate: float) -> str:
     speed, ours = (r["tokens"] / r["seconds"] for r in (result, first))
-    parts = [f"{speed:,.0f} tokens/s in {result['seconds']:.1f} s", f"peak {result['peak_mb']:,.0f} MB"]
+    parts = [f"{speed:,.0f} tokens/s in {result['seconds']:.3g} s", f"peak {result['peak_mb']:,.0f} MB"]
     parts += [f"{result['peak_mb'] - result['rest_mb']:,.0f} MB above rest"] if "rest_mb" in result else []
     parts += [f"the first side is {ours / speed:.2f}× as fast"] if result is not first else []
     if "sampling" in result:

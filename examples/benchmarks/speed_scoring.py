@@ -1,5 +1,6 @@
 """The scoring sides of the speed benchmark. Both sides start from text and end with a score for each row."""
 
+import gc
 import json
 import random
 import tempfile
@@ -13,7 +14,11 @@ from transformers import AutoTokenizer
 
 from trl_induced_reward import InducedRewardModel
 from trl_induced_reward.cli import main
+from trl_induced_reward.models.encoding import Encoder
 from trl_induced_reward.models.loading import load_model
+from trl_induced_reward.protocols import Rollout, Tokens
+from trl_induced_reward.rewards.alignment import align
+from trl_induced_reward.rewards.chunks import Aligner
 
 BATCH_SIZES = (16, 64, 256) if CUDA else (1, 4, 16)
 
@@ -116,3 +121,19 @@ def file_of(args, rows: int) -> dict:
             "tokens": sum(len(json.loads(line)["tokens"]) for line in file),
             "peak_mb": peak_mb(),
         }
+
+
+def alignment(args, side: str) -> dict:
+    """One completion of 4,096 tokens, between a causal model's tokenizer and an encoder-decoder's."""
+    tokenizers = (AutoTokenizer.from_pretrained(name) for name in (args.causal_model, args.seq2seq_model))
+    policy, teacher = (Encoder(small_model(each, len(each), 16), each) for each in tokenizers)
+    teacher.max_length, ids = 10**5, policy.ids(text_maker(args)(4096, 4096))[:4096]
+    rollout = Rollout({"prompt": "a"}, Tokens((), ids), torch.zeros(len(ids)), policy.decode(ids), True, None)
+    ((_, theirs), spans), aligner = teacher.continued(rollout.row, rollout.text), Aligner(teacher, policy)
+    gc.freeze()  # or a collection of everything imported may fall into so short a time
+    started = now()
+    if side == "credit":
+        align([1.0] * len(spans), spans, policy.spans(ids, rollout.text))
+    else:
+        aligner.states(rollout, theirs, [-1.0] * len(theirs), 0)
+    return {"seconds": now() - started, "tokens": len(ids), "peak_mb": peak_mb()}

@@ -125,12 +125,17 @@ def _add_shared(command: argparse.ArgumentParser, output: str) -> None:
     command.add_argument("--template", help="the model's view of the prompt, such as 'Translate: {prompt}'")
     command.add_argument("--system_prompt", help="a system message; like the template, it may name columns")
     command.add_argument("--chat", action="store_true", help="present text prompts as a user's message")
+    command.add_argument("--chat_template_kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
+    command.add_argument("--tools", metavar="JSON", help="a list of the tools' schemas, for the chat template")
     command.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help="default: float32")
     command.add_argument("--trust_remote_code", action="store_true", help="run the model's own Python code")
     command.add_argument("--prompt_column", help="if its name is unusual")
     command.add_argument("--completion_column", help="if its name is unusual")
     command.add_argument("--output", "-o", type=Path, help=output)
     command.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+
+
+READING = ("template", "system_prompt", "chat_template_kwargs", "tools")  # how a model reads a row
 
 
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:

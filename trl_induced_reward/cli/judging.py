@@ -14,7 +14,7 @@ from ..data.readers import read_rows
 from ..data.writers import check_output, write_rows
 from ..storage import write_record, write_text
 from ..text import plain, template_fields
-from .arguments import given
+from .arguments import READING, given
 
 
 def score(args: Namespace) -> None:
@@ -100,5 +100,5 @@ def _piped_to_terminal(args: Namespace) -> bool:
 def _judge(args: Namespace) -> Any:
     from ..pipeline.judge import FileJudge
 
-    settings = ("template", "system_prompt", "value", "reduction", "device", "dtype", "trust_remote_code")
+    settings = (*READING, "value", "reduction", "device", "dtype", "trust_remote_code")
     return FileJudge(args.model, args.chat, args.base_model, **given(args, *settings))

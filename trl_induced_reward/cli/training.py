@@ -12,8 +12,8 @@ from ..pipeline.options import parse_options
 from ..pipeline.predictions import open_model, predict
 from ..pipeline.tasks import TASKS, parse_decoding
 from ..storage import write_record
-from ..text import as_messages, plain
-from .arguments import given
+from ..text import answer, as_messages, plain
+from .arguments import READING, given
 
 
 def train(args: Namespace) -> None:
@@ -40,12 +40,11 @@ def evaluate(args: Namespace) -> None:
     if args.predictions:
         predictions = read_predictions(args.predictions, len(rows))[: args.limit]
     else:
-        model = open_model(
-            args.model, given(args, "template", "system_prompt"), given(args, "dtype", "trust_remote_code")
-        )
+        model = open_model(args.model, given(args, *READING), given(args, "dtype", "trust_remote_code"))
         asked = [{**row, "prompt": as_messages(row["prompt"])} if args.chat else row for row in rows[: args.limit]]
         predictions = predict(model, asked, decoding, args.max_completion_length)
-    references, sources = ([plain(row[name]) for row in rows[: args.limit]] for name in ("completion", "prompt"))
+    rows = rows[: args.limit]
+    references, sources = [answer(row["completion"]) for row in rows], [plain(row["prompt"]) for row in rows]
     scores = generation_metrics(predictions, references, sources, task.metrics)
     for name, value in scores.items():
         print(f"{name:<12}{value:7.2f}")

@@ -94,7 +94,7 @@ def _complete(row: Row) -> Row:
             row[name] = str(value)
         elif value is not None:
             plain(value)
-            if isinstance(value, list) and not all("role" in message and "content" in message for message in value):
+            if isinstance(value, list) and not all("role" in m and {"content", "tool_calls"} & m.keys() for m in value):
                 raise ValueError(f"each message of the {name} needs a role and a content")
     if row.get("prompt") is None or not plain(row["prompt"]).strip():
         raise ValueError("the prompt is empty")

@@ -35,9 +35,10 @@ def frozen_copy(
     return copied.requires_grad_(False).eval()
 
 
-def checksum(model: nn.Module) -> str:
+def checksum(model: nn.Module, adapter: bool = True) -> str:
     """A quick digest of some entries of every weight, which tells one model from another."""
-    picked = [p.detach().flatten()[:: max(p.numel() // 32, 1)].float().cpu() for p in model.parameters()]
+    weights = [weight for name, weight in model.named_parameters() if adapter or "lora_" not in name]
+    picked = [p.detach().flatten()[:: max(p.numel() // 32, 1)].float().cpu() for p in weights]
     return hashlib.blake2b(torch.cat(picked).numpy().tobytes(), digest_size=4).hexdigest()
 
 

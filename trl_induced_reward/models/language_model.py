@@ -12,6 +12,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..chat_settings import ChatSettings
 from ..protocols import Tokens, View
 from . import packing
 from .copies import frozen_copy
@@ -69,11 +70,13 @@ class LanguageModel:
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
         return copied
 
-    def with_view(self, view: View) -> "LanguageModel":
+    def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "LanguageModel":
         """The same weights, not a copy of them, reading rows another way."""
         other = copy.copy(self)
         other.encoder = copy.copy(self.encoder)
         other.encoder.view = view
+        if chat_settings is not None:
+            other.encoder.chat_settings = chat_settings
         return other
 
     def rest_on_cpu(self, working_device: torch.device) -> None:
@@ -111,6 +114,7 @@ class LanguageModel:
         )
 
     def _consume_states(self, batch: Sequence[Tokens], consume: Callable[[Tensor], Tensor]) -> Tensor:
+        batch = [turn for row in batch for turn in row.turns]
         if not self.separates_head:
             return consume(torch.cat([self.plain_logits(row) for row in batch]))
         longest = max(len(row.prompt) + len(row.completion) for row in batch)
@@ -129,7 +133,12 @@ class LanguageModel:
 
     def forward(self, **inputs: Any) -> Any:
         """The class's own `forward`: trainers replace the instance's with one that wants labels or casts outputs."""
-        return type(self.base).forward(self.base, **inputs, return_dict=True)
+        return type(self.base).forward(self.base, **inputs, **self.without_routing, return_dict=True)
+
+    @property
+    def without_routing(self) -> dict[str, bool]:
+        """A config that asks for router logits makes the model compute a balancing loss, which fails on our masks."""
+        return {"output_router_logits": False} if getattr(self.config, "output_router_logits", False) else {}
 
     def attention_mask(self, mask: Tensor | None) -> Tensor | None:
         """A padding mask as it is, and a `[rows, queries, keys]` mask as the model's attention wants it."""

@@ -1,9 +1,11 @@
 """Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -38,6 +40,7 @@ def load_model(name: PathLike, **kwargs: Any) -> Model:
         if not base_name or base_name == name:
             raise ValueError(f"The adapter {name} does not name the model that it was trained on.")
         base = load_model(base_name, **{k: v for k, v in kwargs.items() if k not in ("revision", "subfolder")})
+        _make_room_for_added_tokens(base, load_peft_weights(name, "cpu", **hub))
         return PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
     config = AutoConfig.from_pretrained(name, trust_remote_code=kwargs["trust_remote_code"], **hub)
     known = config.is_encoder_decoder or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -46,6 +49,19 @@ def load_model(name: PathLike, **kwargs: Any) -> Model:
         raise _cannot_serve(f"{name} ({(config.architectures or [config.model_type])[0]})")
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     return auto_class.from_pretrained(name, **kwargs)
+
+
+def _make_room_for_added_tokens(base: Model, adapter: Mapping[str, Tensor]) -> None:
+    """An adapter that was trained after `resize_token_embeddings` holds the resized matrices."""
+    layers = (base.get_input_embeddings(), base.get_output_embeddings())
+    names = [f".{name}." for name, module in base.named_modules(remove_duplicate=False) if module in layers]
+    rows = {
+        len(x)
+        for key, x in adapter.items()
+        if any(key.endswith((f"{n}weight", f"{n}base_layer.weight")) for n in names)
+    }
+    if rows and rows != {len(layers[0].weight)}:
+        base.resize_token_embeddings(max(rows), mean_resizing=False)
 
 
 def load_tokenizer(name: PathLike, **kwargs: Any) -> PreTrainedTokenizerBase:

@@ -108,7 +108,8 @@ def _search(model: LanguageModel, prompts: list[Ids], decoding: Decoding) -> lis
     )
     inherited, model.base.generation_config = model.base.generation_config, config  # or its settings fill our gaps
     try:
-        output = model.module.generate(**{name: tensor.to(model.device) for name, tensor in inputs.items()})
+        placed = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+        output = model.module.generate(**placed, **model.without_routing)
     finally:
         model.base.generation_config = inherited
     start = len(encoder.decoder_prefix) or inputs["input_ids"].shape[1]

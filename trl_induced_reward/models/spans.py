@@ -1,30 +1,41 @@
-"""Places of tokens in a text, for ids that came from sampling and so have no offsets."""
-
-from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
-from os.path import commonprefix
+"""Spans carried from one text to another that is nearly the same, in time linear in their lengths."""
 
 from ..text import Span
 
-
-def decoded_spans(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> tuple[str, list[Span]]:
-    """The decoded text and each token's span in it. Tokens that hold bytes of one character all cover it."""
-    text = decode(ids)
-    spans, start = [], 0
-    for count in range(1, len(ids) + 1):
-        prefix = decode(ids[:count])
-        whole = len(prefix) if text.startswith(prefix) else len(commonprefix([prefix, text]))
-        end = max(whole, start)
-        mid_character = whole < len(prefix) and prefix.endswith("\ufffd")
-        spans.append((start, min(end + mid_character, len(text))))
-        start = end
-    return text, spans
+_MATCH, _REACH = 3, 32  # characters that must agree again after a difference, and how far to look for them
 
 
 def moved_spans(spans: list[Span], source: str, target: str) -> list[Span]:
-    """Spans in `source` as spans in `target`, a text that differs from it by normalisation."""
-    places = [0] * len(source) + [len(target)]
-    for _, start, end, new_start, new_end in SequenceMatcher(None, source, target, autojunk=False).get_opcodes():
-        for place in range(start, end):
-            places[place] = new_start + (place - start) * (new_end - new_start) // (end - start)
+    """Spans in `source` as spans in `target`, which is a part of it or differs from it by normalisation."""
+    if source == target:
+        return spans
+    if (start := source.rfind(target.strip())) >= 0:
+        shift = start - (len(target) - len(target.lstrip()))
+        return [(min(max(a - shift, 0), len(target)), min(max(b - shift, 0), len(target))) for a, b in spans]
+    places: list[int] = []
+    ours, theirs, i, j = _folded(source), _folded(target), 0, 0
+    while i < len(ours):
+        if ours[i] == theirs[j : j + 1]:
+            places.append(j)
+            i, j = i + 1, j + 1
+            continue
+        skipped, added = _difference(ours[i : i + _REACH], theirs[j : j + _REACH])
+        places += [j + k * added // skipped for k in range(skipped)]
+        i, j = i + skipped, j + added
+    places.append(len(target))
     return [(places[start], places[end]) for start, end in spans]
+
+
+def _folded(text: str) -> str:
+    return lowered if len(lowered := text.lower()) == len(text) else text
+
+
+def _difference(ours: str, theirs: str) -> tuple[int, int]:
+    """The fewest characters to pass over on each side for the two to agree again."""
+    best, cost = (1, min(len(theirs), 1)), 2 * _REACH
+    for skipped in range(len(ours)):
+        if skipped >= cost:
+            break
+        if 0 <= (added := theirs.find(ours[skipped : skipped + _MATCH])) < cost - skipped:
+            best, cost = (skipped, added), skipped + added
+    return best

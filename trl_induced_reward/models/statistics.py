@@ -80,14 +80,14 @@ def batches(model: LanguageModel, rows: Sequence[Tokens], max_tokens: int | None
     budget = (max_tokens or (1536 if model.device.type == "cpu" else 16384)) if model.separates_head else 0
 
     def length(i: int) -> int:
-        return len(rows[i].prompt) + len(rows[i].completion)
+        return sum(len(prompt) + len(completion) for prompt, completion in rows[i].turns)
 
     order = sorted(range(len(rows)), key=(lambda i: (len(rows[i].prompt), rows[i].prompt)) if model.packs else length)
     batch: list[int] = []
     size = 0
     for i in order:
         shares_prompt = model.packs and batch and rows[batch[-1]].prompt == rows[i].prompt
-        size += len(rows[i].completion) if shares_prompt else length(i)
+        size += length(i) - (len(rows[i].prompt) if shares_prompt else 0)
         if batch and size > budget:
             yield batch
             batch, size = [], length(i)

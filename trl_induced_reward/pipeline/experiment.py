@@ -218,7 +218,9 @@ class Experiment(Scoreboard):
         if not self._claim(replace(stage, folder=folder), identity):
             if PartialState().is_main_process:
                 model, tokenizer = (load(start.model, **stage.own_loading) for load in (load_model, load_tokenizer))
-                reward = RegressionRewardModel(model, tokenizer, template=stage.config.template)
+                reward = RegressionRewardModel(
+                    model, tokenizer, **{k: v for k, v in stage.config.reading.items() if k != "system_prompt"}
+                )
                 pairs, limit = self.data.pairs[: stage.settings.max_pairs], stage.config.max_completion_length
                 reward.fit(pairs, steps, max_completion_length=limit, seed=self.options.get("data_seed") or 0)
                 reward.save_pretrained(folder)

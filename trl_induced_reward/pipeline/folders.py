@@ -13,6 +13,7 @@ from .stage import Stage
 
 RUN_FILE = "run.json"
 _OUTPUTS = ("results.json", "report.html", "predictions-*.json", "model*.safetensors*", "adapter_*")
+_MAY_CHANGE_ON_RESUME = ("target_length",)  # as the guard advises
 
 
 @dataclass
@@ -42,7 +43,8 @@ def check_claim(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool
         return False
     if (folder / RUN_FILE).is_file() and not _holds_nothing(folder):
         then, now = read_record(folder / RUN_FILE)["settings"], json.loads(json.dumps(settings, default=str))
-        if changed := sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
+        free = () if read_record(folder / RUN_FILE).get("finished") else _MAY_CHANGE_ON_RESUME
+        if changed := sorted(n for n in then.keys() | now.keys() if then.get(n) != now.get(n) and n not in free):
             name = changed[0]
             raise FileExistsError(
                 f"{folder} holds another run: its {name} was {then.get(name)!r} and is now {now.get(name)!r}. "
@@ -69,6 +71,7 @@ def claim(folder: Path, settings: dict[str, Any], overwrite: bool) -> Run | None
         remove_checkpoints(folder)
         for path in [path for pattern in _OUTPUTS for path in folder.glob(pattern)]:
             path.unlink()
+    if finished is None and state.is_main_process:
         write_record(folder / RUN_FILE, {"settings": json.loads(json.dumps(settings, default=str))})
     state.wait_for_everyone()
     return None if finished is None else Run(**{"model": str(folder), "folder": folder, **finished})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from ..chat_settings import POLICY_SETTINGS
 from ..data.judged import people_scores
 from ..data.layouts import Row
 from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
@@ -22,7 +23,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ROWS_AT_ONCE = 256
-_NOT_COLUMNS = ("prompt", "completion", "prompts", "completions", "completion_ids", "completion_truncated", "self")
+_NOT_COLUMNS = {"prompt", "completion", "prompts", "completions", "self", "trainer_state", POLICY_SETTINGS}
+_NOT_COLUMNS |= {"completion_ids", "completion_mask", "completion_truncated"}
 
 
 class Findings(NamedTuple):
@@ -122,7 +124,7 @@ class FileJudge:
         return self._reward(**{**call, "completions": completions or call["completions"]})
 
     def _call(self, rows: Sequence[Row]) -> dict[str, Any]:
-        names = {name for row in rows for name in row} - set(_NOT_COLUMNS)
+        names = {name for row in rows for name in row} - _NOT_COLUMNS
         columns = {name: [row.get(name) for row in rows] for name in names}
         return {
             **columns,

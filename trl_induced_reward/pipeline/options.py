@@ -36,6 +36,7 @@ class _Parser(TrlParser):
         self.add_argument("--config", help="A YAML file of settings. Flags override it.")
         for action in self._actions:
             action.default = argparse.SUPPRESS  # each trainer has its own defaults
+            action.type = str if action.type is Any else action.type
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
@@ -46,6 +47,9 @@ class _Parser(TrlParser):
         actions, options = {action.dest: action for action in reversed(self._actions)}, {}
         for key, value in settings.items():
             check_names([name := str(key).replace("-", "_")])
+            if name == "tools":  # a list of schemas, or JSON
+                options[name] = value
+                continue
             convert = actions[name].type if callable(actions[name].type) else str
             is_list = actions[name].nargs == "+"
             items = value if is_list and isinstance(value, list) else [value]

@@ -5,6 +5,7 @@ from typing import Any
 
 from accelerate import PartialState
 
+from ..chat_settings import chat_settings
 from ..models.inference import generate
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import load_model, load_tokenizer
@@ -15,10 +16,11 @@ from .tasks import parse_decoding
 
 
 def open_model(name: str, view: dict[str, Any], loading: dict[str, Any]) -> LanguageModel:
-    """`view` may hold a `template`, a `system_prompt` and a `max_length`."""
+    """`view` may hold a `template`, a `system_prompt`, `chat_template_kwargs`, `tools` and a `max_length`."""
     module = load_model(name, **loading).to(PartialState._shared_state.get("device") or PartialState().device)
     reads = TemplateView(view.get("template"), view.get("system_prompt"))
-    return frozen_model(module, load_tokenizer(name, **loading), reads, view.get("max_length"))
+    model = frozen_model(module, load_tokenizer(name, **loading), max_length=view.get("max_length"))
+    return model.with_view(reads, chat_settings(view.get("chat_template_kwargs"), view.get("tools")))
 
 
 def predict(model: LanguageModel, rows: Sequence[Row], decoding: str, max_new_tokens: int) -> list[str]:

@@ -68,7 +68,7 @@ class Stage:
 
     @property
     def view(self) -> Options:
-        return self._given("template", "system_prompt", "max_length")
+        return self._given("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
 
     @property
     def loading(self) -> Options:

@@ -40,6 +40,8 @@ class _Calls:
 
 
 class FunctionScorer(Scorer):
+    gives_scalars = True
+
     def __init__(self, name: str, reward: Any, scoring: Scoring) -> None:
         self._name, self._reward, self._scoring = name, reward, scoring
 
@@ -54,7 +56,7 @@ class FunctionScorer(Scorer):
 class DenseScorer(FunctionScorer):
     """Carries each row's `field` to the policy's tokens through the characters."""
 
-    field = "credits"
+    field, gives_scalars = "credits", False
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         steps, sampled = _Calls(rollouts), []
@@ -72,7 +74,8 @@ class BoundedScorer(Scorer):
     def __init__(self, name: str, scorer: Scorer, scoring: Scoring) -> None:
         self._name, self._scorer, self._scoring = name, scorer, scoring
         self.likelihood_weight, self.state_width = scoring.scale * scorer.likelihood_weight, scorer.state_width
-        self.ratio_weight = scoring.scale * scorer.ratio_weight
+        self.ratio_weight, self.own_weight = scoring.scale * scorer.ratio_weight, scoring.scale * scorer.own_weight
+        self.gives_scalars = scorer.gives_scalars
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         signals = self._scorer.signals(rollouts)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
+from ..chat_settings import settings_for
 from ..models.loading import load_tokenizer
-from ..text import Text, as_messages, plain
-from .base import name_of
+from ..text import Row, Text, as_messages, plain
+from .base import name_of, rows_of
 
 _BATCH_ROWS = 16
 
@@ -31,7 +32,7 @@ class ClassifierReward:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        texts = [self._join(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        texts = [self._join(row, text) for row, text in zip(rows_of(prompts, columns), completions, strict=True)]
         scores = []
         for start in range(0, len(texts), _BATCH_ROWS):
             inputs = self.tokenizer(
@@ -44,12 +45,12 @@ class ClassifierReward:
             scores += self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
         return scores
 
-    def _join(self, prompt: Text, completion: Text) -> str:
-        if isinstance(prompt, str):
+    def _join(self, row: Row, completion: Text) -> str:
+        if isinstance(prompt := row["prompt"], str):
             return prompt + plain(completion)
         messages = prompt + as_messages(completion, "assistant")
         return (
-            self.tokenizer.apply_chat_template(messages, tokenize=False)
+            self.tokenizer.apply_chat_template(messages, tokenize=False, **settings_for(row, {}))
             if self.tokenizer.chat_template
             else plain(messages)
         )

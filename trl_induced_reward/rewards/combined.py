@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocols import Scorer
-from ..text import Text, as_messages, plain, request
+from ..text import Text, answer, as_messages, request
 from ..views import TemplateView, WithoutPrompt
 from .base import DenseReward, Reward, TokenCredit, check_rows, is_dense, name_of, scorer_of
 from .induced import InducedRewardModel
@@ -109,11 +109,13 @@ class ReverseReward(Reward):
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         check_rows(prompts, completions)
         swapped = [
-            plain(completion) if isinstance(prompt, str) else as_messages(plain(completion))
+            answer(completion) if isinstance(prompt, str) else as_messages(answer(completion))
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
         asked = [request(prompt) for prompt in prompts]
-        others = {k: v for k, v in columns.items() if k not in ("completion_ids", "completion_truncated")}
+        others = {
+            k: v for k, v in columns.items() if k not in ("completion_ids", "completion_mask", "completion_truncated")
+        }
         return self.reward(swapped, asked, **others)
 
     def _parts(self) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..chat_settings import chat_settings
 from ..models.copies import frozen_copy
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import load_model, load_tokenizer
@@ -37,7 +38,10 @@ class FittedReward(RatioReward):
         super().__init__(*(InducedRewardModel(model, **view, device=device) for model in (tuned, initial)))
         self.__name__, self.ratio_weight, self._view = "fitted", ratio_weight, view
         self._tuned, self._initial = tuned, initial
-        reader = initial.with_view(TemplateView(view["template"], view["system_prompt"]))
+        reader = initial.with_view(
+            TemplateView(view["template"], view["system_prompt"]),
+            chat_settings(view.get("chat_template_kwargs"), view.get("tools")),
+        )
         self._resemblance = Resemblance(reader, weights, norms, device)
         self._terms = [(ratio_weight, self.tuned), (-ratio_weight, self.base), (1.0, self._resemblance)]
 
@@ -75,7 +79,10 @@ class FittedReward(RatioReward):
     def _restore(cls, folder: Path, parts: list[Any], settings: dict[str, Any], **kwargs: Any) -> Reward:
         refuse_single_model_settings(kwargs)
         view, device = (
-            {name: kwargs.pop(name, value) for name, value in settings["view"].items()},
+            {
+                name: kwargs.pop(name, value)
+                for name, value in ({"chat_template_kwargs": None, "tools": None} | settings["view"]).items()
+            },
             kwargs.pop("device", None),
         )
         base = load_model(folder / _BASE, **kwargs).requires_grad_(False)

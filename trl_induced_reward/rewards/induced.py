@@ -1,6 +1,5 @@
 """The reward that a teacher-forced language model holds in its logits."""
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,16 +9,18 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..functional import induced_rewards
-from ..models.copies import frozen_copy
+from ..models.copies import checksum, frozen_copy
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import Model, find_file, load_model, load_tokenizer, require_generative
 from ..models.statistics import TokenStatistics, token_statistics
+from ..models.vocabularies import SharedVocabulary
 from ..protocols import Scorer, Tokens, View
 from ..storage import PathLike, read_record
-from ..text import Row, Text, plain
+from ..text import Row, Text, answer
 from ..views import TemplateView
 from .adapters import BoundedScorer, DenseScorer
-from .base import REWARD_FILE, Reward, rows_of
+from .base import REWARD_FILE, Reward
+from .bridged_scorer import BridgedScorer
 from .induced_scorer import InducedScorer
 from .information import informative_credits, prompt_gains
 from .model_reward import ModelReward
@@ -27,9 +28,8 @@ from .reductions import Reduction, check_reduction, credits_of
 from .scored import ScoredCompletion
 from .scoring import Scoring
 
-logger = logging.getLogger(__name__)
-
-_OWN_ARGUMENTS = ("value", "template", "system_prompt", "reduction", "discount", "max_length", "max_batch_tokens")
+_READING = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
+_OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_READING)
 
 
 class InducedRewardModel(ModelReward):
@@ -50,6 +50,8 @@ class InducedRewardModel(ModelReward):
         max_batch_tokens: The most tokens in one forward pass. By default 1,536 on a CPU and 16,384 elsewhere.
         device: Where to compute. By default, the device of the process that calls it.
         view: In place of the two templates, a function from a row to the text or messages that the model reads.
+        chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`. By default the policy's.
+        tools: Functions or their JSON schemas, for the chat template. By default the policy's.
     """
 
     def __init__(
@@ -66,6 +68,8 @@ class InducedRewardModel(ModelReward):
         max_batch_tokens: int | None = None,
         device: str | torch.device | None = None,
         view: View | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
     ) -> None:
         if value not in ("max", "logsumexp"):
             raise ValueError(f"value must be 'max' or 'logsumexp', not {value!r}.")
@@ -73,6 +77,7 @@ class InducedRewardModel(ModelReward):
         self.value, self.reduction, self.discount = value, reduction, discount
         self.max_length, self.max_batch_tokens = max_length, max_batch_tokens
         self.template, self.system_prompt, self.view = template, system_prompt, view
+        chat = self._read_chat_with(chat_template_kwargs, tools)
         if view is not None and (template, system_prompt) != (None, None):
             raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
         if not isinstance(model, LanguageModel):  # which the package has already frozen
@@ -83,7 +88,7 @@ class InducedRewardModel(ModelReward):
                 module = frozen_copy(model)
             model = frozen_model(module, tokenizer, max_length=max_length)
         name = Path(model.module.config._name_or_path).name or "induced"
-        super().__init__(name, model.with_view(view or TemplateView(template, system_prompt)), device)
+        super().__init__(name, model.with_view(view or TemplateView(template, system_prompt), chat), device)
 
     @classmethod
     def from_pretrained(cls, name: PathLike, **kwargs: Any) -> "InducedRewardModel":
@@ -103,10 +108,10 @@ class InducedRewardModel(ModelReward):
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
         """Score each token of each completion. Rows are text or chat messages; `columns` fill the templates."""
-        rows = self._encode(prompts, completions, columns, locate=True)
+        read, rows = self._encode(prompts, completions, columns, locate=True)
         tokenizer, results, batch = self._model.encoder.tokenizer, [], [tokens for tokens, _ in rows]
         statistics = self._statistics(batch, first_choices=True)
-        credits = self._credits(rows_of(prompts, columns), batch, statistics)
+        credits = self._credits(read, batch, statistics)
         for (tokens, spans), row, shares, completion in zip(rows, statistics, credits, completions, strict=True):
             assert row.best is not None
             scored = ScoredCompletion(
@@ -117,25 +122,28 @@ class InducedRewardModel(ModelReward):
                 rewards=induced_rewards(row.taken, row.values).tolist(),
                 advantages=row.advantages.tolist(),
                 first_choices=tokenizer.batch_decode(row.best[:, None].tolist()),
-                text=plain(completion),
+                text=answer(completion),
             )
             results.append(scored)
         return results
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         """Each row's `score`, as TRL's trainers ask for it."""
-        batch = [tokens for tokens, _ in self._encode(prompts, completions, columns, locate=False)]
-        return [sum(shares) for shares in self._credits(rows_of(prompts, columns), batch, self._statistics(batch))]
+        read, rows = self._encode(prompts, completions, columns, locate=False)
+        batch = [tokens for tokens, _ in rows]
+        return [sum(shares) for shares in self._credits(read, batch, self._statistics(batch))]
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
         only_logged = self.reduction == "informative" and not scoring.ranks  # which is not worth a second pass
         reward = self.variant(reduction="balanced") if only_logged else self
-        if self._model.encoder.shares_vocabulary(scoring.encoder):
-            scorer = InducedScorer(reward._placed(), reward._statistics, reward._credits, scoring)
+        parts = reward._placed(), reward._statistics, reward._credits, scoring
+        if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
+            scorer, ours, theirs = InducedScorer(*parts, vocabulary), self._model.encoder, scoring.encoder
+            scorer.own_weight = float(ours.view == theirs.view and checksum(self._model.module) in scoring.initial)
             return BoundedScorer(name, scorer, scoring)
         if scoring.exact:
-            logger.warning(f"{self.__name__} has another vocabulary than the policy: it uses the sampled term alone.")
+            return BoundedScorer(name, BridgedScorer(*parts), scoring)
         aligned = DenseScorer(name, reward, scoring)
         aligned.field, aligned.likelihood_weight = "rewards" if scoring.raw else "advantages", scoring.scale
         return aligned
@@ -150,7 +158,7 @@ class InducedRewardModel(ModelReward):
         return other
 
     def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
-        options["log_probs"] = self.reduction == "informative"
+        options.setdefault("log_probs", self.reduction == "informative")
         return token_statistics(self._placed(), batch, self.value, self.max_batch_tokens, **options)
 
     def _credits(self, rows: Sequence[Row], batch: Sequence[Tokens], statistics: Sequence[Any]) -> list[list[float]]:
@@ -158,7 +166,7 @@ class InducedRewardModel(ModelReward):
         if self.reduction == "informative":
             gains = prompt_gains(self._model, rows, batch, [row.log_probs for row in statistics], self.max_batch_tokens)
         for i, ((_, ids), row) in enumerate(zip(batch, statistics, strict=True)):
-            advantages, empty = row.advantages.double(), not encoder.decode(ids).strip()
+            advantages, empty = row.advantages.double(), encoder.says_nothing(rows[i], ids)
             if gains and not empty:
                 credits.append(informative_credits(gains[i], advantages, ids, not encoder.is_truncated(ids)).tolist())
             else:

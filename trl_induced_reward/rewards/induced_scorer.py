@@ -7,6 +7,7 @@ import torch
 from ..functional import induced_rewards
 from ..models.language_model import LanguageModel
 from ..models.statistics import TokenStatistics
+from ..models.vocabularies import SharedVocabulary
 from ..protocols import Rollout, Scorer, Signals, Tokens
 from .alternatives import HeadTable
 from .scoring import Scoring
@@ -21,18 +22,16 @@ class InducedScorer(Scorer):
         statistics: Callable[..., list[TokenStatistics]],
         credits: Callable[..., list[list[float]]],
         scoring: Scoring,
+        vocabulary: SharedVocabulary,
     ) -> None:
         self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
-        self._stops = model.encoder.stops_for(scoring.encoder)
+        self._vocabulary = vocabulary
         self._table = HeadTable(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        last = self._model.head.vocabulary_size - 1  # a policy can draw a padding row that this model lacks
-        drawn = [
-            tuple(min(self._stops.get(token, token), last) for token in rollout.tokens.completion)
-            for rollout in rollouts
-        ]
+        size = self._model.head.vocabulary_size
+        drawn = [self._vocabulary.read(rollout.row, rollout.tokens.completion, size) for rollout in rollouts]
         tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
         rows = self._statistics(tokens, keep_states=bool(self._table))
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
@@ -40,4 +39,4 @@ class InducedScorer(Scorer):
         rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
         if self._table is None:
             return Signals(scores, sampled=rewards)
-        return Signals(scores, alternatives=self._table.over(rows), taken=rewards)
+        return Signals(scores, alternatives=self._table.over(rows, self._vocabulary), taken=rewards)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..models.language_model import LanguageModel
 from ..models.statistics import token_statistics
-from ..protocols import Ids, Tokens
+from ..protocols import Ids, Tokens, Turns
 from ..text import Row, plain, repeats
 from ..views import Unfilled
 
@@ -29,7 +29,10 @@ def prompt_gains(
 ) -> list[Tensor]:
     """Each token's `log p` less its `log p` after an empty prompt. A pair of tokens seen before gains nothing."""
     encoder = model.with_view(Unfilled(model.encoder.view)).encoder
-    bare = [Tokens(encoder.prompt(row, len(ids)), ids) for row, (_, ids) in zip(rows, tokens, strict=True)]
+    bare = [
+        Turns.of([Tokens(encoder.prompt(row, len(ids)), ids) for _, ids in completion.turns])
+        for row, completion in zip(rows, tokens, strict=True)
+    ]
     unprompted, gains = token_statistics(model, bare, max_batch_tokens=budget), []
     for row, (_, ids), prompted, alone in zip(rows, tokens, log_probs, unprompted, strict=True):
         asked, gain = set(pairwise(encoder.ids(plain(row["prompt"])))), (prompted - alone.advantages).double()

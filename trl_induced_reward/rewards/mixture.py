@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from ..models.language_model import LanguageModel
 from ..protocols import Rollout, Scorer, Signals
 from .base import fingerprint, name_of, scorer_of
 from .classifier import ClassifierReward
+from .induced import InducedRewardModel
 from .scoring import Scoring
 from .signals import weighted_sum
 
@@ -50,6 +52,17 @@ class RewardMixture:
     def total(self, attribute: str) -> float:
         """The weighted sum of one of the scorers' numbers, over the rewards."""
         return sum(self.weights[name] * getattr(self.scorers[name], attribute) for name in self.names)
+
+    @property
+    def teacher_weight(self) -> float:
+        return self.total("likelihood_weight") - self.total("own_weight")
+
+    def teacher(self) -> LanguageModel | None:
+        """The first reward that is another language model than the policy, if its weights are here."""
+        for name, reward in zip(self.names, self.rewards, strict=True):
+            if isinstance(reward, InducedRewardModel) and self.weights[name] > 0 and not self.scorers[name].own_weight:
+                return reward.language_model
+        return None
 
     def signals(self, rollouts: Sequence[Rollout], penalties: bool = True) -> dict[str, Signals]:
         with self._scoring.precision(self._scoring.device):

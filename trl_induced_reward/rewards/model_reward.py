@@ -9,11 +9,13 @@ import torch
 from accelerate import PartialState
 from peft import PeftModel
 
+from ..chat_settings import ChatSettings, chat_settings
 from ..models.copies import checksum, frozen_copy
 from ..models.language_model import LanguageModel
 from ..protocols import Tokens
-from ..text import Span, Text, plain, template_fields
+from ..text import Row, Span, Text, template_fields
 from .base import Reward, check_rows, rows_of
+from .samples import read_sample, with_policy_settings
 from .scoring import Scoring
 
 
@@ -31,6 +33,10 @@ class ModelReward(Reward):
         """How many prompts have been cut to fit the model."""
         return self._model.encoder.truncated_prompts
 
+    @property
+    def language_model(self) -> LanguageModel:
+        return self._placed()
+
     def _place(self, scoring: Scoring) -> None:
         if self._device is None:
             self._device = scoring.device
@@ -46,32 +52,27 @@ class ModelReward(Reward):
                 model.module.to(device)
         return model
 
+    def _read_chat_with(self, chat_template_kwargs: Any, tools: Any) -> ChatSettings:
+        """Keeps the two in the form in which they are saved."""
+        settings = chat_settings(chat_template_kwargs, tools)
+        self.chat_template_kwargs = {name: value for name, value in settings.items() if name != "tools"} or None
+        self.tools = settings.get("tools")
+        return settings
+
     def _encode(
         self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any], locate: bool
-    ) -> list[tuple[Tokens, list[Span]]]:
-        """Each row's tokens, and their spans if `locate`.
-
-        A trainer's `completion_ids` are in the policy's vocabulary. They are used if they spell the completion in ours
-        too; otherwise the text is tokenised again, with a stop token unless `completion_truncated` says there was none.
-        """
+    ) -> tuple[list[Row], list[tuple[Tokens, list[Span]]]]:
+        """The rows, and each one's tokens with their spans. Without `locate`, spans may be left out."""
         check_rows(prompts, completions)
         encoder = self._model.encoder
         named = template_fields(self.template or "") + template_fields(self.system_prompt or "")
-        sampled, truncated = columns.get("completion_ids"), columns.get("completion_truncated")
-        rows = []
-        for i, (row, completion) in enumerate(zip(rows_of(prompts, columns, named), completions, strict=True)):
-            text = plain(completion)
-            ids = () if sampled is None else encoder.until_stop([int(token) for token in sampled[i]])
-            stop = truncated is None or not truncated[i]
-            if text and ids and encoder.spells(ids, text):
-                tokens = Tokens(encoder.prompt(row, len(ids)), ids)
-                rows.append((tokens, encoder.spans(ids, text) if locate else []))
-            else:
-                rows.append(encoder.located_pair(row, completion, stop, locate))
-        return rows
+        named += [name for name in ("chat_template_kwargs", "tools") if columns.get(name)]
+        rows = with_policy_settings(rows_of(prompts, columns, named), columns, encoder)
+        return rows, [read_sample(encoder, row, text, locate) for row, text in zip(rows, completions, strict=True)]
 
     def _identity(self) -> object:
-        return self.template, self.system_prompt, getattr(self, "value", None), checksum(self._model.module)
+        reading = self.template, self.system_prompt, getattr(self, "value", None), checksum(self._model.module)
+        return (*reading, chat) if (chat := self._model.encoder.chat_settings) else reading
 
     def _save_weights(self, folder: Path) -> None:
         """An adapter is merged where it can be, so that the saved reward does not depend on its base model."""

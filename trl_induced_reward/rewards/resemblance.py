@@ -14,7 +14,7 @@ from ..models.language_model import LanguageModel
 from ..models.statistics import token_statistics
 from ..protocols import Tokens
 from ..text import Row, Text, repeats
-from .base import TokenCredit, rows_of
+from .base import TokenCredit
 from .information import prompt_gains
 from .model_reward import ModelReward
 from .readout import fit_direction
@@ -92,8 +92,8 @@ class Resemblance(ModelReward):
         self.weights, self.norms = weights, norms
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
-        located = self._encode(prompts, completions, columns, locate=True)
-        examples = [(row, tokens) for row, (tokens, _) in zip(rows_of(prompts, columns), located, strict=True)]
+        rows, located = self._encode(prompts, completions, columns, locate=True)
+        examples = [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)]
         return [
             TokenCredit(self._credits(states, gains, tokens).tolist(), spans)
             for (states, gains), (tokens, spans) in zip(_read(self._placed(), examples), located, strict=True)

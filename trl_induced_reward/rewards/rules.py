@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..text import Span, Text, ngrams, plain, repeats, words
+from ..text import Span, Text, answer, ngrams, plain, repeats, words
 from .base import Reward, TokenCredit, check_rows
 
 
@@ -16,7 +16,7 @@ class _Rule(Reward):
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
         """`value` for each place that the rule matches."""
         check_rows(prompts, completions)
-        found = [self._matches(plain(p), plain(c)) for p, c in zip(prompts, completions, strict=True)]
+        found = [self._matches(plain(p), answer(c)) for p, c in zip(prompts, completions, strict=True)]
         return [TokenCredit([self.value] * len(spans), spans) for spans in found]
 
     def _matches(self, prompt: str, completion: str) -> list[Span]:
@@ -114,7 +114,7 @@ class LengthReward(Reward):
         self.value, self.target = value, target
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        return [self.value * abs(len(words(plain(completion))[0]) - self.target) for completion in completions]
+        return [self.value * abs(len(words(answer(completion))[0]) - self.target) for completion in completions]
 
     def _settings(self) -> dict[str, Any]:
         return {"value": self.value, "target": self.target}

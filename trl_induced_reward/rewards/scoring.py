@@ -22,6 +22,7 @@ class Scoring:
     scale: float = 1.0
     clip: float | None = None
     ranks: bool = False  # whether scores choose among completions, and are not only logged
+    initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter
 
     def bounded(self, rewards: Tensor) -> Tensor:
         """`scale` and `clip` apply to every single reward, before any weight."""

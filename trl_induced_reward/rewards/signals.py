@@ -61,6 +61,7 @@ class SummedScorer(Scorer):
     def __init__(self, terms: Sequence[tuple[float, Scorer]]) -> None:
         self._terms = terms
         self.likelihood_weight = sum(weight * scorer.likelihood_weight for weight, scorer in terms)
+        self.own_weight = sum(weight * scorer.own_weight for weight, scorer in terms)
         self.ratio_weight = sum(weight * scorer.ratio_weight for weight, scorer in terms)
         self.state_width = sum(scorer.state_width for _, scorer in terms)
 

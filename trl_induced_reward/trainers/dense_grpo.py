@@ -1,5 +1,6 @@
 """GRPO with credit for each token."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +9,27 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
 
+from ..chat_settings import POLICY_SETTINGS, chat_settings, settings_for
 from ..functional import discounted_returns
 from ..models.encoding import Encoder
 from ..rewards.alignment import align
 from ..rewards.base import TokenCredit, is_dense, name_of
 from ..rewards.calling import call_dense, reference_columns
 from ..rewards.mixture import listed
-from ..text import plain
+from ..rewards.samples import own_turns, trainer_settings, turn_spans
+from ..text import Span
 from .core import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
+from .core.sample_guard import SampleGuard
 
 _MAX_SHIFT = 10.0
+
+# GRPO's options under which a token's own advantage would be lost: a test of the value, and what to use instead.
+_LOSS_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "multi_objective_aggregation": (lambda value: value == "sum_then_normalize", "'sum_then_normalize'"),
+    "importance_sampling_level": (lambda value: value == "token", "'token'"),
+    "loss_type": (lambda value: value not in ("luspo", "vespo"), "another loss, such as 'dapo'"),
+    "off_policy_mask_threshold": (lambda value: value is None, "None"),
+}
 
 
 class _Recorded:
@@ -33,6 +45,15 @@ class _Recorded:
         return [row.score for row in self.rows]
 
 
+def _on_tokens(credit: TokenCredit, spans: list[Span]) -> Tensor:
+    """Credit for these very tokens stays where it is, since reasoning and tool calls have no characters to go by."""
+    total, start = torch.zeros(len(spans)), 0
+    while credit.spans[start : start + len(spans)] == spans:  # a sum of rewards lists each term's in turn
+        total += torch.tensor(credit.credits[start : start + len(spans)])
+        start += len(spans)
+    return total + torch.tensor(align(credit.credits[start:], credit.spans[start:], spans))
+
+
 class DenseGRPOTrainer(GRPOTrainer):
     """`GRPOTrainer`, with its arguments and its config, in which a token answers only for what comes after it.
 
@@ -40,29 +61,62 @@ class DenseGRPOTrainer(GRPOTrainer):
     token that is GRPO's advantage, and with only scalar rewards it is GRPO's at every token.
     """
 
+    chat_template_kwargs: dict[str, Any]
+    tools: Any
+
     def __init__(self, model: Any, reward_funcs: Any = None, *args: Any, **kwargs: Any) -> None:
         given = [] if reward_funcs is None else listed(reward_funcs)
         rewards = [_Recorded(reward) if is_dense(reward) else reward for reward in given]
         super().__init__(model, rewards, *args, **kwargs)
         self._dense = {index: reward for index, reward in enumerate(rewards) if isinstance(reward, _Recorded)}
-        if self._dense and self.multi_objective_aggregation != "sum_then_normalize":
-            raise ValueError("Dense rewards need multi_objective_aggregation='sum_then_normalize'.")
+        for name, (keeps, instead) in _LOSS_OPTIONS.items() if self._dense else ():
+            if not keeps(value := getattr(self.args, name, None)):
+                raise ValueError(f"{name}={value!r} needs one advantage for a whole completion. Use {instead}.")
         self._encoder = Encoder(self.model, self.processing_class)
+        self._samples = SampleGuard()
+        self.guard = self._samples.guard
+
+    def _tokenize_prompts(self, prompts: list) -> Any:
+        """GRPO itself ignores the rows' `chat_template_kwargs` and `tools`."""
+        if not any(self._row_settings) or self.environment_factories is not None:
+            return super()._tokenize_prompts(prompts)
+        kwargs, tools, ids = self.chat_template_kwargs, self.tools, []
+        try:
+            for prompt, own in zip(prompts, self._row_settings, strict=True):
+                self.chat_template_kwargs = {**kwargs, **{name: own[name] for name in own.keys() - {"tools"}}}
+                self.tools = own.get("tools", tools)
+                ids += super()._tokenize_prompts([prompt])[0]
+        finally:
+            self.chat_template_kwargs, self.tools = kwargs, tools
+        return ids, None, {}
+
+    def _generate(self, prompts: list) -> Any:
+        generated = super()._generate(prompts)
+        self._own_tokens = generated[2] or [None] * len(prompts)  # a mask, which leaves out tools' results
+        return generated
 
     def _calculate_rewards(self, inputs: Any, prompts: list, completions: list, completion_ids_list: list) -> Tensor:
+        if self.model.training:
+            self._samples.read(self.state.global_step, prompts, completions, self.num_generations, self.args.should_log)
         truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
+        settings = [trainer_settings(self)] * len(prompts)
+        if self.environment_factories is not None:
+            settings = [settings[0] | chat_settings(None, self._env_tools[name]) for name in self._batch_environments]
+        ours = {"completion_truncated": truncated, "completion_mask": self._own_tokens, POLICY_SETTINGS: settings}
         for reward in self._dense.values():
-            reward.keywords = {**reference_columns(inputs), "completion_truncated": truncated}
+            reward.keywords = reference_columns(inputs) | ours
         self._scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         self._credits = [torch.zeros(len(ids)) for ids in completion_ids_list]
         for row, ids in enumerate(completion_ids_list if self._dense else []):
-            spans = self._encoder.spans(ids, plain(completions[row]))
+            mask = self._own_tokens[row] or [1] * len(ids)
+            turns, own = own_turns(ids, mask), torch.tensor(mask).bool()
+            spans = turn_spans(self._encoder, turns, completions[row])
             for index, reward in self._dense.items():
-                aligned = align(reward.rows[row].credits, reward.rows[row].spans, spans)
-                self._credits[row] += float(self.reward_weights[index]) * torch.tensor(aligned)
+                self._credits[row][own] += float(self.reward_weights[index]) * _on_tokens(reward.rows[row], spans)
         return self._scores
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self._row_settings = [settings_for(row, {}) for row in inputs]
         batch = super()._generate_and_score_completions(inputs)
         if self._dense:
             rows, width = batch["completion_ids"].shape

@@ -16,11 +16,12 @@ from ..models.statistics import token_statistics
 from ..protocols import Tokens
 from ..samplers.local import LaggedCopy
 from .core.base import Example, TokenTrainer
-from .core.config import TokenTrainerConfig, setting
+from .core.config import GuardedConfig, setting
+from .core.guarded import GuardedTrainer
 
 
 @dataclass
-class OfflineGOLDConfig(TokenTrainerConfig):
+class OfflineGOLDConfig(GuardedConfig):
     """The shared settings, and GOLD's. `p` is the starting model's probability of a reference's token."""
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
@@ -38,13 +39,14 @@ class OfflineGOLDConfig(TokenTrainerConfig):
         self._require("in [0, 1]", lambda x: 0 <= x <= 1, "weight_floor")
 
 
-class OfflineGOLDTrainer(TokenTrainer):
+class OfflineGOLDTrainer(GuardedTrainer):
     """Offline RL from the references. Start it from a teacher-forced model, which also serves as its reward.
 
     GOLD raises perplexity on purpose, so choose checkpoints by a generation metric and not by `eval_loss`.
     """
 
     config_class = OfflineGOLDConfig
+    _remedy = "Lower learning_rate, train for fewer steps or raise weight_floor"
     _name = "GOLD"
     _tag_names = ["trl", "offline-gold"]  # noqa: RUF012
     _paper = {"title": "Text Generation by Learning from Demonstrations", "id": "2009.07839"}  # noqa: RUF012
@@ -56,6 +58,8 @@ class OfflineGOLDTrainer(TokenTrainer):
         self._initial_log_probs: dict[Tokens, Tensor] = {}
         initial = checksum(self.sampler.model.module)
         self._identity |= {"sync_steps": self.args.sync_steps or None, "starting model": initial}
+        self.args.adapt(**self._cheap_probes())
+        self._watch()
 
     def _examples(self, step: int) -> list[Example]:
         args, window = self.args, self.args.return_window or None
@@ -78,8 +82,9 @@ class OfflineGOLDTrainer(TokenTrainer):
     def _running(self) -> Iterator[None]:
         """Score the references that the run will see, once, while the lagged copy is still the initial policy."""
         epoch = self._feed.steps_per_epoch or math.inf
-        steps = self.args.max_steps if self.args.max_steps > 0 else math.ceil(epoch * self.args.num_train_epochs)
-        steps = steps if self.args.dataloader_drop_last else min(steps, epoch)  # each epoch drops other rows
+        steps = min(
+            self._planned_steps, math.inf if self.args.dataloader_drop_last else epoch
+        )  # each epoch drops other rows
         seen = [example.tokens for step in range(int(steps)) for example in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
         scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))

@@ -166,7 +166,7 @@ class InducedRewardTrainer(TokenTrainer):
             return [(ours.advantages - theirs.advantages).sum().item() for ours, theirs in sides]
 
         weight = min(self._fit.separation / (float(np.std(shared_out(len(batch), ratios))) + 1e-9), 1.0)
-        view = {"template": args.template, "system_prompt": args.system_prompt, "max_length": args.max_length}
+        view = {**args.reading, "max_length": args.max_length}
         return FittedReward(tuned, self._initial, self._fit.weights, self._fit.norms, weight, view)
 
     def _measure(self, dataset: Any, name: str, prefix: str) -> tuple[list[Any], dict[str, float]]:

@@ -13,13 +13,15 @@ from ..models.copies import checksum
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import Model, load_model, load_tokenizer
 from ..models.sampling import derive_seed, sample
-from ..protocols import Decoding, Tokens
+from ..models.vocabularies import SharedVocabulary
+from ..protocols import Decoding, Rollout, Tokens
 from ..rewards.mixture import RewardMixture
 from ..rewards.scoring import Scoring
 from ..storage import PathLike
 from ..text import Row
-from .core.base import Example, TokenTrainer
-from .core.config import TokenTrainerConfig, setting
+from .core.base import Example
+from .core.config import GuardedConfig, setting
+from .core.guarded import GuardedTrainer
 from .core.lookahead import Lookahead
 from .core.rollouts import RolloutSource
 
@@ -27,7 +29,7 @@ _BUFFERED_ROWS = 512
 
 
 @dataclass
-class SelfTrainingConfig(TokenTrainerConfig):
+class SelfTrainingConfig(GuardedConfig):
     """The shared settings, and how the pseudo-labels are decoded. A batch size counts the labels that are kept."""
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
@@ -55,7 +57,7 @@ class SelfTrainingConfig(TokenTrainerConfig):
         return Decoding(self.max_completion_length, num_beams=self.num_beams if self.pseudo_labels == "beam" else 1)
 
 
-class SelfTrainingTrainer(TokenTrainer):
+class SelfTrainingTrainer(GuardedTrainer):
     """Teacher forcing on what the starting model writes for unlabeled prompts. Mix in pairs with `labeled_dataset`.
 
     Args:
@@ -64,6 +66,7 @@ class SelfTrainingTrainer(TokenTrainer):
 
     config_class = SelfTrainingConfig
     _columns = ("prompt",)
+    _remedy = "Train for fewer steps, mix in a labeled_dataset, or name a better labeler_name_or_path"
     _name = "Self-training"
     _tag_names = ["trl", "self-training"]  # noqa: RUF012
 
@@ -84,6 +87,7 @@ class SelfTrainingTrainer(TokenTrainer):
         if (self.args.best_of > 1) != (reward_funcs is not None):
             raise ValueError("reward_funcs and a best_of above 1 go together.")
         labeler = self._load_labeler() if self.args.labeler_name_or_path else self._policy.frozen()
+        self._vocabulary = SharedVocabulary.of(self._policy.encoder, labeler.encoder)
         scoring = Scoring(labeler.encoder, self.args.device, self.args.device, ranks=True)
         rewards = None if reward_funcs is None else RewardMixture(reward_funcs, self.args.reward_weights, scoring)
         ahead: Any = Lookahead(max(_BUFFERED_ROWS // (len(self.args.own_places) * self.args.best_of), 1))
@@ -94,13 +98,14 @@ class SelfTrainingTrainer(TokenTrainer):
             "starting model": checksum(labeler.module),
             "reward": rewards.fingerprints if rewards else [],
         }
+        self.args.adapt(**self._cheap_probes())
+        self._watch(teacher=labeler if self.args.labeler_name_or_path else None)
 
     def _load_labeler(self) -> LanguageModel:
         args, name = self.args, self.args.labeler_name_or_path
         module = load_model(name, dtype=args.frozen_dtype or "float32").to(args.device)
-        labeler = frozen_model(module, load_tokenizer(name), self._policy.encoder.view, args.max_length)
-        if not labeler.encoder.shares_vocabulary(self._policy.encoder):
-            raise ValueError(f"{name} has another vocabulary than the policy. Use teacher forcing on its text instead.")
+        labeler = frozen_model(module, load_tokenizer(name), max_length=args.max_length)
+        labeler = labeler.with_view(self._policy.encoder.view, args.chat_settings)
         labeler.autocast = self._policy.model.autocast
         return labeler
 
@@ -113,13 +118,17 @@ class SelfTrainingTrainer(TokenTrainer):
         scores = scored.scores.get("reward", [0.0] * len(scored.rollouts))
         for first in range(0, len(scores), best_of):
             best = scored.rollouts[max(range(first, first + best_of), key=scores.__getitem__)]
-            prompt, label = (
-                self._policy.encoder.prompt(best.row, self.args.max_completion_length),
-                best.tokens.completion,
-            )
-            examples.append(Example(Tokens(prompt, label), torch.ones(len(label))))
+            label = self._label(best)
+            examples.append(Example(label, torch.ones(len(label.completion))))
         self._meter.add([*scored.columns(), ("completions/length", [example.units for example in examples])])
         return examples
+
+    def _label(self, sample: Rollout) -> Tokens:
+        policy = self._policy.encoder
+        if self._vocabulary is None:
+            return policy.located_pair(sample.row, sample.text, stop=not sample.truncated)[0]
+        ids = self._vocabulary.read(sample.row, sample.tokens.completion, self._policy.model.config.vocab_size)
+        return Tokens(policy.prompt(sample.row, self.args.max_completion_length), ids)
 
     def _running(self) -> AbstractContextManager[Any]:
         return closing(self._source)

@@ -6,7 +6,8 @@ By default it departs from the thesis in these ways, each a setting. `functional
 - `baseline`: V(s) is subtracted and the rest is centred, so stopping early gains nothing.
 - `discount`, `ratio_cap`: later tokens' advantages count less, and ratios are capped.
 - `entropy_coef`: an entropy bonus.
-- `target_length`, `limit_copying`: controllers shape the advantages, to hold the length and the rate of copying.
+- `divergence`: under a teacher, the sum over the vocabulary follows the forward KL, not the reverse.
+- `verifier_likelihood`: beside a teacher, rewards of 0 or 1 are verdicts, whose likelihood is ascended.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ from ..functional import reinforce_objective
 from ..rewards.signals import weighted_sum
 from .core.base import Loss
 from .core.episodes import Episode, States, episodes_of
+from .core.verifier import take_verdicts
 from .synced_setup import SyncedSetup
 
 
@@ -38,9 +40,16 @@ class SyncedReinforceTrainer(SyncedSetup):
         if since_sync == 0:
             self.sampler.sync(self.model)
         scored = self._source.get(self.state, self._feed.steps_per_epoch)  # sampled and scored, many steps at once
-        signals = weighted_sum((weight, scored.signals[name]) for name, weight in self._weights().items())
+        args, weights, signals = self.args, self._weights(), scored.signals
+        verdicts = torch.zeros(len(scored.rollouts))
+        if args.verifier_likelihood:
+            signals, verdicts = take_verdicts(signals, weights, scored.rollouts)
+        total = weighted_sum((weight, signals[name]) for name, weight in weights.items())
         self._record(scored, since_sync)
-        return episodes_of(scored.rollouts, signals, self._entropy_coef + signals.entropy_coef, self.args)
+        if total.scalars is not None and args.verifier_likelihood and args.chosen.get("num_generations") == 1:
+            self._policy.encoder.warn("A reward is not always 0 or 1. Set num_generations=4 to compare its scores.")
+        entropy_coef = self._entropy_coef + total.entropy_coef
+        return episodes_of(scored.rollouts, total, entropy_coef, args.reward_scale * verdicts, args)
 
     def _loss(self, episodes: Sequence[Episode]) -> Loss:
         args, states = self.args, States(episodes, self.args.device)
@@ -50,7 +59,9 @@ class SyncedReinforceTrainer(SyncedSetup):
             log_probs = (logits if args.temperature == 1 else logits / args.temperature).log_softmax(-1)
             advantages, measured = states.advantages(c, log_probs.detach(), self.controllers)
             drawn = states.tokens[c], states.behavior_log_probs[c], states.returns[c]
-            objective, logged = reinforce_objective(log_probs, *drawn, advantages, states.entropy_coef, args.ratio_cap)
+            objective, logged = reinforce_objective(
+                log_probs, *drawn, advantages, states.entropy_coef, args.ratio_cap, args.divergence
+            )
             for name, values in (logged | measured).items():
                 metrics[name][c] = values
             return -objective.sum()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..protocols import Decoding
-from .core.config import TokenTrainerConfig, adaptive, setting
+from .core.config import GuardedConfig, adaptive, setting
 
 THESIS: dict[str, Any] = {
     "exact_term": False,
@@ -19,25 +19,24 @@ THESIS: dict[str, Any] = {
     "loss_normalization": "sequences",
     "target_length": None,
     "limit_copying": False,
+    "divergence": "reverse_kl",
+    "verifier_likelihood": False,
     "num_generations": 1,
     "sync_steps": 5000,
     "learning_rate": 1e-5,
     "max_grad_norm": 0.0,
 }
-# For a ratio reward, in place of the defaults. Its KL penalty holds the length.
-FOR_A_RATIO: dict[str, Any] = {"sync_steps": 2, "discount": 0.9, "target_length": None}
-RATIO_TARGET_KL = 6.0
 
 
 @dataclass
-class SyncedReinforceConfig(TokenTrainerConfig):
+class SyncedReinforceConfig(GuardedConfig):
     """The shared settings, and those of sampling and of the update. A batch size counts completions."""
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
     disable_dropout: bool = setting(True, "Train without dropout, so that ratios are 1 right after a sync.")
     sync_steps: int | None = adaptive(20, "Optimizer steps between syncs. 1 is on-policy. None or 0: never.")
 
-    num_generations: int = setting(2, "Samples for each prompt.")
+    num_generations: int = adaptive(2, "Samples for each prompt.")
     temperature: float = setting(1.0, "The temperature of the behavior policy, and of the policy in the loss.")
     top_k: int | None = setting(0, "Sample from this many likeliest tokens. 0 or None: all.")
     top_p: float = setting(1.0, "Sample from the likeliest tokens of this total probability.")
@@ -50,8 +49,14 @@ class SyncedReinforceConfig(TokenTrainerConfig):
     reward_clip: float | None = setting(None, "Bounds each scaled reward on both sides.")
     baseline: str = setting("centred", "'centred' subtracts V(s) and centres the credit. 'none' pays equation 3.12.")
     exact_term: bool = setting(True, "Sum the current step's advantage over the vocabulary instead of sampling it.")
+    divergence: str = adaptive(
+        "reverse_kl", "What the full-vocabulary term lowers: 'reverse_kl', 'forward_kl' or 'jsd'."
+    )
     entropy_coef: float | None = setting(None, "The entropy bonus α. By default half the induced rewards' weight.")
     discount: float = adaptive(0.3, "γ, on later tokens' dense credit. Scalar rewards are not discounted.")
+    verifier_likelihood: bool = adaptive(
+        False, "For rewards of 0 or 1, raise log p of a pass and log(1 − p) of a failure."
+    )
     ratio_cap: float | None = setting(2.0, "The largest importance ratio, c.")
     beta: float = setting(0.0, "The weight of a KL penalty toward the initial policy. With `target_kl`, the first.")
     target_kl: float | None = setting(
@@ -59,13 +64,8 @@ class SyncedReinforceConfig(TokenTrainerConfig):
     )
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
-    target_length: str | None = adaptive(
-        "start", "The greedy length to hold: 'start', 'references', tokens, or 'none'."
-    )
-    limit_copying: bool = setting(True, "Charge for copying the prompt more often than the exact term's reward does.")
-    collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
-    probe_steps: int = setting(20, "Steps between the greedy probes that the length target and the guard read.")
-    probe_size: int = setting(48, "Prompts in a probe.")
+    target_length: str | None = adaptive("none", "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
+    limit_copying: bool = adaptive(False, "Penalise copying the prompt more often than the exact term's reward does.")
     log_completions: bool = setting(False, "Print some samples with each log.")
     num_completions_to_print: int | None = setting(4, "How many. None: the whole step's.")
 
@@ -77,14 +77,14 @@ class SyncedReinforceConfig(TokenTrainerConfig):
     def _check(self) -> None:
         super()._check()
         self._require("0 or more", lambda x: x >= 0, "sync_steps", "entropy_coef", "beta", "target_kl")
-        self._require(
-            "at least 1", lambda x: x >= 1, "num_generations", "steps_per_generation", "probe_steps", "probe_size"
-        )
+        self._require("at least 1", lambda x: x >= 1, "num_generations", "steps_per_generation")
         self._require("above 0", lambda x: x > 0, "temperature", "reward_scale", "reward_clip", "ratio_cap")
         self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount")
         self._choose("baseline", "centred", "none")
         self._choose("loss_normalization", "tokens", "sequences")
-        self._choose("collapse_guard", "warn", "stop", "off")
+        self._choose("divergence", "reverse_kl", "forward_kl", "jsd")
+        if self.divergence != "reverse_kl" and not self.exact_term:
+            raise ValueError(f"divergence={self.divergence!r} is a sum over the vocabulary, so it needs exact_term.")
         _ = self.decoding
         if self.baseline == "none" and (self.exact_term or self.discount != 1):
             raise ValueError(
@@ -96,8 +96,6 @@ class SyncedReinforceConfig(TokenTrainerConfig):
         ):
             raise ValueError(f"target_length must be 'start', 'references', 'none' or a number, not {target!r}.")
         self.target_length = None if target == "none" else target
-        if self.collapse_guard == "stop" and self.save_total_limit is None:  # type: ignore[has-type]
-            self.save_total_limit = 2  # it saves at every healthy probe
 
     @property
     def prompts_per_step(self) -> int:

@@ -13,9 +13,10 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..controllers.copying import CopyLimit
 from ..controllers.divergence import KLTarget
-from ..controllers.guard import CollapseGuard
+from ..controllers.guard import REMEDIES
 from ..controllers.length import LengthTarget
-from ..controllers.probe import probe, typical_length
+from ..controllers.probe import typical_length
+from ..models.copies import checksum
 from ..models.language_model import LanguageModel
 from ..models.loading import Model
 from ..models.sampling import derive_seed
@@ -27,22 +28,24 @@ from ..rewards.scoring import Scoring
 from ..samplers.local import LaggedCopy
 from ..storage import PathLike
 from ..text import Row
-from .core.base import TokenTrainer
-from .core.feedback import Feedback
+from .core.guarded import GuardedTrainer
 from .core.lookahead import Lookahead
 from .core.rollouts import RolloutSource, Scored
-from .synced_config import FOR_A_RATIO, RATIO_TARGET_KL, SyncedReinforceConfig
+from .synced_config import SyncedReinforceConfig
+from .synced_defaults import RATIO_TARGET_KL, defaults_for, sync_steps_for
 
 logger = logging.getLogger(__name__)
 
 _REFERENCES_MEASURED = 1000
+_ANNOUNCED = ("divergence", "entropy_coef", "discount", "sync_steps", "num_generations", "verifier_likelihood")
 _BUFFER_BYTES = 2**29
 _CPU_BUFFER_ROWS, _ACCELERATOR_BUFFER_ROWS = 384, 2048
 
 
-class SyncedSetup(TokenTrainer):
+class SyncedSetup(GuardedTrainer):
     config_class = SyncedReinforceConfig
     _columns = ("prompt",)
+    _remedy = REMEDIES
     _name = "Synced REINFORCE"
     _tag_names = ["trl", "synced-reinforce"]  # noqa: RUF012
 
@@ -63,32 +66,60 @@ class SyncedSetup(TokenTrainer):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
-        config, policy, rows = self.args, self._policy, self._feed.first(self.args.probe_size)
-        policy.encoder.prompt({**rows[0], "prompt": ""}, config.max_completion_length)  # refuses what cannot fit
+        config, policy = self.args, self._policy
+        policy.encoder.prompt(
+            {**self._feed.first(1)[0], "prompt": ""}, config.max_completion_length
+        )  # or it cannot fit
         if config.label_smoothing_factor and not self._labeled:
             logger.warning("label_smoothing_factor has no effect on this trainer without a labeled_dataset.")
         self.sampler: Sampler = sampler or LaggedCopy(self.model, policy.frozen(config.own_rollout_device))
         self._rewards = rewards = self._mixture(listed(reward_funcs), reward_processing_classes)
         self._ratio_weight = max(rewards.total("ratio_weight"), 0.0)
-        config.adapt(**FOR_A_RATIO if self._ratio_weight else {})
-        divergence = self._hold_divergence()
-        ahead: Any = Lookahead(self._window(), config.sync_steps or None, overlap=bool(config.rollout_device))
-        self._source: RolloutSource = RolloutSource(
-            self._requests, lambda *asked: self.sampler.sample(*asked), config.decoding, policy.encoder, rewards, ahead
-        )
         # Half the reward's weight makes the best policy the reward model at a temperature of 0.5.
         likelihood = rewards.total("likelihood_weight")
         self._entropy_coef = max(likelihood, 0.0) / 2 if config.entropy_coef is None else config.entropy_coef
+        self._kl_controllers, self._given_controllers = self._hold_divergence(), controllers or ()
+        marks = zip(rewards.fingerprints, rewards.names, strict=True)
+        self._identity["reward"] = [[mark, rewards.weights[name]] for mark, name in marks]
 
-        self.guard = None if config.collapse_guard == "off" else CollapseGuard()
-        self.controllers = [*divergence, *self._steering(), *(controllers or ()), *filter(None, [self.guard])]
-        greedy = lambda: probe(policy.readable(), rows, config.max_completion_length)  # noqa: E731
-        self.add_callback(Feedback(self.controllers, self.guard, greedy, self._meter))
-        self._identity |= {
-            "sync_steps": config.sync_steps or None,
-            "num_generations": config.num_generations,
-            "reward": [[mark, rewards.weights[n]] for n, mark in zip(rewards.names, rewards.fingerprints, strict=True)],
-        }
+        self._chosen_for, settings, lag = defaults_for(rewards, config)
+        config.adapt(**settings)  # the number of steps depends on these
+        probes = {} if config.target_length else self._cheap_probes()
+        config.adapt(**settings, **probes, sync_steps=sync_steps_for(self._planned_steps, lag))
+        self._assemble()
+
+    def _assemble(self) -> None:
+        """The parts that depend on the adaptive settings."""
+        config, rewards = self.args, self._rewards
+        tempered = self._entropy_coef > 0 or KL_PENALTY in rewards.scorers
+        if config.divergence != "reverse_kl" and not (
+            tempered and (self._ratio_weight or rewards.total("likelihood_weight") > 0)
+        ):
+            raise ValueError(
+                f"divergence={config.divergence!r} needs a language model among the rewards, and entropy_coef above 0."
+            )
+        _ = self._feed.steps_per_epoch  # refuses a step that cannot be filled
+        ahead: Any = Lookahead(self._window(), config.sync_steps or None, overlap=bool(config.rollout_device))
+        sample = lambda *asked: self.sampler.sample(*asked)  # noqa: E731
+        self._source: RolloutSource = RolloutSource(
+            self._requests, sample, config.decoding, self._policy.encoder, rewards, ahead
+        )
+        controllers = [*self._kl_controllers, *self._steering(), *self._given_controllers]
+        self._watch(controllers, rewards.teacher(), length_is_free=config.target_length not in (None, "start"))
+        self._identity |= {"sync_steps": config.sync_steps or None, "num_generations": config.num_generations}
+
+    def _resume_settings(self, record: dict[str, Any]) -> None:
+        before, state = self.args.adaptive_settings, record["state"]
+        self.args.adapt(**record.get("settings", {}))
+        if self.args.adaptive_settings != before:
+            self._chosen_for = "the checkpoint's run"
+            self._assemble()
+        if first := state.get("CollapseGuard", {}).get(
+            "start"
+        ):  # target_length="start" may be new, as the guard advises
+            length = typical_length([len(self._policy.encoder.ids(text)) + 1 for text in first])
+            if not state.get("LengthTarget", {}).get("started"):
+                state["LengthTarget"] = {"started": True, "held": length, "integral": 0.0, "bonus": 0.0}
 
     @cached_property
     def _initial(self) -> LanguageModel:
@@ -99,12 +130,22 @@ class SyncedSetup(TokenTrainer):
         args, device = self.args, self.args.own_rollout_device or self.args.device
         exact, raw, scale, clip = args.exact_term, args.baseline == "none", args.reward_scale, args.reward_clip
         encoder = copy.deepcopy(self._policy.encoder)  # a tokenizer must not be used by two threads
-        return Scoring(encoder, device, args.device, args.offload_frozen, args.bf16, exact, raw, scale, clip)
+        return Scoring(
+            encoder,
+            device,
+            args.device,
+            args.offload_frozen,
+            args.bf16,
+            exact,
+            raw,
+            scale,
+            clip,
+            initial=tuple(checksum(self.model, adapter) for adapter in (True, False)),
+        )
 
     def _mixture(self, given: list[Any], processing_classes: Any) -> RewardMixture:
         def own() -> InducedRewardModel:
-            view = {"template": self.args.template, "system_prompt": self.args.system_prompt}
-            reward = InducedRewardModel(self._initial, **view, device=self._scoring.device)
+            reward = InducedRewardModel(self._initial, **self.args.reading, device=self._scoring.device)
             reward.__name__ = "induced"
             return reward
 
@@ -169,4 +210,7 @@ class SyncedSetup(TokenTrainer):
         super().log(logs, start_time)
 
     def _running(self) -> AbstractContextManager[Any]:
+        chosen = self.args.chosen | ({} if self.args.entropy_coef is not None else {"entropy_coef": self._entropy_coef})
+        if self.args.should_log and (shown := [f"{name}={chosen[name]!r}" for name in _ANNOUNCED if chosen.get(name)]):
+            logger.warning(f"Defaults for {self._chosen_for}: {', '.join(shown)}.")
         return closing(self._source)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...evaluation.sentences import sentence_metric
-from ...text import Text, plain
+from ...text import Text, answer
 from ..base import Reward
 
 _METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rougeL")
@@ -29,7 +29,7 @@ class ReferenceReward(Reward):
         if self.column not in columns:
             raise ValueError(f"ReferenceReward needs references in a column named {self.column!r}.")
         measure = sentence_metric(self.metric)
-        return [measure(plain(c), plain(r)) for c, r in zip(completions, columns[self.column], strict=True)]
+        return [measure(answer(c), answer(r)) for c, r in zip(completions, columns[self.column], strict=True)]
 
     def _settings(self) -> dict[str, Any]:
         return {"metric": self.metric, "column": self.column}

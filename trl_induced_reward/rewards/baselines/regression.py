@@ -19,14 +19,15 @@ from ...models.language_model import LanguageModel
 from ...models.loading import Model, load_model, load_tokenizer
 from ...models.sampling import derive_seed, sample
 from ...models.statistics import batches
-from ...protocols import Decoding, Tokens
+from ...protocols import Decoding, Tokens, Turns
 from ...storage import PathLike, read_record
-from ...text import Text, plain
+from ...text import Text, answer
 from ...views import TemplateView
 from ..base import REWARD_FILE, Reward, TokenCredit
 from ..model_reward import ModelReward
 
 _HEAD_FILE = "regression_head.safetensors"
+_SETTINGS = ("dense", "template", "chat_template_kwargs", "tools")
 
 
 class RegressionRewardModel(ModelReward):
@@ -38,6 +39,8 @@ class RegressionRewardModel(ModelReward):
         dense: Pay each token the change that it makes in the prediction. Otherwise pay the prediction at the end.
         template: The model's view of the prompt.
         device: Where to compute. By default, the device of the process that calls it.
+        chat_template_kwargs: For the chat template. By default the policy's.
+        tools: For the chat template. By default the policy's.
     """
 
     def __init__(
@@ -47,11 +50,15 @@ class RegressionRewardModel(ModelReward):
         dense: bool = True,
         template: str | None = None,
         device: str | torch.device | None = None,
+        *,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
     ) -> None:
         module = load_model(model) if isinstance(model, str | os.PathLike) else frozen_copy(model)
         module = module.merge_and_unload() if hasattr(module, "merge_and_unload") else module
         source = model if isinstance(model, str | os.PathLike) else module.config._name_or_path
-        encoder = Encoder(module, tokenizer or load_tokenizer(source), TemplateView(template))
+        chat = self._read_chat_with(chat_template_kwargs, tools)
+        encoder = Encoder(module, tokenizer or load_tokenizer(source), TemplateView(template), chat_settings=chat)
         super().__init__("regression", LanguageModel(module.requires_grad_(False).eval(), encoder), device)
         self.dense, self.template = dense, template
         with self._model.inference():
@@ -63,8 +70,8 @@ class RegressionRewardModel(ModelReward):
 
     @classmethod
     def from_pretrained(cls, folder: PathLike, **kwargs: Any) -> "RegressionRewardModel":
-        """Load what `save_pretrained` wrote. `kwargs` are `dense`, `template`, `device` and loading arguments."""
-        own = {key: kwargs.pop(key) for key in ("dense", "template", "device") if key in kwargs}
+        """Load what `save_pretrained` wrote. `kwargs` are the constructor's settings and loading arguments."""
+        own = {key: kwargs.pop(key) for key in (*_SETTINGS, "device") if key in kwargs}
         settings = read_record(Path(folder) / REWARD_FILE)["settings"]
         reward = cls(load_model(folder, **kwargs), load_tokenizer(folder, **kwargs), **{**settings, **own})
         reward._head.load_state_dict(load_file(Path(folder) / _HEAD_FILE))
@@ -95,7 +102,7 @@ class RegressionRewardModel(ModelReward):
         samples = sample(model, prompts, Decoding(max_completion_length, temperature=1.0), seeds)
         texts = [model.encoder.decode(drawn.ids) for drawn in samples]
         bleu = [
-            sentence_metric("bleu")(text, plain(row["completion"])) for text, row in zip(texts, chosen, strict=True)
+            sentence_metric("bleu")(text, answer(row["completion"])) for text, row in zip(texts, chosen, strict=True)
         ]
 
         parameters = [*model.module.requires_grad_(True).parameters(), *self._head.to(model.device).parameters()]
@@ -118,7 +125,7 @@ class RegressionRewardModel(ModelReward):
         """Credit that sums to the predicted BLEU."""
         if not self._fitted:
             raise ValueError("This RegressionRewardModel has not been trained. Call fit(pairs) first.")
-        model, rows = self._placed(), self._encode(prompts, completions, columns, locate=True)
+        model, rows = self._placed(), self._encode(prompts, completions, columns, locate=True)[1]
         results = {}
         with model.inference():
             for indices in batches(model, [tokens for tokens, _ in rows]):
@@ -130,13 +137,14 @@ class RegressionRewardModel(ModelReward):
 
     def _predict(self, rows: list[Tokens]) -> list[Tensor]:
         """The prediction after each token: the state that would predict the token after it."""
-        extended = [Tokens(prompt, (*completion, self._model.encoder.pad_id)) for prompt, completion in rows]
+        pad, splits = self._model.encoder.pad_id, (row.turns for row in rows)
+        extended = [Turns.of([*earlier, Tokens(last.prompt, (*last.completion, pad))]) for *earlier, last in splits]
         states = self._model.states(extended).float()
         values = self._head.to(states.device)(nn.functional.layer_norm(states, states.shape[-1:]))[:, 0].float()
         return [row[1:] for row in values.split([len(row.completion) for row in extended])]
 
     def _settings(self) -> dict[str, Any]:
-        return {"dense": self.dense, "template": self.template}
+        return {name: getattr(self, name) for name in _SETTINGS}
 
     def _save_weights(self, folder: Path) -> None:
         super()._save_weights(folder)

@@ -1,6 +1,7 @@
 """The core of every trainer here: ascend `Σ_t w_t · log π(a_t | s_t)` over the tokens that a subclass chooses."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -100,19 +101,21 @@ class TokenTrainer(EvaluatingTrainer):
         args = args or self.config_class(output_dir=type(self).__name__)
         if not isinstance(args, self.config_class):
             raise ValueError(f"This trainer takes a {self.config_class.__name__}, not a {type(args).__name__}.")
-        self._feed = Feed(train_dataset, "train_dataset", self._columns, args.prompts_per_step, args)
+        self._feed = Feed(train_dataset, "train_dataset", self._columns, lambda: args.prompts_per_step, args)
         self._labeled = None
         if labeled_dataset is not None:
-            self._labeled = Feed(labeled_dataset, "labeled_dataset", PAIR, args.completions_per_step, args)
+            self._labeled = Feed(labeled_dataset, "labeled_dataset", PAIR, lambda: args.completions_per_step, args)
         elif args.labeled_weight != 1:
             logger.warning("labeled_weight has no effect without a labeled_dataset.")
         for dataset in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if dataset is not None:
                 check_dataset(dataset, "eval_dataset", ["prompt"])
-        if self._feed.steps_per_epoch is None and args.max_steps <= 0:
+        if self._feed.is_stream and args.max_steps <= 0:
             raise ValueError("An iterable train_dataset has no length, so max_steps must be set.")
 
         module, tokenizer = prepare_policy(model, processing_class, peft_config, args)
+        if args.ddp_find_unused_parameters is None:  # text never reaches a multimodal model's other towers
+            args.ddp_find_unused_parameters = bool(module.config.sub_configs)
         args._n_gpu = min(args.n_gpu, 1)  # several GPUs take several processes, not DataParallel
         super().__init__(
             module,
@@ -139,6 +142,11 @@ class TokenTrainer(EvaluatingTrainer):
 
     def _loss(self, examples: Sequence[Any]) -> Loss:
         return Loss(self._likelihood_loss(examples))
+
+    @property
+    def _planned_steps(self) -> int:
+        args = self.args
+        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self._feed.steps_per_epoch)
 
     def _own_rows(self, step: int, feed: Feed | None = None) -> list[Row]:
         return (feed or self._feed).rows(step)[self.args.own_places.start : self.args.own_places.stop]
@@ -182,7 +190,7 @@ class TokenTrainer(EvaluatingTrainer):
             seed = derive_seed(args.seed, step, args.own_places[start])
             batch = _MicroBatch(examples[part], scale, labeled[part], labeled_scale * args.labeled_weight, seed)
             seen = torch.ones(
-                sum(len(e.tokens.prompt + e.tokens.completion) for e in (*examples[part], *labeled[part]))
+                sum(len(p) + len(c) for e in (*examples[part], *labeled[part]) for p, c in e.tokens.turns)
             )
             inputs.append({"batch": batch, "input_ids": seen, "attention_mask": seen})  # the Trainer counts these
         return inputs, None

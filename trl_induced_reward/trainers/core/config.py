@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...chat_settings import ChatSettings, chat_settings
 from ...views import TemplateView
 from .trl_internals import BaseConfig
 
@@ -29,9 +30,17 @@ class _Int(int): ...
 class _Float(float): ...
 
 
+class _Bool(int):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_MARKED: dict[type, Any] = {int: _Int, float: _Float, bool: _Bool, str: UserString}
+
+
 def adaptive(default: Any, description: str) -> Any:
     """A setting that a trainer may fit to the run. The default's class shows that the user did not give it."""
-    return setting({int: _Int, float: _Float, str: UserString}[type(default)](default), description)
+    return setting(_MARKED[type(default)](default), description)
 
 
 @dataclass
@@ -41,7 +50,7 @@ class TokenTrainerConfig(BaseConfig):
     bf16 is on only where a GPU supports it, and activation checkpointing is off.
     """
 
-    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
+    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
     per_device_train_batch_size: int = setting(16, "Completions in a batch on each device.")
     per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once, if they fit.")
@@ -49,6 +58,8 @@ class TokenTrainerConfig(BaseConfig):
     model_init_kwargs: dict | str | None = setting(None, "Loading arguments for a model given by name.")
     template: str | None = setting(None, "The policy's view of the prompt, such as 'paraphrase: {prompt}'.")
     system_prompt: str | None = setting(None, "A system message for the policy, in place of the prompt's own.")
+    chat_template_kwargs: dict | str | None = setting(None, "For the chat template, such as enable_thinking.")
+    tools: Any = setting(None, "Functions or their JSON schemas, for the chat template.")
     max_length: int | None = setting(None, "The most tokens in a row, if fewer than the model's own limit.")
     max_completion_length: int = setting(64, "The most tokens generated for a prompt.")
     disable_dropout: bool = setting(False, "Train without dropout.")
@@ -57,11 +68,12 @@ class TokenTrainerConfig(BaseConfig):
     offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
 
     def __post_init__(self) -> None:
-        plain_types = {_Int: int, _Float: float, UserString: str}
-        self._defaults = {name: plain_types[type(x)](x) for name, x in vars(self).items() if type(x) in plain_types}
-        self._chosen = dict(self._defaults)
-        self.__dict__.update(self._defaults)
+        plain_types = {marked: plain for plain, marked in _MARKED.items()}
+        left_alone = {name: plain_types[type(x)](x) for name, x in vars(self).items() if type(x) in plain_types}
+        self.__dict__.update(left_alone)
         self._check()
+        self._defaults = {name: getattr(self, name) for name in left_alone}
+        self._chosen = dict(self._defaults)
         if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
         if self.bf16 is None:  # type: ignore[has-type]
@@ -71,16 +83,32 @@ class TokenTrainerConfig(BaseConfig):
             self.gradient_checkpointing = bool(self.gradient_checkpointing)  # type: ignore[has-type]
         elif self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
             self.activation_checkpointing = False
-        if self.ddp_find_unused_parameters is None:  # type: ignore[has-type]
-            self.ddp_find_unused_parameters = False
         super().__post_init__()
 
     def adapt(self, **values: Any) -> None:
         """Give these values to those of the settings that the user left alone. Any other returns to its default."""
-        for name, chosen in vars(self).get("_chosen", {}).items():  # a config pickled in format 1 has none
-            if getattr(self, name) == chosen:
-                self._chosen[name] = values.get(name, self._defaults[name])
-                setattr(self, name, self._chosen[name])
+        for name in self.chosen:
+            self._chosen[name] = values.get(name, self._defaults[name])
+            setattr(self, name, self._chosen[name])
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The adaptive settings that the user left alone."""
+        chosen = vars(self).get("_chosen", {})  # a config pickled in format 1 has none
+        return {name: value for name, value in chosen.items() if getattr(self, name) == value}
+
+    @property
+    def adaptive_settings(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if type(f.default) in _MARKED.values()}
+
+    @property
+    def chat_settings(self) -> ChatSettings:
+        return chat_settings(self.chat_template_kwargs, self.tools)
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """How the policy reads a row, as the arguments of an induced reward."""
+        return {name: getattr(self, name) for name in ("template", "system_prompt", "chat_template_kwargs", "tools")}
 
     @property
     def completions_per_step(self) -> int:
@@ -113,6 +141,7 @@ class TokenTrainerConfig(BaseConfig):
         self._require("in [0, 1)", lambda x: 0 <= x < 1, "label_smoothing_factor")
         self._choose("frozen_dtype", None, "bfloat16", "float16")
         TemplateView(self.template, self.system_prompt)
+        self.tools = self.chat_settings.get("tools")
 
     def _require(self, wording: str, holds: Any, *names: str) -> None:
         for name in names:
@@ -123,3 +152,19 @@ class TokenTrainerConfig(BaseConfig):
     def _choose(self, name: str, *choices: object) -> None:
         if getattr(self, name) not in choices:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}.")
+
+
+@dataclass
+class GuardedConfig(TokenTrainerConfig):
+    """The shared settings, and those of the guard, for a trainer whose policy can collapse."""
+
+    collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
+    probe_steps: int = adaptive(20, "Steps between the greedy probes that the guard and a length target read.")
+    probe_size: int = adaptive(48, "Prompts in a probe.")
+
+    def _check(self) -> None:
+        super()._check()
+        self._require("at least 1", lambda x: x >= 1, "probe_steps", "probe_size")
+        self._choose("collapse_guard", "warn", "stop", "off")
+        if self.collapse_guard == "stop" and self.save_total_limit is None:  # type: ignore[has-type]
+            self.save_total_limit = 2  # it saves at every healthy probe

@@ -23,13 +23,17 @@ class Episode(NamedTuple):
     entropy_coef: float
 
 
-def episodes_of(rollouts: Sequence[Rollout], signals: Signals, entropy_coef: float, args: Any) -> list[Episode]:
+def episodes_of(
+    rollouts: Sequence[Rollout], signals: Signals, entropy_coef: float, verdicts: Tensor, args: Any
+) -> list[Episode]:
     """Baselines come from the whole step, so the returns do not depend on how it is split over processes."""
     lengths = [len(rollout.tokens.completion) for rollout in rollouts]
     trained = [0 if args.mask_truncated_completions and r.truncated else len(r.tokens.completion) for r in rollouts]
     behavior = torch.cat([rollout.log_probs for rollout in rollouts])
     sampled = torch.zeros_like(behavior) if signals.sampled is None else signals.sampled
     exact = (0 if signals.taken is None else signals.taken) - entropy_coef * behavior
+    if args.divergence != "reverse_kl":  # whose gradient at a state is bounded, so later states must not drown it
+        exact = exact.clamp(-entropy_coef, entropy_coef)
     scalars = [torch.nan] * len(rollouts) if signals.scalars is None else signals.scalars.tolist()
 
     dense = [row.tolist() for row in torch.stack([sampled, exact], -1).split(lengths)]
@@ -40,7 +44,8 @@ def episodes_of(rollouts: Sequence[Rollout], signals: Signals, entropy_coef: flo
     returns = token_returns(sampled, exact, groups, mask, args.discount, args.baseline == "centred")
 
     units = trained if args.loss_normalization == "tokens" else [min(count, 1) for count in trained]
-    own = zip(rollouts, returns[args.own_places], units, torch.arange(sum(lengths)).split(lengths), strict=True)
+    returns = returns[args.own_places] + verdicts[:, None]
+    own = zip(rollouts, returns, units, torch.arange(sum(lengths)).split(lengths), strict=True)
     return [Episode(r, r.tokens, g[: len(states)], n, signals, states, entropy_coef) for r, g, n, states in own]
 
 

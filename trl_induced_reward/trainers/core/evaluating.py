@@ -10,7 +10,7 @@ from transformers.trainer_utils import PredictionOutput
 from ...models.inference import generate, own_share, token_losses
 from ...models.packing import pad
 from ...protocols import Decoding, Ids
-from ...text import Row, plain
+from ...text import Row, answer, plain
 from .feed import check_dataset
 from .meter import Meter
 from .policy import Policy
@@ -58,7 +58,7 @@ class EvaluatingTrainer(ResumableTrainer):
             completions = generate(policy, rows, Decoding(limit), at_once=size)
             metrics = self._rewards_of(rows, completions) | self._metrics_of(
                 predictions=[policy.encoder.decode(ids) for ids in completions],
-                references=[plain(row["completion"]) for row in rows] if _is_labeled(rows) else None,
+                references=[answer(row["completion"]) for row in rows] if _is_labeled(rows) else None,
                 sources=[plain(row["prompt"]) for row in rows],
             )
         if _is_labeled(rows):

@@ -49,6 +49,14 @@ def prepare_policy(
     return module, tokenizer
 
 
+def declare_stops(module: Model, encoder: Encoder) -> None:
+    """A plain `generate` must stop where training taught the model to."""
+    config = module.generation_config
+    declared = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if set(encoder.stop_ids) - set(declared):
+        config.eos_token_id = list(encoder.stop_ids)
+
+
 class Policy:
     def __init__(self, module: Model, tokenizer: Any, args: TokenTrainerConfig, accelerator: Accelerator) -> None:
         plugin = getattr(accelerator.state, "fsdp_plugin", None)
@@ -59,9 +67,13 @@ class Policy:
         if (split := accelerator.parallelism_config) is not None and split.non_data_parallel_size > 1:
             raise ValueError("parallelism_config: tensor, context and sequence parallelism are not supported.")
         self._args, self._sharded, self._has_adapter = args, plugin is not None, isinstance(module, PeftModel)
-        self.encoder = Encoder(module, tokenizer, TemplateView(args.template, args.system_prompt), args.max_length)
+        view = TemplateView(args.template, args.system_prompt)
+        self.encoder = Encoder(module, tokenizer, view, args.max_length, args.chat_settings)
+        declare_stops(module, self.encoder)
         autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         self.model = LanguageModel(module, self.encoder, autocast)
+        if self.model.without_routing:
+            logger.warning("output_router_logits has no effect here: the experts' balancing loss is not trained.")
         _ = self.model.packs  # tried now, while the model is whole
         self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
 

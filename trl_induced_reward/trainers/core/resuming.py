@@ -43,11 +43,15 @@ class ResumableTrainer(BaseTrainer):
         """Entered before any weights are loaded, and left however the run ends."""
         return nullcontext()
 
+    def _resume_settings(self, record: dict[str, Any]) -> None:
+        """Give the settings that the user left alone the values with which the checkpoint's run began."""
+
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
         """Train. `resume_from_checkpoint=True` takes the last whole checkpoint. Ctrl-C saves one and then raises."""
         checkpoint = self._choose_checkpoint(resume_from_checkpoint)
         self._fresh_states = self._fresh_states or self._controller_states()
-        states = copy.deepcopy(self._fresh_states) | (self._read_checkpoint(checkpoint) if checkpoint else {})
+        saved = self._read_checkpoint(checkpoint) if checkpoint else {}
+        states = self._controller_states() | copy.deepcopy(self._fresh_states) | saved
         for name, controller in self._named_controllers().items():
             controller.load_state_dict(states[name])
         with self._running():
@@ -75,6 +79,7 @@ class ResumableTrainer(BaseTrainer):
         if not (checkpoint / STATE_FILE).is_file():
             raise ValueError(f"{checkpoint} is not a whole checkpoint of this trainer: it has no {STATE_FILE}.")
         record = read_record(checkpoint / STATE_FILE)
+        self._resume_settings(record)
         for name, now in self._identity.items():
             if (then := record["identity"].get(name, now)) != now:
                 raise ValueError(
@@ -103,7 +108,8 @@ class ResumableTrainer(BaseTrainer):
             args.save_total_limit, args.push_to_hub = limit, push
         self._wait_for_all()
         if args.should_save:
-            write_record(folder / STATE_FILE, {"identity": self._identity, "state": self._controller_states()})
+            record = {"identity": self._identity, "settings": args.adaptive_settings}
+            write_record(folder / STATE_FILE, record | {"state": self._controller_states()})
         if push:
             self._push_from_checkpoint(os.fspath(folder))
         if args.should_save:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainerState
 
+from ...chat_settings import POLICY_SETTINGS
 from ...models.encoding import Encoder
 from ...protocols import Decoding, Ids, Rollout, Sample, Signals, Tokens
 from ...rewards.mixture import RewardMixture
@@ -69,12 +70,16 @@ class RolloutSource:
 
     def evaluate(self, rows: Sequence[Row], completions: Sequence[Ids], state: TrainerState) -> Scored:
         """Completions that no step trains on."""
-        self._ahead.wait()
+        self.wait()
         rollouts = [
             self._rollout(row, self._encoder.prompt(row, len(ids)), Sample(ids, torch.zeros(len(ids))), state)
             for row, ids in zip(rows, completions, strict=True)
         ]
         return self._scored(rollouts, self.rewards.signals(rollouts, penalties=False) if self.rewards else {})
+
+    def wait(self) -> None:
+        """Return once no other thread uses the rewards."""
+        self._ahead.wait()
 
     def close(self) -> None:
         """Forget what was drawn ahead."""
@@ -92,6 +97,8 @@ class RolloutSource:
 
     def _rollout(self, row: Row, prompt: Ids, sample: Sample, state: TrainerState) -> Rollout:
         text, truncated = self._decoder.decode(sample.ids), self._decoder.is_truncated(sample.ids)
+        if settings := self._decoder.chat_settings:
+            row = {**row, POLICY_SETTINGS: settings}
         return Rollout(row, Tokens(prompt, tuple(sample.ids)), sample.log_probs, text, truncated, state)
 
     def _scored(self, rollouts: Sequence[Rollout], signals: dict[str, Signals]) -> Scored:

@@ -1,0 +1,185 @@
+"""Learning from a teacher: our defaults beside other methods, in equal processor time. It prints one table.
+
+    python examples/benchmarks/teachers.py DATA [--tasks scan style] [--output_dir runs/teachers]
+
+Each method tries three learning rates on validation rows, and only its best is scored on the test rows. Finished runs
+are kept, so the command resumes, and processes with other --tasks or --methods can share the folder.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from teacher_methods import SECOND_TRY, trainer_for
+from teacher_tasks import TASKS, Task
+from transformers import PrinterCallback, TrainerCallback
+
+from trl_induced_reward.evaluation import generation_metrics, paired_bootstrap
+from trl_induced_reward.evaluation.bootstrap import bootstrap
+from trl_induced_reward.models.encoding import Encoder
+from trl_induced_reward.models.language_model import LanguageModel
+from trl_induced_reward.models.loading import load_model, load_tokenizer
+from trl_induced_reward.pipeline.predictions import predict
+from trl_induced_reward.storage import write_text
+
+CURVE_POINTS, CURVE_ROWS = 4, 150
+
+
+def outputs(task: Task, model, rows: list[dict], name: str | None = None) -> list[str]:
+    reader = LanguageModel(model, Encoder(model, load_tokenizer(name or task.student)))
+    return predict(reader, rows, "greedy", task.limit)
+
+
+def score(task: Task, texts: list[str], rows: list[dict]) -> float:
+    references = [row["completion"] for row in rows]
+    if task.passes:
+        return 100 * fmean(map(task.passes, texts, references))
+    return generation_metrics(texts, references, references, ["sacrebleu"])["sacrebleu"]
+
+
+def lead(task: Task, runs: list[list[str]], others: list[list[str]]) -> str:
+    references = [row["completion"] for row in task.test]
+    if task.passes:
+        sides = [np.mean([list(map(task.passes, texts, references)) for texts in side], 0) for side in (runs, others)]
+        interval = bootstrap(lambda rows: 100 * (sides[0] - sides[1])[rows].mean(), len(references))
+    else:
+        interval = paired_bootstrap("sacrebleu", runs, others, references, references)
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*interval)
+
+
+def kept(path: Path, compute):
+    if not path.exists():
+        write_text(path, json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+class Clock(TrainerCallback):
+    """Processor seconds of training alone, and the validation score along the way if `task` is given."""
+
+    def __init__(self, task: Task | None) -> None:
+        self.task, self.curve, self.started = task, [], time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        return time.process_time() - self.started
+
+    def on_step_end(self, args, state, control, model, **_) -> None:
+        if self.task and state.global_step % (state.max_steps // CURVE_POINTS) == 0:
+            seconds, rows = self.seconds, self.task.validation[:CURVE_ROWS]
+            self.curve.append((seconds, score(self.task, outputs(self.task, model, rows), rows)))
+            self.started += self.seconds - seconds
+
+
+def run(task: Task, folder: Path, method: str, settings: dict, split: str) -> dict:
+    """Weights are kept where the same run may later be scored on the test rows."""
+    name = "_".join([method.replace(" ", "").replace(",", "-"), *(f"{k}={v}" for k, v in sorted(settings.items()))])
+    weights, whole = folder / f"{name}.pt", settings["max_steps"] == task.steps[method]
+
+    def compute() -> dict:
+        trainer = trainer_for(method, task, {"output_dir": str(folder / "scratch"), "disable_tqdm": True, **settings})
+        trainer.remove_callback(PrinterCallback)
+        model, rows = trainer.model, getattr(task, split)
+        if weights.exists():
+            saved = torch.load(weights)
+            model.load_state_dict(saved.pop("weights"), strict=False)
+        else:
+            trainer.add_callback(clock := Clock(task if whole and settings["seed"] == 1 and not task.lora else None))
+            trainer.train()
+            saved = {"seconds": clock.seconds, "curve": clock.curve}
+            if whole and split == "validation":
+                trained = {key: value.data for key, value in model.named_parameters() if value.requires_grad}
+                torch.save(saved | {"weights": trained}, weights)
+        texts = outputs(task, model, rows)
+        print(f"{folder.name} {name} {split}: {score(task, texts, rows):.2f} in {saved['seconds']:.0f} s", flush=True)
+        return saved | {"outputs": texts, "score": score(task, texts, rows)}
+
+    return kept(folder / f"{name}.{split}.json", compute)
+
+
+def tuned(task: Task, folder: Path, method: str) -> dict:
+    def validated(settings: dict) -> float:
+        return run(task, folder, method, settings, "validation")["score"]
+
+    short = {"max_steps": round(task.steps[method] * task.tuning_share), "seed": 1}
+    best = max((short | {"learning_rate": rate} for rate in task.rates), key=validated)
+    return max((best, best | SECOND_TRY.get(method, {})), key=validated)
+
+
+def table_rows(name: str, task: Task, folder: Path, methods: list[str], axes) -> list[list]:
+    def untrained(model: str, split: str) -> list[str]:
+        rows = getattr(task, split)[: CURVE_ROWS if split == "validation" else None]
+        return kept(folder / f"{Path(model).name}.{split}.json", lambda: outputs(task, load_model(model), rows, model))
+
+    found = {}
+    for method in methods:
+        best = tuned(task, folder, method) | {"max_steps": task.steps[method]}
+        runs = [run(task, folder, method, best | {"seed": seed}, "test") for seed in task.seeds]
+        chosen = ", ".join(
+            f"{value:g}" if key == "learning_rate" else f"{key} {value:g}"
+            for key, value in best.items()
+            if key not in ("seed", "max_steps")
+        )
+        minutes = f"{fmean(r['seconds'] for r in runs) / 60:.1f}"
+        found[method] = [r["outputs"] for r in runs], [f"{best['max_steps']} at {chosen}", minutes]
+        if runs[0]["curve"]:
+            first = score(task, untrained(task.student, "validation"), task.validation[:CURVE_ROWS])
+            axes(name).plot(*zip((0, first), *runs[0]["curve"], strict=True), "o-", label=method)
+    ours = found[methods[0]][0]
+    found = {role: ([untrained(getattr(task, role), "test")], ["", ""]) for role in ("student", "teacher")} | found
+    rows = []
+    for method, (runs, cost) in found.items():
+        looping = fmean(generation_metrics(texts, None, texts)["looping"] for texts in runs)
+        value = fmean(score(task, texts, task.test) for texts in runs)
+        ahead = "" if runs is ours else lead(task, ours, runs)
+        rows.append([name * (not rows), method, f"{value:.1f}", ahead, f"{looping:.1f}", *cost])
+    return rows
+
+
+def ablation_rows(name: str, task: Task, folder: Path) -> list[list]:
+    method = next(iter(task.steps))
+    best, changes = tuned(task, folder, method), {"the defaults": {}, **task.ablations}
+    scores = {
+        label: run(task, folder, method, best | change, "validation")["score"] for label, change in changes.items()
+    }
+    return [[name * (not i), label, f"{value:.1f}"] for i, (label, value) in enumerate(scores.items())]
+
+
+def show(header: list[str], rows: list[list]) -> None:
+    print("", *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="a folder with multi30k and scan")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", help="by default all of each task's")
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/teachers"))
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    figure, panels, results, ablations = Figure(figsize=(9, 6), layout="constrained"), {}, [], []
+
+    def axes(name: str):
+        if name not in panels:
+            labels = {"title": name, "xlabel": "processor seconds", "ylabel": "validation score"}
+            panels[name] = figure.add_subplot(2, 2, len(panels) + 1, **labels)
+        return panels[name]
+
+    for name in args.tasks:
+        task, folder = TASKS[name](args.data, args.output_dir), args.output_dir / name
+        folder.mkdir(parents=True, exist_ok=True)
+        results += table_rows(name, task, folder, [m for m in task.steps if m in (args.methods or task.steps)], axes)
+        ablations += ablation_rows(name, task, folder) if task.ablations and not args.methods else []
+    show(["Task", "Method", "Score", "Our lead (95% interval)", "Looping %", "Steps, rate", "Minutes"], results)
+    show(["Task", "Ablation", "Validation score"], ablations)
+    for panel in panels.values():
+        panel.legend()
+    figure.savefig(args.output_dir / "curves.png", dpi=80)
+
+
+if __name__ == "__main__":
+    main()
