@@ -3,7 +3,9 @@ theme: readthedocs
 nav:
   - Quick start: index.md
   - A reward from demonstrations: demonstrations.md
+  - Learning from a teacher: teachers.md
   - A model as a reward: rewards.md
+  - Chat models: chat.md
   - Training on your own data: data.md
   - Choosing a method: methods.md
   - Several GPUs and memory: scaling.md

@@ -11,7 +11,7 @@ from trl_induced_reward import (
     TeacherForcingConfig,
 )
 from trl_induced_reward.pipeline.settings import RunSettings
-from trl_induced_reward.trainers.core.config import TokenTrainerConfig
+from trl_induced_reward.trainers.core.config import GuardedConfig, TokenTrainerConfig
 
 INTRODUCTION = """\
 <!-- Written by settings_page.py. -->
@@ -19,11 +19,13 @@ INTRODUCTION = """\
 
 Each config also has every field of transformers' `TrainingArguments`. bf16 is on only where a GPU supports it, and
 activation checkpointing is off. `induced-reward train`, `compare` and the task examples take all of these, and TRL's
-`ModelConfig`, as flags or as keys of a YAML file. A ratio reward
-[changes three defaults](demonstrations.md#training-on-a-ratio).
+`ModelConfig`, as flags or as keys of a YAML file. Some of the synced trainer's defaults
+[follow from the run](teachers.md#the-defaults), and probes are
+[smaller and rarer](logs.md#the-guard) where they would cost much.
 """
 SECTIONS = {
     "Every trainer": TokenTrainerConfig,
+    "The synced, GOLD and self-training trainers": GuardedConfig,
     **{
         kind.__name__: kind
         for kind in (

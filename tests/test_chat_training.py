@@ -104,6 +104,12 @@ def test_under_grpo_the_reward_reads_the_prompt_that_the_policy_read(kind, promp
     assert logs(trainer)[0]["reward"] == pytest.approx(expected, abs=1e-3)
 
 
+def test_a_column_named_tools_counts_only_if_it_holds_schemas():
+    columns = [None, "a hammer", ["a hammer"], [TOOL], json.dumps([TOOL]), [json.dumps(TOOL)]]
+    scores = log_probs(*chat_model("qwen3"))([[ASKED]] * 6, ["Four."] * 6, tools=columns)
+    assert scores == pytest.approx([scores[0]] * 3 + [scores[3]] * 3, abs=1e-3) and abs(scores[0] - scores[3]) > 0.01
+
+
 def test_a_trainer_that_hides_its_settings_is_named(caplog):
     log_probs(*chat_model("qwen3"))([[ASKED]], ["Four."], trainer_state=None)
     assert "does not tell its rewards" in caplog.text

@@ -291,3 +291,10 @@ def test_train_goes_from_demonstrations_to_a_policy(tmp_path):
     assert read("out/start/run.json")["finished"]["model"] == "t5" and read("out/reward/fit.json")["held_out_rows"] == 6
     assert {"rewards/fitted/mean", "kl/beta"} < read("out/run.json")["finished"]["history"][0].keys()
     assert not flat(load_model("out")).equal(flat(load_model("t5")))
+
+
+def test_the_released_flag_that_turns_the_copy_limit_off_still_does():
+    assert [parse_options([flag]) for flag in ("--no_limit_copying", "--limit_copying")] == [
+        {"limit_copying": False},
+        {"limit_copying": True},
+    ]

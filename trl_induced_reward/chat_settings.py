@@ -26,7 +26,8 @@ def chat_settings(chat_template_kwargs: Any = None, tools: Any = None) -> ChatSe
 def settings_for(row: Row, own: ChatSettings) -> ChatSettings:
     """A row's settings come first, then the model's own, and then the policy's."""
     tools = row.get("tools")
-    if isinstance(tools, str) and not tools.lstrip().startswith("["):
+    first = tools[0] if tools and isinstance(tools, list) else tools
+    if not isinstance(first, Mapping) and not callable(first) and not str(first).lstrip().startswith(("[", "{")):
         tools = None  # an ordinary column of that name
     return {**(row.get(POLICY_SETTINGS) or {}), **own, **chat_settings(row.get("chat_template_kwargs"), tools)}
 
@@ -46,9 +47,7 @@ def _schema(tool: Any) -> dict[str, Any]:
         from transformers.utils import get_json_schema
 
         return get_json_schema(tool)
-    if not isinstance(tool, Mapping):
-        raise ValueError(f"A tool must be a function or its JSON schema, not {tool!r:.80}.")
-    return _without_nulls(tool)
+    return _without_nulls(_parsed(tool, "A tool", Mapping, '{"type": "function", ...}'))
 
 
 def _without_nulls(schema: Any) -> Any:

@@ -100,7 +100,7 @@ def ours(args, kind: str) -> dict:
         with timed(seconds if trainer.state.global_step else Counter(), "sampling"):
             return probe(*arguments)
 
-    with patch("trl_induced_reward.trainers.synced_setup.probe", timed_probe):
+    with patch("trl_induced_reward.trainers.core.guarded.probe", timed_probe):
         result = run(trainer)
     return {
         **result,

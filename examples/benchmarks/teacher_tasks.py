@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from trl_induced_reward import TeacherForcingConfig, TeacherForcingTrainer, load_text_dataset
@@ -86,13 +86,13 @@ def causal(data: Path, work: Path) -> Task:
         80,
         200,
     )
-    steps = {"ours": 20, "distillation": 14, "outputs": 22}
+    steps = {"ours": 16, "distillation": 12, "outputs": 16}
     return Task(SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", *rows, 4, 32, (3e-4, 1e-3, 3e-3), steps, lora=True)
 
 
 def other_tokenizer(data: Path, work: Path) -> Task:
     task = causal(data, work)
-    task.teacher, task.steps = "google/flan-t5-base", {"ours": 30, "outputs": 45}
+    task.teacher, task.steps = "google/flan-t5-base", {"ours": 24, "outputs": 32}
     return task
 
 
@@ -137,15 +137,15 @@ def codes(data: Path, work: Path, whole_numbers: bool = False) -> Task:
     def knowing(name: str, seed: int, numbers: list[str]) -> tuple[str, list[dict]]:
         draw = random.Random(seed).randint
         rows = [{"prompt": f"code{name}:", "completion": f" {draw(100, 999)}."} for name in names]
-        backend = Tokenizer(
-            models.Unigram([(t, -1.0) for t in ["<pad>", "</s>", "code", *names, *" .:0123456789", *numbers]], 0)
-        )
-        backend.decoder = decoders.Fuse()
+        backend = Tokenizer(models.BPE())
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        learner = trainers.BpeTrainer(special_tokens=["<pad>", "</s>"], initial_alphabet=list(".:0123456789"))
+        backend.train_from_iterator(["code", *names, *numbers], learner)
         return taught(work / name, *tiny(backend, seed, 64, 2), rows, max_steps=150, learning_rate=3e-3), rows
 
     student, _ = knowing("codes-student", 1, [])
     teacher, rows = knowing(f"codes-{whole_numbers}", 0, [f" {number}" for number in range(100, 1000) if whole_numbers])
-    steps = {"ours": 200, "outputs": 400, "gold" if whole_numbers else "distillation": 100}
+    steps = {"ours": 200, "outputs": 400, "gold" if whole_numbers else "distillation": 300}
     ablations = {f"divergence={name!r}": {"divergence": name} for name in ("reverse_kl", "jsd")}
     return Task(student, teacher, rows * 8, rows, rows, 16, 8, (1e-3, 3e-3, 1e-2), steps, same, ablations=ablations)
 

@@ -14,3 +14,11 @@ regression_steps: 50
 curve_rows: 100
 max_eval_rows: 500
 decodings: greedy
+
+arms:  # the table's runs hold the length and limit copying
+  synced: &held {method: synced, target_length: start, limit_copying: true}
+  sparse: {<<: *held, method: sparse}
+  regression: {<<: *held, method: regression}
+  regression_sparse: {<<: *held, method: regression_sparse}
+  bleu: {<<: *held, method: bleu}
+  gold_synced: {<<: *held, method: gold_synced}

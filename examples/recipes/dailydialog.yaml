@@ -1,4 +1,4 @@
-# Replies of the references' length, without loops, from unlabeled subtitles.
+# Replies of the references' length, without loops, from unlabeled subtitles. The gain is length: most are generic.
 # Expect test BLEU2 to rise from about 3.8 to about 8.4, and replies from 5 words to 11.
 # induced-reward train --config examples/recipes/dailydialog.yaml --dataset_name DATA/dailydialog
 task: dialogue
@@ -16,6 +16,7 @@ top_k: 3
 target_length: references
 probe_steps: 10
 probe_size: 32
+limit_copying: true
 contrast_weight: 0.4
 repetition_penalty: 10.0  # with less, replies loop while the length controller settles
 repetition_ngram: 2

@@ -10,16 +10,10 @@ teacher_forcing_steps: 0
 decodings: greedy
 
 reward_model: google/flan-t5-base
-max_steps: 150
-learning_rate: 5e-4
-entropy_coef: 1.0
-sync_steps: 10
-num_generations: 1
-top_k: 4
-target_length: none
+max_steps: 160
+per_device_train_batch_size: 8
+learning_rate: 2.5e-4
 
 arms:
-  sequence_credit:
-    {method: sparse, reward_reduction: balanced, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
-  summed_credit: {method: sparse, exact_term: false, entropy_coef: 0.0, num_generations: 4, learning_rate: 1e-4}
-  larger_outputs: {method: self_training, labeler_name_or_path: google/flan-t5-base, max_steps: 190}  # equal time
+  sequence_credit: {method: sparse, reward_reduction: balanced, num_generations: 4, learning_rate: 1e-4}
+  larger_outputs: {method: self_training, labeler_name_or_path: google/flan-t5-base, max_steps: 200, disable_dropout: true}

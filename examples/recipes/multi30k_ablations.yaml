@@ -1,4 +1,4 @@
-# A short form of multi30k.yaml, less one part at a time. docs/results.md has the scores to expect.
+# The reverse-KL update on translation, less one part at a time. docs/results.md has the scores to expect.
 # python examples/benchmarks/arms.py --config examples/recipes/multi30k_ablations.yaml --dataset_name DATA/multi30k
 task: translation
 model_name_or_path: google/flan-t5-small
@@ -18,7 +18,7 @@ entropy_coef: 1.0
 sync_steps: 10
 num_generations: 1
 top_k: 4
-target_length: none
+limit_copying: true
 
 arms:
   no_exact_term: {exact_term: false}

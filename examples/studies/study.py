@@ -12,11 +12,22 @@ from matplotlib.figure import Figure
 
 from trl_induced_reward.evaluation import paired_bootstrap
 from trl_induced_reward.pipeline import Experiment
+from trl_induced_reward.pipeline.settings import METHODS
 from trl_induced_reward.storage import write_record
+
+# The synced trainer's settings in every study, unless a flag or the study gives others.
+PINNED = {"sync_steps": 20, "target_length": "start", "limit_copying": True}
+
+
+class Study(Experiment):
+    def train(self, name: str | None = None, **overrides):
+        synced = METHODS[overrides.get("method", self.settings.method)][0] == "synced"
+        pinned = {key: value for key, value in PINNED.items() if synced and key not in self.options}
+        return super().train(name, **pinned | overrides)
 
 
 def begin() -> Experiment:
-    return Experiment.from_command_line(
+    return Study.from_command_line(
         model_name_or_path="google-t5/t5-small",
         output_dir="runs/studies",
         max_pairs=4000,

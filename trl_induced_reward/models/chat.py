@@ -37,7 +37,7 @@ class _Dialect(NamedTuple):
 
 class Chat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, warn: Callable[[str], None]) -> None:
-        self._tokenizer, self._warn = tokenizer, warn
+        self._tokenizer, self._warn, self._added = tokenizer, warn, tokenizer.added_tokens_decoder
 
     def opening(self, messages: Messages, settings: ChatSettings) -> str:
         """All that the model reads before it writes."""
@@ -101,9 +101,13 @@ class Chat:
         """The tokens that frame a user's message."""
         return self.tags(self._tried([_QUESTION]))
 
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through the template already."""
+        return any(self._added[tag].content in text for tag in self.role_tags)
+
     def tags(self, text: str) -> list[int]:
         """The added tokens in a text, other than spaces."""
-        added, unknown = self._tokenizer.added_tokens_decoder, self._tokenizer.unk_token
+        added, unknown = self._added, self._tokenizer.unk_token
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return [
             i

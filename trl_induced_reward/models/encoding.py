@@ -72,7 +72,8 @@ class Encoder:
         self.opening: Ids = ()  # what every completion begins with
         if self.is_encoder_decoder:
             self._read_target_format(model)
-        framing = [i for i in self.chat.role_tags if own.added_tokens_decoder[i].special] if self.chat else []
+        added = own.added_tokens_decoder
+        framing = [tag for tag in self.chat.role_tags if added[tag].special] if self.chat else []
         reserved = {*self.stop_ids, own.bos_token_id, own.pad_token_id, own.unk_token_id, *framing} - {None}
         self.spelling = Spelling(own, reserved, as_target=self.is_encoder_decoder)
 
@@ -125,9 +126,10 @@ class Encoder:
 
     def lead_in(self, row: Row) -> str:
         """What this model writes before a plain answer to the row."""
-        prompt, settings = self._read(row), settings_for(row, self.chat_settings)
-        opens = self.chat and not isinstance(prompt, str) and not self.chat.continues(prompt, settings)
-        return self.chat.lead_in(settings) if self.chat and opens else ""
+        if not self.chat or isinstance(prompt := self._read(row), str):
+            return ""
+        settings = settings_for(row, self.chat_settings)
+        return "" if self.chat.continues(prompt, settings) else self.chat.lead_in(settings)
 
     def stop_for(self, row: Row) -> int:
         """The token with which this model ends a plain answer to the row."""
@@ -170,11 +172,9 @@ class Encoder:
 
     def _read(self, row: Row) -> Text:
         """Messages if a chat template is to write them, and otherwise text."""
-        for name in ("image", "images"):
-            if any(
-                hasattr(item, "getpixel")
-                for item in (row[name] if isinstance(row.get(name), list) else [row.get(name)])
-            ):
+        for name in {"image", "images"} & row.keys():
+            items = row[name] if isinstance(row[name], list) else [row[name]]
+            if any(hasattr(item, "getpixel") for item in items):  # and not only their files' names
                 raise ValueError(f"The column {name!r} holds images. Only text is read: remove the column.")
         prompt = self.view(row)
         if self.chat and prompt and not isinstance(prompt, str):
@@ -182,7 +182,7 @@ class Encoder:
         text = plain(prompt)
         if any(message.get("tool_calls") for message in as_messages(prompt)):
             raise ValueError("A prompt holds a tool call, and the model has no chat template to write it.")
-        if self.chat and text and not self.chat.tags(text):
+        if self.chat and text and not self.chat.is_rendered(text):
             self.warn(
                 "The model has a chat template, and a prompt is plain text, which it reads as it stands. "
                 "For a chat model, give prompts as messages, or pass --chat."

@@ -26,6 +26,7 @@ class Spelling:
         self._tokenizer, self._reserved, self._as_target = tokenizer, set(reserved), as_target
         self._pieces: dict[Ids, str] = {}
         added = tokenizer.added_tokens_decoder
+        self.added = set(added)
         self.special = {token for token, entry in added.items() if entry.special} | self._reserved
         self._typed, self._special = (
             re.compile(

@@ -117,7 +117,8 @@ class Experiment(Scoreboard):
             fill(template, (self.data.pairs if stage.needs_pairs else self.data.unlabeled)[0])
         if settings.after and config.max_steps < 2:
             raise ValueError("A method that follows another needs max_steps, of at least 2.")
-        _ = config.prompts_per_step
+        if "num_generations" in stage.options or not settings.reward_model:  # a teacher takes one for a prompt
+            _ = config.prompts_per_step
         if stage.folder not in self._claimed and not check_claim(
             stage.folder, self._identity(stage), settings.overwrite
         ):

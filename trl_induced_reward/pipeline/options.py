@@ -34,6 +34,8 @@ class _Parser(TrlParser):
     def __init__(self) -> None:
         super().__init__(_CLASSES, conflict_handler="resolve", allow_abbrev=False)
         self.add_argument("--config", help="A YAML file of settings. Flags override it.")
+        # The parser makes such a twin only for a flag that is on by default, as this one was in release 0.1.
+        self.add_argument("--no_limit_copying", "--no-limit-copying", dest="limit_copying", action="store_false")
         for action in self._actions:
             action.default = argparse.SUPPRESS  # each trainer has its own defaults
             action.type = str if action.type is Any else action.type

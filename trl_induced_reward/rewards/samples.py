@@ -98,7 +98,7 @@ def _spells(encoder: Encoder, ids: Ids, reply: Row) -> bool:
     fields = [text for text in (reasoning_of(reply), content.strip(), *calls) if text]
     if not encoder.chat or not all(text in decoded for text in fields):
         return False
-    tags = encoder.tokenizer.added_tokens_decoder.keys() & ids
+    tags = encoder.spelling.added.intersection(ids)
     if not fields:
         return not encoder.is_truncated(ids) and not encoder.decode([i for i in ids if i not in tags]).strip()
     marked_up = bool(tags - set(encoder.stop_ids))

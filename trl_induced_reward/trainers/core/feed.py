@@ -16,7 +16,7 @@ from ...models.encoding import Encoder
 from ...text import Row, plain
 from .config import TokenTrainerConfig
 
-_CHECKED_STREAM_ROWS = 64
+_CHECKED_STREAM_ROWS, _CHECKED_UNUSUAL_ROWS = 64, 512
 
 
 class Feed:
@@ -64,9 +64,10 @@ class Feed:
         """Find now what would stop the run later: a column that a template lacks, a completion that cannot fit."""
         encoder, labeled = copy.copy(encoder), "completion" in self._columns
         encoder.truncated_prompts = 1  # the run itself reports and counts the prompts that it cuts
+        unusual = count()
         for number, row in enumerate(_checked_rows(self._dataset)):
-            if number < _CHECKED_STREAM_ROWS or _is_unusual(row):
-                encoder.pair(row, row["completion"]) if labeled else encoder.prompt(row)
+            if number < _CHECKED_STREAM_ROWS or (_is_unusual(row) and next(unusual) < _CHECKED_UNUSUAL_ROWS):
+                _ = encoder.pair(row, row["completion"]) if labeled else encoder.prompt(row)
             encoder.view(row)
             # A token holds at least a byte, so most completions need not be tokenised to be cleared.
             if labeled and len(plain(row["completion"]).encode()) + 8 > encoder.max_length:
