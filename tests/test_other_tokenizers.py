@@ -92,6 +92,13 @@ def test_a_policys_long_tokens_get_the_probability_of_their_pieces():
     assert_close(first[4:], [p("2"), p("1") * p("1", "2"), p("1") * p("1", "1")])
 
 
+def test_a_token_that_begins_a_teachers_word_still_shares_in_the_pieces_that_spell_it():
+    teachers, policys = piece_tokenizer(["x", "1", "2", "123"]), piece_tokenizer(["x", "1", "2", "3", "12"])
+    teacher, p = teacher_of(teachers)
+    [first] = targets(teacher, teachers, policys, [STOP])
+    assert_close(first[[3, 6]], [p("1") / 2, p("1") / 2 + p("123")])
+
+
 def test_tokens_that_cross_share_their_chunks_probability():
     teachers, policys = piece_tokenizer(["x", "1", "2", "3", "23"]), piece_tokenizer(["x", "1", "2", "3", "12"])
     teacher, p = teacher_of(teachers)

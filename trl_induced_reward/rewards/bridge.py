@@ -4,6 +4,9 @@ Both vocabularies are sorted into *groups*, each named after a student's token. 
 of the longest student's token that it begins with, so a token that both have is its own group. A student's token
 belongs to the longest group that it begins with. The teacher gives each group's probability, and the student's own
 distribution divides it within the group.
+
+A group whose name the teacher lacks is in the *family* of the longest shared token that it begins with, because the
+teacher spells it through that one: T5 writes " a" as a space and a letter.
 """
 
 from bisect import bisect_left
@@ -55,6 +58,9 @@ class Bridge:
                 self.rests["".join(steps[:count])].append((token, self._group(step)))
         self.teacher_groups = torch.tensor(firsts)
         self.student_groups = torch.tensor([self._group_of(piece) for piece in student])
+        shared = self._groups.keys() & self.teacher_tokens.keys()
+        roots = [self._groups[_longest(piece, shared) or piece] for piece in self._groups]
+        self._roots = torch.tensor([*range(ENDS_HERE + 1), *roots])
         self._sorted = sorted((piece, token) for token, piece in enumerate(student))
         self._members: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
 
@@ -67,15 +73,22 @@ class Bridge:
         return steps
 
     def members(self, start: str, like: int) -> tuple[Tensor, Tensor]:
-        """The student's tokens of one's group that begin with `start`, and the group of what follows that in each."""
-        key = start, int(self.student_groups[like])
+        """The student's tokens of one's family that begin with `start`, and the group of what follows that in each."""
+        key = start, int(self._roots[self.student_groups[like]])
         if key not in self._members:
             later = self._sorted[bisect_left(self._sorted, (start, 0)) : bisect_left(self._sorted, (start + _LAST, 0))]
             tokens = torch.tensor([token for _, token in later], dtype=torch.long)
             rests = torch.tensor([self._group_of(piece[len(start) :]) for piece, _ in later], dtype=torch.long)
-            alike = self.student_groups[tokens] == key[1]
+            alike = self._roots[self.student_groups[tokens]] == key[1]
             self._members[key] = tokens[alike], rests[alike]
         return self._members[key]
+
+    def within_families(self, wanted: Tensor, own: Tensor) -> Tensor:
+        """The teacher's `[states, groups]`, each shared token's mass divided over its family as the student's is."""
+        roots = self._roots.to(own.device)
+        is_root = roots == torch.arange(len(roots), device=own.device)
+        shares = own / torch.zeros_like(own).index_add_(-1, roots, own)[:, roots]
+        return wanted * ~is_root + wanted[:, roots] * shares
 
     def of_teacher(self, probs: Tensor) -> Tensor:
         """`[states, groups]` from `[states, vocabulary]`."""

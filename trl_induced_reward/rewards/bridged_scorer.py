@@ -80,8 +80,10 @@ def _target(states: Sequence[State], log_probs: Tensor, bridge: Bridge, teacher:
     probs = teacher(torch.tensor(numbers)).softmax(-1)
     known = dict(zip(numbers, map(_Next, probs, bridge.of_teacher(probs)), strict=True))
     masses = bridge.of_student(log_probs.exp()).clamp_(min=_TINY)
-    wanted = torch.stack([_groups(state, own, bridge, known) for state, own in zip(states, masses, strict=True)])
-    gaps = wanted.log_().clamp_(min=LEAST_LOG_PROB) - masses.log_()
+    parts = [_groups(state, own, bridge, known) for state, own in zip(states, masses, strict=True)]
+    told, unread = (torch.stack(side) for side in zip(*parts, strict=True))
+    wanted = bridge.within_families(told, masses) + unread[:, None] * masses
+    gaps = (wanted / wanted.sum(-1, keepdim=True)).log_().clamp_(min=LEAST_LOG_PROB) - masses.log_()
     target = log_probs + gaps[:, bridge.groups_of(log_probs)]
     for state, row in zip(states, target, strict=True):
         for split in state.splits:
@@ -92,9 +94,9 @@ def _target(states: Sequence[State], log_probs: Tensor, bridge: Bridge, teacher:
     return target
 
 
-def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next]) -> Tensor:
-    """Each group's probability, summed over the teacher's paths to the state."""
-    total = own * _TINY**0.5
+def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next]) -> tuple[Tensor, Tensor]:
+    """Each group's mass, summed over the teacher's paths to the state, and that of paths it never read."""
+    total, unread = torch.zeros_like(own), own.new_tensor(_TINY**0.5)
     for path in state.paths:
         following, weight = known[path.state], math.exp(path.log_prob - state.paths[-1].log_prob)
         if not path.written:
@@ -103,8 +105,8 @@ def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next
         longer, groups = torch.tensor(bridge.rests[path.written], device=own.device).T
         total.index_add_(0, groups, following.tokens[longer], alpha=weight)
         if path.may_end and (ended := bridge.teacher_tokens.get(path.written)) is not None:
-            total += weight * following.tokens[ended] * own
-    return total / total.sum()
+            unread += weight * following.tokens[ended]
+    return total, unread
 
 
 def _divide(target: Tensor, members: Tensor, rests: Tensor, following: Tensor) -> None:
