@@ -145,7 +145,13 @@ def test_no_pad_token_and_embeddings_larger_than_the_tokenizer(tmp_path):
     tokenizer = word_tokenizer(pad=None)
     for policy_size, reward_size in ((24, 20), (20, 24)):
         reward = InducedRewardModel(tiny_model(seed=1, vocab_size=reward_size), tokenizer)
-        trainer = synced(tmp_path, tiny_model(vocab_size=policy_size), reward, extra={"processing_class": tokenizer})
+        trainer = synced(
+            tmp_path,
+            tiny_model(vocab_size=policy_size),
+            reward,
+            limit_copying=True,
+            extra={"processing_class": tokenizer},
+        )
         step = step_taken(trainer)
         assert step.isfinite().all() and step.abs().max() > 0 and "copying/excess" in trainer.state.log_history[0]
 

@@ -90,8 +90,11 @@ def reader(name):
     return model, tokenizer, log_probs(model, tokenizer)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", TEMPLATES)
+# TRL's variants for training differ from the originals in how they write reasoning and past turns.
+TABLE = [(n, k) for n in TEMPLATES for k in KINDS if "training" not in n or k in ("reasoning", "several turns")]
+
+
+@pytest.mark.parametrize(("name", "kind"), TABLE)
 def test_a_reply_is_scored_as_its_template_writes_it(name, kind):
     (model, tokenizer, reward), (prompt, completion, settings) = reader(name), KINDS[kind]
     histories = [(prompt + completion[:i], reply) for i, reply in enumerate(completion) if reply["role"] == "assistant"]

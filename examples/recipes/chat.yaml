@@ -18,7 +18,7 @@ max_steps: 50
 per_device_train_batch_size: 8
 learning_rate: 5e-4
 sync_steps: 10
-num_generations: 1
 top_k: 4
-target_length: none  # the starting model rambles, so its length is not worth holding
-probe_size: 24
+divergence: reverse_kl  # these three are how the score above was measured
+discount: 0.3
+limit_copying: true

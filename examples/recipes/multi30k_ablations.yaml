@@ -16,7 +16,6 @@ per_device_train_batch_size: 8
 learning_rate: 5e-4
 entropy_coef: 1.0
 sync_steps: 10
-num_generations: 1
 top_k: 4
 limit_copying: true
 

@@ -15,9 +15,8 @@ max_steps: 200
 learning_rate: 5e-4
 entropy_coef: 1.0
 sync_steps: 10
-num_generations: 1
 top_k: 4
-limit_copying: false  # the limit holds copying lower than iBLEU likes
+target_length: start
 copy_penalty: 0.25
 
 arms:

@@ -51,6 +51,8 @@ class CollapseGuard(Controller):
     """
 
     reads_probe = True
+    start: Sequence[str] | None
+    _start_prompts: Sequence[str]
 
     def __init__(
         self,
@@ -88,8 +90,8 @@ class CollapseGuard(Controller):
         return {"start": self.start}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.start: Sequence[str] | None = state.get("start")
-        self._start_prompts: Sequence[str] = ()
+        self.start = state.get("start")
+        self._start_prompts = ()
         self._first_entropy, self._lasting = 0.0, Counter[str]()
         self.findings: dict[str, str] = {}
 

@@ -33,7 +33,7 @@ class GuardedTrainer(TokenTrainer):
                 self._source.wait()
             return probe(teacher, [{**row, POLICY_SETTINGS: args.chat_settings} for row in rows], limit).outputs
 
-        guard = CollapseGuard(self._remedy, teacher and teachers_outputs, length_is_free)
+        guard = CollapseGuard(self._remedy, teachers_outputs if teacher else None, length_is_free)
         self.guard = None if args.collapse_guard == "off" else guard
         self.controllers = [*controllers, *filter(None, [self.guard])]
         self.remove_callback(Feedback)
