@@ -92,7 +92,7 @@ def causal(data: Path, work: Path) -> Task:
 
 def other_tokenizer(data: Path, work: Path) -> Task:
     task = causal(data, work)
-    task.teacher, task.steps = "google/flan-t5-base", {"ours": 24, "outputs": 36}
+    task.teacher, task.steps = "google/flan-t5-base", {"ours": 24, "outputs": 52}
     return task
 
 

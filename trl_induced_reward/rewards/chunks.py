@@ -85,6 +85,8 @@ class Aligner:
 
     def _needs_correction(self, drawn: Ids, read: Ids, first: bool) -> bool:
         """Not if the teacher read another text, such as a space for a newline: its verdict is then on that text."""
+        if len(drawn) == len(read) == 1:  # the usual case, in which the bridge already has the token
+            return False
         own, other = self._policy.spelling.piece(*drawn), self._teacher.spelling.piece(*read)
         if not read or (own.lstrip(" ") != other.lstrip(" ") if first else own != other):
             return False
