@@ -30,7 +30,7 @@ from trl_induced_reward import (
     load_reward,
 )
 from trl_induced_reward.samplers.local import LaggedCopy
-from trl_induced_reward.trainers.core.resuming import last_whole_checkpoint
+from trl_induced_reward.trainers.core.checkpoints import last_whole_checkpoint
 
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))

@@ -26,6 +26,7 @@ from tiny import (
 from transformers import AutoConfig, AutoModelForMaskedLM, LlamaForCausalLM, NllbTokenizer
 
 from trl_induced_reward import InducedRewardModel, TeacherForcingConfig, TeacherForcingTrainer
+from trl_induced_reward.models.decoding import uses_cache
 from trl_induced_reward.models.head import Head
 from trl_induced_reward.models.sampling import sample
 from trl_induced_reward.protocols import Decoding, Tokens
@@ -69,7 +70,7 @@ def test_scores_samples_and_trains_as_the_plain_computation(name, tmp_path):
     assert_close([trainer.state.log_history[0][f"ratio/{end}"] for end in ("min", "max")], [1, 1], 5e-4)
     policy = trainer._policy.model
     assert (policy.separates_head, policy.packs) == (True, name not in UNPACKED)
-    assert policy.decodes_with_cache or name == "mamba"  # whose cache older transformers cannot reorder
+    assert uses_cache(policy) or name == "mamba"  # whose cache older transformers cannot reorder
 
 
 class OddHead(LlamaForCausalLM):

@@ -15,7 +15,7 @@ from trl_induced_reward import (
     SyncedReinforceTrainer,
     TeacherForcingTrainer,
 )
-from trl_induced_reward.trainers.core.resuming import STATE_FILE
+from trl_induced_reward.trainers.core.checkpoints import STATE_FILE
 
 SAVING = {"max_steps": 6, "save_strategy": "steps", "save_steps": 1}
 STEERED = {"sync_steps": 3, "steps_per_generation": 2, "probe_steps": 2, "target_length": 3, "beta": 0.1}

@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl_induced_reward import InducedRewardModel, PatternReward, Report, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.controllers.guard import CollapseGuard
 from trl_induced_reward.protocols import Probe
-from trl_induced_reward.trainers.core.resuming import last_whole_checkpoint
+from trl_induced_reward.trainers.core.checkpoints import last_whole_checkpoint
 
 
 def watch_samples(trainer):

@@ -122,6 +122,12 @@ def normalising_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>", unk_token="<unk>")
 
 
+def saved(model, folder, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or word_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
 def wrap(model, tokenizer=None):
     return LanguageModel(model, Encoder(model, tokenizer or word_tokenizer()))
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .rewards.ratio import RatioReward
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
     from .rewards.scored import ScoredCompletion
+    from .rewards.served import ServedRewardModel
     from .trainers.dense_grpo import DenseGRPOTrainer
     from .trainers.gold import OfflineGOLDConfig, OfflineGOLDTrainer
     from .trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
@@ -35,6 +36,7 @@ _MODULES = {
     "rewards.baselines.regression": ["RegressionRewardModel"],
     "rewards.ratio": ["RatioReward"],
     "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
+    "rewards.served": ["ServedRewardModel"],
     "rewards.scored": ["ScoredCompletion"],
     "trainers.dense_grpo": ["DenseGRPOTrainer"],
     "trainers.gold": ["OfflineGOLDConfig", "OfflineGOLDTrainer"],

@@ -69,10 +69,15 @@ def with_tail(log_probs: Tensor, ids: Tensor, known: Tensor) -> Tensor:
 
     The other tokens share the mass that is left as the policy's `log_probs` do, so nothing moves them but that total.
     """
-    listed = torch.full_like(log_probs, -torch.inf).scatter_(-1, ids, known.clamp(min=LEAST_LOG_PROB))
-    left = (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
-    others = log_probs.scatter(-1, ids, torch.finfo(log_probs.dtype).min).log_softmax(-1)
-    return listed.where(listed > -torch.inf, others + left.log())
+    return filled(torch.full_like(log_probs, -torch.inf).scatter_(-1, ids, known.clamp(min=LEAST_LOG_PROB)), log_probs)
+
+
+def filled(listed: Tensor, log_probs: Tensor) -> Tensor:
+    """`listed` log-probabilities, whose entries of −inf share the mass that is left as `log_probs` do."""
+    known, left = listed > -torch.inf, (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
+    return listed.where(
+        known, log_probs.masked_fill(known, torch.finfo(log_probs.dtype).min).log_softmax(-1) + left.log()
+    )
 
 
 def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_smoothing: float = 0.0) -> Tensor:

@@ -1,16 +1,27 @@
 """Our own files: written whole or not at all, and marked with a format version."""
 
+import errno
 import json
 import os
+import re
+import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
 FORMAT_VERSION = 2
 
 # What a checkpoint's run had, wherever its script gave nothing.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
+
+_FULL_BELOW = 2**20  # bytes
+_LOCK_FILE = "_running.lock"  # the Trainer pushes no name that begins with an underscore
+_LOADED_JSON = ("config.json", "index.json", "state.json", "tokenizer.json", "vocab.json", "tokens_map.json")
 
 PathLike = str | os.PathLike[str]
 
@@ -22,10 +33,69 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        yield scratch
+        with writing(target):
+            yield scratch
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Each library reports a full disk in its own way, and none says where."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        place = next(folder for folder in (Path(path), *Path(path).absolute().parents) if folder.exists())
+        if "No space left" in str(error) or shutil.disk_usage(place).free < _FULL_BELOW:
+            raise OSError(errno.ENOSPC, f"No space left on the disk for {path}") from error
+        if isinstance(error, SafetensorError) or re.search("unexpected pos|write failed|too large", str(error)):
+            raise OSError(f"{path} could not be written: {error}") from error
+        raise
+
+
+@contextmanager
+def reading(folder: PathLike) -> Iterator[None]:
+    """If the block fails, a damaged file in the folder is named in place of a library's error."""
+    try:
+        yield
+    except Exception:
+        check_files(folder)
+        raise
+
+
+def check_files(folder: PathLike) -> None:
+    for path in sorted(Path(folder).glob("*.*")):
+        try:
+            if path.suffix == ".json" and path.name.endswith(_LOADED_JSON):
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                safe_open(path, "numpy")
+            elif path.suffix in (".pt", ".pth", ".bin"):
+                with path.open("rb") as file:
+                    if file.read(1) != b"\x80":  # torch's old format is a bare pickle
+                        zipfile.ZipFile(file)
+        except (ValueError, SafetensorError, zipfile.BadZipFile):
+            raise _damaged(path) from None
+
+
+def _damaged(path: PathLike) -> ValueError:
+    return ValueError(f"{path} is cut short or damaged. Copy or download it again.")
+
+
+@contextmanager
+def sole_use(folder: PathLike) -> Iterator[None]:
+    """Refuses a folder that another process is using. The lock ends with this one, however it dies."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(Path(folder).resolve() / _LOCK_FILE, is_singleton=True, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"Another run is using {folder}. Wait for it, or choose another place.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -38,7 +108,10 @@ def write_record(path: PathLike, record: dict[str, Any]) -> None:
 
 
 def read_record(path: PathLike) -> dict[str, Any]:
-    record = json.loads(Path(path).read_text(encoding="utf-8"))
+    try:
+        record = json.loads(Path(path).read_bytes())
+    except ValueError:
+        raise _damaged(path) from None
     version = record.pop("format_version", None) if isinstance(record, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{path} has no format_version, so trl-induced-reward did not write it.")

@@ -27,8 +27,10 @@ def plain(text: Text) -> str:
 
 
 def _content(content: str | list[dict[str, Any]] | None) -> str:
-    if not isinstance(content, list):
+    if isinstance(content, str | None):
         return content or ""
+    if not isinstance(content, list):
+        raise ValueError(f"A message's content must be text, not {content!r:.40}. Put it in quotation marks.")
     for part in content:
         if (kind := part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__) != "text":
             raise ValueError(f"A message has a part of type {kind!r}. Only text is read: no images, audio or video.")

@@ -12,18 +12,23 @@ from ..pipeline.tasks import TASKS
 from ..text import printable
 
 _TRAINING_HELP = """\
-  --config FILE
-      A YAML file of any of these settings. Flags override it.
-  --model_name_or_path, --output_dir
-      Required.
+  --model NAME             The model to train. Required.
+  --dataset_name DATA      A file, a folder of splits or a Hub name. Required.
+  --output_dir FOLDER      Where the model and the scores go. Required.
+  --reward_model NAME      A teacher, a saved reward or a vLLM server's address.
+  --max_steps N            Optimizer steps after teacher forcing. By default three epochs.
+  --learning_rate RATE     1e-4 by default. LoRA needs about ten times that.
+  --use_peft               Train a LoRA adapter; see also --lora_r and --lora_target_modules.
+  --per_device_train_batch_size N, --max_completion_length N, --template TEXT
+  --config FILE            A YAML file of any settings. Flags override it.
+
 {settings}
 
-Every setting of the method's trainer config and of TRL's ModelConfig is a flag too, such as
---max_steps, --learning_rate, --template, --sync_steps and --use_peft. See docs/settings.md.
+Every setting of the method's trainer config and of TRL's ModelConfig is a flag too: see docs/settings.md.
 Several GPUs: accelerate launch -m trl_induced_reward train ..."""
 
 _FIT_HELP = """\
-  --model_name_or_path
+  --model
       The policy that the reward will train. Required.
   --dataset_name
       Rows of prompt and completion, and any of prompt, chosen and rejected. Required.
@@ -47,6 +52,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _margin(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.25 or 25%")
+    return share
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="induced-reward", description="Use a language model's logits as a reward, and learn from it.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -62,6 +79,10 @@ def build_parser() -> argparse.ArgumentParser:
     rerank = add("judging", "rerank", "Keep the best of each prompt's candidates, or make preference pairs.")
     _add_reward(rerank, "prompt and a list of candidates, or a row for each completion", ".jsonl, .csv or .tsv")
     rerank.add_argument("--pairs", action="store_true", help="write prompt, chosen and rejected, for DPOTrainer")
+    rerank.add_argument("--min_margin", type=_margin, default=0.0, help="the least gap between a pair's two scores")
+    keep = add("judging", "filter", "Keep the best-scoring share of a file, for fine-tuning.")
+    _add_reward(keep, "prompt and completion", ".jsonl, .csv or .tsv")
+    keep.add_argument("--keep", type=_share, default=0.5, help="the share of the rows to keep (default: %(default)s)")
     check = add("judging", "check", "Measure whether a reward is a good judge of your data.")
     _add_reward(
         check, "prompt with chosen and rejected, or with completion and perhaps score", "a .json of the figures"
@@ -82,6 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
             subsequent_indent=" " * 6,
         )
         for field in dataclasses.fields(RunSettings)
+        if field.name not in ("dataset_name", "reward_model")
     )
     training: dict[str, Any] = {
         "epilog": _TRAINING_HELP.format(settings=settings),
@@ -94,7 +116,7 @@ def build_parser() -> argparse.ArgumentParser:
         **training | {"epilog": _FIT_HELP},
     )
     add("training", "train", "Teacher forcing on pairs, then one method.", **training)
-    add("training", "compare", "Run several methods from one start, and write a report.", **training)
+    add("training", "compare", "Run several methods from one SFT model, and write a report.", **training)
 
     evaluate = add("training", "evaluate", "Score a model, or a file of predictions, against references.")
     evaluate.add_argument("file", help="prompts and references: a file, a folder of splits or a Hub name")
@@ -112,12 +134,21 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_reward(command: argparse.ArgumentParser, columns: str, output: str, optional_file: bool = False) -> None:
     command.add_argument("file", type=Path, nargs="?" if optional_file else None, help=f"a file with {columns}")
-    command.add_argument("--model", "--model_name_or_path", required=True, help="a model, or a saved reward's folder")
+    command.add_argument(
+        "--model",
+        "--model_name_or_path",
+        required=True,
+        help="a model, a saved reward's folder or a vLLM server's address",
+    )
+    command.add_argument("--tokenizer", help="by default the model's")
     command.add_argument("--base_model", help="score the ratio of --model to this one, such as its base")
     command.add_argument("--value", choices=("max", "logsumexp"), help="V(s) (default: max)")
     reductions = ("informative", "balanced", "sum", "mean", "discounted")
     command.add_argument("--reduction", choices=reductions, help="default: informative")
     command.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
+    command.add_argument("--device_map", help="auto splits the model over the GPUs and offloads the rest")
+    for bits in (4, 8):
+        command.add_argument(f"--load_in_{bits}bit", action="store_true", help=f"quantise the model to {bits} bits")
     _add_shared(command, output)
 
 

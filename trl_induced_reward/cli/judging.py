@@ -1,34 +1,54 @@
-"""`score`, `rerank`, `check` and `show`. Each reads its whole file once, for mistakes, before it loads a model."""
+"""`score`, `rerank`, `filter`, `check` and `show`. Each checks its whole file before it loads a model."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from tqdm import tqdm
 
+from .. import __version__
+from ..data.choosing import best_share, reranked
+from ..data.journal import Work, journaled
 from ..data.judged import candidate_groups, require_columns
-from ..data.layouts import Columns, Row
+from ..data.layouts import Columns
 from ..data.readers import read_rows
+from ..data.rows import Row
 from ..data.writers import check_output, write_rows
+from ..pipeline.sources import weights_digest
 from ..storage import write_record, write_text
 from ..text import plain, template_fields
 from .arguments import READING, given
+
+_SETTINGS = (*READING, "value", "reduction", "tokenizer")
+_LARGE = ("dtype", "load_in_4bit", "load_in_8bit", "device_map")
 
 
 def score(args: Namespace) -> None:
     check_output(args.output, args.overwrite)
     total = sum(1 for _ in _rows(args, "completion"))
-    scored = _judge(args).scored(_rows(args, "completion"))
-    write_rows(args.output, tqdm(scored, total=total, unit="row", disable=_piped_to_terminal(args)))
+    with _scoring(args, total, tokens=True) as scored:
+        write_rows(args.output, scored(_rows(args, "completion")))
 
 
 def rerank(args: Namespace) -> None:
     check_output(args.output, args.overwrite)
+    if args.min_margin and not args.pairs:
+        raise ValueError("--min_margin is for --pairs.")
     groups = candidate_groups(_rows(args), str(args.file), _template_columns(args))
-    progress = tqdm(groups, unit="prompt", disable=_piped_to_terminal(args))
-    write_rows(args.output, _judge(args).reranked(progress, args.pairs))
+    rows = [row for group in groups for row in group["candidates"]]
+    with _scoring(args, len(rows)) as scored:
+        write_rows(args.output, reranked(groups, scored(rows), args.pairs, args.min_margin, args.chat))
+
+
+def filter(args: Namespace) -> None:
+    check_output(args.output, args.overwrite)
+    rows = list(_rows(args, "completion"))
+    with _scoring(args, len(rows)) as scored:
+        write_rows(args.output, best_share(scored(rows), args.keep))
 
 
 def check(args: Namespace) -> None:
@@ -93,12 +113,18 @@ def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
     return first
 
 
-def _piped_to_terminal(args: Namespace) -> bool:
-    return args.output is None and sys.stdout.isatty()
+@contextmanager
+def _scoring(args: Namespace, total: int, tokens: bool = False) -> Iterator[Work]:
+    settings = given(args, "model", "base_model", "chat", *_SETTINGS, *_LARGE), tokens, __version__
+    work = partial(_judge(args).scored, tokens=tokens)
+    hidden = args.output is None and sys.stdout.isatty()
+    with journaled(args.output, (settings, weights_digest(args.model, args.base_model)), work) as scored:
+        yield lambda rows: iter(tqdm(scored(rows), "Scoring", total, unit="row", disable=hidden or None))
 
 
 def _judge(args: Namespace) -> Any:
     from ..pipeline.judge import FileJudge
+    from ..pipeline.opening import large_model
 
-    settings = (*READING, "value", "reduction", "device", "dtype", "trust_remote_code")
-    return FileJudge(args.model, args.chat, args.base_model, **given(args, *settings))
+    settings = given(args, *_SETTINGS, "device", "trust_remote_code") | large_model(**given(args, *_LARGE))
+    return FileJudge(args.model, args.chat, args.base_model, **settings)

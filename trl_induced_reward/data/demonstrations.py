@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from ..text import plain
-from .layouts import Row
+from .rows import Row, is_undesirable
 
 
 def demonstrations_and_pairs(dataset: Any, name: str) -> tuple[list[Row], list[Row]]:
@@ -20,6 +20,10 @@ def demonstrations_and_pairs(dataset: Any, name: str) -> tuple[list[Row], list[R
             raise ValueError(
                 f"Row {number} of {name} needs a 'prompt' and a 'completion', or a 'chosen' and a 'rejected'. "
                 f"It has: {', '.join(row)}."
+            )
+        if is_undesirable(row):
+            raise ValueError(
+                f"Row {number} of {name} has a false label, so it is no demonstration. Filter such rows out."
             )
         if {"prompt", "completion"} <= row.keys():
             demonstrations.append(row)

@@ -6,20 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..text import plain
-from .layouts import Row, key
-from .lines import read_lines
+from .layouts import key
+from .lines import kind_of, read_lines
 from .readers import reader_for
+from .rows import Placed, Row, place_of
 
 _PREDICTION_COLUMNS = ("prediction", "predictions", "output", "completion")
+_CANDIDATE_COLUMNS = ("candidates", "completions", "chosen", "rejected")
 
 
 def require_columns(rows: Iterable[Row], columns: Sequence[str], source: str) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
         for column in columns:
             if row.get(column) is None:
-                raise ValueError(
-                    f"{source}, row {number} has no {column!r}. The columns are: {', '.join(map(repr, row))}."
-                )
+                place = getattr(row, "place", f"{source}, row {number}")
+                raise ValueError(f"{place} has no {column!r}. The columns are: {', '.join(map(repr, row))}.")
         yield row
 
 
@@ -31,6 +32,7 @@ def candidate_groups(rows: Iterable[Row], source: str, context: Sequence[str] = 
             candidates = row.get("candidates", row.get("completions"))
         else:
             candidates = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name) is not None]
+            candidates = candidates[1:] if candidates[:1] == candidates[1:2] and len(candidates) > 2 else candidates
         if not isinstance(candidates, list) or not candidates or not all(isinstance(c, str | list) for c in candidates):
             raise ValueError(
                 f"{source}, row {number} has neither a list of candidates nor a completion. "
@@ -38,7 +40,10 @@ def candidate_groups(rows: Iterable[Row], source: str, context: Sequence[str] = 
             )
         identity = json.dumps([row["prompt"], *(row[name] for name in context)], default=str)
         group = groups.setdefault(identity, {"prompt": row["prompt"], "candidates": []})
-        group["candidates"] += [{**row, "completion": candidate} for candidate in candidates]
+        others = {name: value for name, value in row.items() if name not in _CANDIDATE_COLUMNS}
+        for candidate in candidates:
+            group["candidates"].append(placed := Placed(others, completion=candidate))
+            placed.place = place_of(row, number)
     return list(groups.values())
 
 
@@ -56,7 +61,7 @@ def people_scores(rows: Sequence[Row], source: str) -> list[float]:
 
 def read_predictions(path: Path, expected: int) -> list[str]:
     """In a text file an empty line is an empty prediction."""
-    if path.suffix.lower() == ".txt":
+    if kind_of(path) == ".txt":
         predictions = [line.rstrip("\n") for line in read_lines(path)]
         if not any(line.strip() for line in predictions[expected:]):
             predictions = predictions[:expected]
@@ -71,3 +76,10 @@ def read_predictions(path: Path, expected: int) -> list[str]:
     if len(predictions) != expected:
         raise ValueError(f"{path} has {len(predictions):,} predictions for {expected:,} references.")
     return predictions
+
+
+def with_columns(row: Row, added: Row) -> Row:
+    """The row with new columns. One of its own that has such a name is kept as `original_<name>`."""
+    for name in added.keys() & row.keys():
+        row = with_columns({k: v for k, v in row.items() if k != name}, {f"original_{name}": row[name]})
+    return {**row, **added}

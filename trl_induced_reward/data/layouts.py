@@ -1,34 +1,88 @@
 """Which columns hold the prompt and the completion, in TRL's layouts and in those of well-known corpora."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..text import plain
+from .rows import Row, as_conversation, completed
 
-Row = dict[str, Any]
-
-# The first whose columns are all present wins.
-_PAIRS = [
-    ("prompt", "completion"),
-    ("question1", "question2"),  # Quora, from GLUE or Kaggle
-    ("article", "highlights"),  # CNN/DailyMail
-    ("document", "summary"),  # XSum
-    ("source", "target"),
-    ("input", "output"),
-    ("question", "answer"),
-]
-_OWN_NAMES = ("prompt", "completion", "chosen", "rejected", "messages", "candidates", "score")
-HEADER_NAMES = {*_OWN_NAMES, *(name for pair in _PAIRS for name in pair)} - {"score"}
-
-MAX_ROW_CHARACTERS = 5_000_000
-MAX_NESTING = 32
+# Any of the first is a prompt, and any of the second a completion. Among several, only one of the pairs decides.
+_PROMPTS = (
+    "prompt",
+    "instruction",
+    "question",
+    "query",
+    "problem",
+    "input",
+    "source",
+    "article",
+    "document",
+    "question1",
+)
+_COMPLETIONS = ("completion", "response", "output", "target", "answer", "summary", "highlights", "question2")
+_PAIRS = {"instruction": "output", "question": "answer", "input": "output", "source": "target"}
+_PAIRS |= {"article": "highlights", "document": "summary", "question1": "question2"}  # CNN/DailyMail, XSum, Quora
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_OWN_NAMES = ("prompt", "completion", "chosen", "rejected", "candidates", "score")
+HEADER_NAMES = {*_PROMPTS, *_COMPLETIONS, *_CONVERSATIONS, *_OWN_NAMES, "text"} - {"score"}
 
 
 def key(name: str) -> str:
     """A column's name without regard to letter case, spacing, hyphens or underscores."""
     return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read rows that have certain columns.
+
+    Attributes:
+        renames: Our name for each column that is taken.
+        context: Alpaca's `input`, which follows the instruction.
+        duplicate: Quora's label.
+        unprompted: Whether the rows are whole texts, as for language modelling.
+    """
+
+    renames: Mapping[str, str]
+    context: str | None = None
+    duplicate: str | None = None
+    unprompted: bool = False
+
+    def __call__(self, row: Row) -> Row | None:
+        """The row with our columns, or None if it is no example."""
+        if self.duplicate and not _is_paraphrase(row[self.duplicate]):
+            return None
+        read = {self.renames.get(name, name): value for name, value in row.items()}
+        if "messages" in self.renames.values():
+            read["messages"] = as_conversation(read["messages"])
+        if self.context:
+            instruction = next(name for name, ours in self.renames.items() if ours == "prompt")
+            texts = [completed({"prompt": row[instruction]})["prompt"], row[self.context]]
+            read |= {
+                instruction: texts[0],
+                "prompt": "\n\n".join(str(x) for x in texts if x == x and x not in (None, "")),
+            }
+        return completed({"prompt": "", **read} if self.unprompted else read, self.unprompted)
+
+    def describe(self, names: list[str]) -> str | None:
+        """What was taken from which column, unless the names say so themselves."""
+        taken = {
+            ours: repr(name) for name, ours in self.renames.items() if ours in ("prompt", "completion", "messages")
+        }
+        if self.context:
+            taken["prompt"] += f" and {self.context!r}"
+        parts = [f"{name} as the {ours.replace('messages', 'conversation')}" for ours, name in taken.items()]
+        others = [repr(name) for name in names if name not in self.renames and name != self.context]
+        if not others and all(name == ours for name, ours in self.renames.items()) and "prompt" in taken:
+            return None
+        if self.unprompted:
+            parts.append("no prompt (if it holds prompts, name it with prompt_column)")
+        elif "chosen" in self.renames.values():
+            parts.append("a chosen and a rejected completion" + ", whose common opening is the prompt" * (not taken))
+        elif taken.keys() == {"prompt"} and not {"candidates", "completions"} & {*names}:
+            parts.append("no completion")
+        return f"read {', '.join(parts)}." + f" Kept for templates and rewards: {', '.join(others)}." * bool(others)
 
 
 @dataclass(frozen=True)
@@ -42,32 +96,70 @@ class Columns:
     def header_names(self) -> set[str]:
         return {key(self.prompt)} if self.prompt else HEADER_NAMES
 
-    def converter(self, names: Iterable[str], source: str) -> Callable[[Row], Row | None]:
-        """A function from a row with these columns to one with ours, or to None if the row is no example."""
-        names = list(names)
-        found = {key(name): name for name in names}
-        listing = f"The columns are: {', '.join(map(repr, names))}."
-        if len(found) < len(names):
-            raise ValueError(f"{source} has two columns of the same name. {listing}")
-        renames = {found[name]: name for name in _OWN_NAMES if name in found}
-        pair = next((p for p in _PAIRS if p[0] in found and (p[1] in found or p[0] == "prompt")), None)
-        for ours, given, usual in zip(_PAIRS[0], (self.prompt, self.completion), pair or (None, None), strict=True):
-            if given and key(given) not in found:
-                raise ValueError(f"{source} has no column {given!r}. {listing}")
-            if (chosen := key(given) if given else usual) in found and not (not given and renames.get(found[chosen])):
-                displaced = {old: f"original_{new}" for old, new in renames.items() if new == ours}
-                renames = {**renames, **displaced, found[chosen]: ours}
-        if not {"prompt", "messages", "chosen"} & set(renames.values()):
-            raise ValueError(f"{source} has no prompt column. Name it with prompt_column. {listing}")
-        is_quora = renames.get(found.get("question1", "")) == "prompt"
-        label = (found.get("isduplicate") or found.get("label")) if is_quora else None
+    def layout(self, row: Row, source: str) -> Layout:
+        """The layout of rows with this one's columns."""
+        try:
+            return self._layout(row)
+        except ValueError as error:
+            raise ValueError(f"{source} {error}. The columns are: {', '.join(map(repr, row))}.") from None
 
-        def convert(row: Row) -> Row | None:
-            if label and not _is_paraphrase(row.get(label)):
-                return None
-            return _complete({renames.get(name, name): value for name, value in row.items()})
+    def _layout(self, row: Row) -> Layout:
+        found = {key(name): name for name in row}
+        if len(found) < len(row):
+            raise ValueError("has two columns of the same name")
+        for given in filter(None, (self.prompt, self.completion)):
+            if key(given) not in found:
+                raise ValueError(f"has no column {given!r}")
+        talk = next((name for name in _CONVERSATIONS if isinstance(row.get(found.get(name, "")), list)), None)
+        prompt, completion = self._pair(found, has_conversation=bool(talk))
+        unprompted = not (prompt or talk or "chosen" in found)
+        if unprompted and (completion or "text" not in found or _other_texts(row, found["text"])):
+            raise ValueError("has no prompt column. Name it with prompt_column")
+        pair = found.get("chosen"), found.get("rejected")
+        if not (prompt or talk) and isinstance(row.get(pair[0] or ""), str) and (texts := _other_texts(row, *pair)):
+            raise ValueError(f"may have its prompts in {texts[0]!r}. Name that with prompt_column, or remove it")
+        chosen = {prompt: "prompt", "text" if unprompted else completion: "completion"}
+        chosen |= {talk: "messages"} if talk and not self.prompt and not completion else {}
+        renames = {found[name]: ours for name, ours in chosen.items() if name}
+        for name in (name for name in _OWN_NAMES if name in found and found[name] not in renames):
+            renames[found[name]] = f"original_{name}" if name in renames.values() else name
+        context = found.get("input") or found.get("context") if prompt == "instruction" and not self.prompt else None
+        duplicate = found.get("isduplicate") or found.get("label") if prompt == "question1" else None
+        return Layout(renames, None if context in renames else context, duplicate, unprompted)
 
-        return convert
+    def _pair(self, found: Mapping[str, str], has_conversation: bool) -> tuple[str | None, str | None]:
+        prompt, completion = (given and key(given) for given in (self.prompt, self.completion))
+        prompts = [name for name in _PROMPTS if name in found and name != completion]
+        if "prompt" in prompts or has_conversation:
+            prompts = [name for name in prompts if name == "prompt"]
+        elif "instruction" in prompts:
+            prompts = [name for name in prompts if name not in ("input", "source")]
+        paired = [name for name in prompts if _PAIRS.get(name) in found]
+        prompt = prompt or _only(
+            paired or [name for name in prompts if name != "source" or ("chosen" not in found and len(prompts) == 1)],
+            "prompt",
+        )
+        completions = [name for name in _COMPLETIONS if name in found and name != prompt]
+        for usual in ("completion", *(_PAIRS.get(name) for name in (prompt or "", *paired))):
+            completions = [usual] if usual in completions else completions
+        if completions != ["completion"] and (has_conversation or "chosen" in found or "candidates" in found):
+            completions = []
+        if prompt == "prompt":  # beside TRL's own name, an `answer` is for a verifier
+            completions = [name for name in completions if name != "answer"]
+        return prompt, completion or _only(completions, "completion")
+
+
+def _only(names: list[str], role: str) -> str | None:
+    if len(names) > 1:
+        raise ValueError(f"may have its {role}s in {' or '.join(map(repr, names))}. Name one with {role}_column")
+    return names[0] if names else None
+
+
+def _other_texts(row: Row, *taken: Any) -> list[str]:
+    """Columns that hold words, and not only a name or a number."""
+    return [
+        name for name, x in row.items() if name not in taken and isinstance(x, str) and re.search(r"\S\s+\S|[?？。]", x)
+    ]
 
 
 def _is_paraphrase(label: object) -> bool:
@@ -75,46 +167,3 @@ def _is_paraphrase(label: object) -> bool:
     if text not in ("1", "1.0", "true", "0", "0.0", "false", "-1"):
         raise ValueError(f"the duplicate label is {label!r}, not 0 or 1")
     return text in ("1", "1.0", "true")
-
-
-def _complete(row: Row) -> Row:
-    """Make TRL's implicit prompts explicit, and check that text is text."""
-    if row.get("prompt") is None and row.get("messages"):
-        messages = row.pop("messages")
-        plain(messages)
-        replied = len(messages) > 1 and messages[-1].get("role") == "assistant"
-        row.update({"prompt": messages[:-1], "completion": messages[-1:]} if replied else {"prompt": messages})
-    elif "prompt" not in row and row.get("chosen") and row.get("rejected"):
-        from trl import extract_prompt
-
-        row.update(extract_prompt(row))
-    for name in ("prompt", "completion", "chosen", "rejected"):
-        value = row.get(name)
-        if isinstance(value, int | float):
-            row[name] = str(value)
-        elif value is not None:
-            plain(value)
-            if isinstance(value, list) and not all("role" in m and {"content", "tool_calls"} & m.keys() for m in value):
-                raise ValueError(f"each message of the {name} needs a role and a content")
-    if row.get("prompt") is None or not plain(row["prompt"]).strip():
-        raise ValueError("the prompt is empty")
-    if row.get("completion") in (None, "") and row.get("chosen") and row.get("rejected"):
-        row.pop("completion", None)  # a preference pair among demonstrations
-    elif row.get("completion") and not (row.get("chosen") or row.get("rejected")):
-        row = {name: value for name, value in row.items() if name not in ("chosen", "rejected")}
-    if "completion" in row and row["completion"] is None:
-        raise ValueError("the completion is missing")
-    return row
-
-
-def check_size(value: Any, depth: int = 0) -> int:
-    """The characters in a row, which must stay within the limits."""
-    if depth > MAX_NESTING:
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-    if isinstance(value, dict | list):
-        size = sum(check_size(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
-    else:
-        size = len(value) if isinstance(value, str) else 1
-    if size > MAX_ROW_CHARACTERS:
-        raise ValueError(f"it has more than {MAX_ROW_CHARACTERS:,} characters")
-    return size

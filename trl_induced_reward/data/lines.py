@@ -1,17 +1,28 @@
-"""A text file's lines, one at a time and of bounded length."""
+"""A text file, which may be gzipped, a line at a time and of bounded length."""
 
+import gzip
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from .layouts import MAX_ROW_CHARACTERS
+MAX_ROW_CHARACTERS = 5_000_000
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig") as file:
+def kind_of(path: Path) -> str:
+    """Its suffix, before any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_lines(path: Path, limit: int | None = MAX_ROW_CHARACTERS, **options: Any) -> Iterator[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", **{"encoding": "utf-8-sig", **options}) as file:
         try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-                if len(line) > MAX_ROW_CHARACTERS:
-                    raise ValueError(f"{path}, line {number}: it has more than {MAX_ROW_CHARACTERS:,} characters.")
+            for number, line in enumerate(iter(lambda: file.readline(limit + 1 if limit else -1), ""), 1):
+                if limit and len(line) > limit:
+                    raise ValueError(f"{path}, line {number}: it has more than {limit:,} characters.")
                 yield line
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise ValueError(f"{path} is cut short, or is not a gzip file.") from None

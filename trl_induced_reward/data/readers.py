@@ -8,48 +8,61 @@ from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from .layouts import Columns, Row, check_size
-from .lines import read_lines
-from .tables import read_delimited, read_spreadsheet
+from ..text import printable
+from .layouts import Columns, Layout
+from .lines import kind_of, read_lines
+from .rows import Placed, Row, check_size
+from .spreadsheets import read_spreadsheet
+from .tables import read_delimited
 
 logger = logging.getLogger(__name__)
 
 Numbered = Iterator[tuple[int, Row]]
 
+_BINARY = (".parquet", ".xlsx")
+
 
 def reader_for(path: Path) -> Callable[[Path, set[str]], Numbered]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    if path.suffix.lower() not in READERS:
-        raise ValueError(f"{path} is not of a kind that can be read: {', '.join(READERS)}.")
-    return READERS[path.suffix.lower()]
+    if not is_readable(path):
+        raise ValueError(f"{path} is not of a kind that can be read: {', '.join(READERS)}, or text gzipped.")
+    return READERS[kind_of(path)]
+
+
+def is_readable(path: Path) -> bool:
+    return kind_of(path) in READERS and (kind_of(path) not in _BINARY or path.suffix.lower() != ".gz")
 
 
 def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
-    columns = columns or Columns()
-    unit = "row" if path.suffix.lower() in (".json", ".parquet", ".xlsx") else "line"
+    columns, unit = columns or Columns(), "row" if kind_of(path) in (".json", *_BINARY) else "line"
     return convert_rows(reader_for(path)(path, columns.header_names), columns, str(path), unit)
 
 
 def convert_rows(rows: Iterable[tuple[int, Row]], columns: Columns, source: str, unit: str = "row") -> Iterator[Row]:
-    converters: dict[tuple[str, ...], Callable[[Row], Row | None]] = {}
+    layouts: dict[tuple[str, ...], Layout] = {}
     kept = skipped = 0
     for number, row in rows:
         where = f"{source}, {unit} {number}"
         if not isinstance(row, dict):
             raise ValueError(f"{where}: expected an object with named fields, not {row!r:.60}.")
-        if tuple(row) not in converters:
-            converters[tuple(row)] = columns.converter(row, where if converters else source)
+        is_new = tuple(row) not in layouts
+        layout = columns.layout(row, where if layouts else source) if is_new else layouts[tuple(row)]
         try:
             check_size(row)
-            converted = converters[tuple(row)](row)
+            converted = layout(row)
         except ValueError as error:
             raise ValueError(
                 f"{where}: {str(error).rstrip('.')}. The columns are: {', '.join(map(repr, row))}."
             ) from None
+        if is_new and layout not in layouts.values() and (taken := layout.describe(list(row))):
+            logger.warning(printable(f"{where if layouts else source}: {taken}"))
+        layouts[tuple(row)] = layout
         kept, skipped = kept + (converted is not None), skipped + (converted is None)
         if converted is not None:
-            yield converted
+            placed = Placed(converted)
+            placed.place = where
+            yield placed
     if skipped:
         logger.warning(f"{source}: kept {kept:,} pairs marked as duplicates, and left out {skipped:,} others.")
     if not kept:
@@ -94,10 +107,7 @@ def _read_json_lines(path: Path, names: set[str]) -> Numbered:
 
 def _read_json(path: Path, names: set[str]) -> Numbered:
     """A list of rows, alone or under one key; or JSON Lines, which `datasets` also saves under this suffix."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    text = "".join(read_lines(path, limit=None))
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text) or not text.strip():
         return _read_json_lines(path, names)
     document = _parse(text, path)

@@ -1,101 +1,69 @@
 """Tables as people save them: any usual separator, a title above the header, empty rows. Every cell stays text."""
 
 import csv
+import logging
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from .layouts import MAX_ROW_CHARACTERS, Row, key
-from .lines import read_lines
+from .layouts import key
+from .lines import MAX_ROW_CHARACTERS, kind_of, read_lines
+from .rows import Row
+from .writers import is_our_table, unescaped
 
-Numbered = tuple[int, list[str]]
+logger = logging.getLogger(__name__)
+
+Numbered = tuple[int, list[Any]]
 
 _SEPARATORS = (",", "\t", ";", "|")
-_HEADER_WITHIN = 30
+HEADER_WITHIN = 30
 _GLUE_COLUMNS = {"qid1", "qid2"}
 
 
 def read_delimited(path: Path, names: set[str]) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    opening = list(islice(read_lines(path), _HEADER_WITHIN))
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    candidates = [
-        (_header_rank(cells, names), separator == usual, -index, separator, cells)
-        for index, line in enumerate(opening)
-        for separator in _SEPARATORS
-        for cells in csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True)
-    ]
-    if not candidates:
+    usual, opening = "\t" if kind_of(path) == ".tsv" else ",", list(islice(read_lines(path), HEADER_WITHIN))
+    readings = {
+        x: list(_numbered(csv.reader(opening, delimiter=x, skipinitialspace=True))) for x in (usual, *_SEPARATORS)
+    }
+    if (header := find_header(path, readings, names)) is None:
         return
-    _, _, negative_index, separator, header = max(candidates)
+    separator, (line, cells) = header
+    if line == 1 and is_our_table(path, separator):
+        yield from records(path, ((n, [unescaped(x) for x in row]) for n, row in _cells(path, 1, separator)))
+        return
     # GLUE and other exports write tabs with no quoting at all, so that a quotation mark is text.
-    unquoted = separator == "\t" and '"' not in opening[-negative_index]
-    literal = unquoted and (set(header) >= _GLUE_COLUMNS or not _quoting_holds(path, -negative_index))
-    yield from _records(path, _cells(path, -negative_index, separator, literal), names)
+    literal = separator == "\t" and '"' not in opening[line - 1]
+    literal = literal and (set(cells) >= _GLUE_COLUMNS or not _quoting_holds(path, line))
+    yield from records(path, _cells(path, line, separator, literal, f"{separator} " in opening[line - 1]))
 
 
-def read_spreadsheet(path: Path, names: set[str]) -> Iterator[tuple[int, Row]]:
-    try:
-        from openpyxl import load_workbook
-    except ImportError:
-        raise ValueError(f"Reading {path} needs the `spreadsheets` extra, or pip install openpyxl.") from None
-    with path.open("rb") as file:
-        try:
-            book = load_workbook(file, read_only=True, data_only=True)
-        except Exception as error:
-            raise ValueError(f"{path} is not a spreadsheet that can be read: {error}") from None
-        tables = {}
-        for sheet in book.worksheets:
-            rows = enumerate((["" if cell is None else str(cell) for cell in row] for row in sheet.values), 1)
-            opening = list(islice(rows, _HEADER_WITHIN))
-            ranks = [_header_rank(cells, names) for _, cells in opening]
-            if ranks:
-                tables[sheet.title] = (max(ranks), chain(opening[ranks.index(max(ranks)) :], rows))
-        usable = [title for title, (rank, _) in tables.items() if rank[0]] or list(tables)[:1]
-        if len(usable) > 1:
-            raise ValueError(
-                f"{path} has data in several sheets ({', '.join(usable)}). Save the one to read by itself."
-            )
-        for title in usable:
-            yield from _records(path, tables[title][1], names)
+def find_header(path: Path, readings: dict[str, list[Numbered]], names: set[str]) -> tuple[str, Numbered] | None:
+    """The first row that names a known column, or else the widest. Above it there may be only a title."""
+    rows = [(how, row) for how, reading in readings.items() for row in reading if _width(row)]
+    rows.sort(key=lambda entry: (entry[1][0], -_width(entry[1])))
+    known = [(how, row) for how, row in rows if names & {key(cell) for cell in row[1]}]
+    if not known:
+        return max(rows, key=lambda entry: _width(entry[1]), default=None)
+    how, header = known[0]
+    following = next((row[0] for _, row in rows if row[0] > header[0]), None)
+    if _width(header) == 1:  # a title such as "Prompt"
+        how, header = next((entry for entry in known if entry[1][0] == following and _width(entry[1]) > 1), known[0])
+    above = [row for row in readings[how] if row[0] < header[0] and _width(row)]
+    alike = [row for row in above if _width(row) >= _width(header)]
+    if len(alike) > 1 and above[-1][0] == header[0] - 1:
+        raise ValueError(
+            f"{path}: line {header[0]} looks like the header, and the lines above it like rows. If line {alike[0][0]} "
+            f"is the header ({', '.join(map(repr, alike[0][1]))}), name its column with prompt_column."
+        )
+    if above:
+        logger.warning(f"{path}: the header is line {header[0]}. What stands above it is taken for a title.")
+    return how, header
 
 
-def _header_rank(cells: list[str], names: set[str]) -> tuple[int, int]:
-    """The header is the first row that names the most known columns or, failing that, has the most cells."""
-    known = len({key(cell) for cell in cells} & names)
-    return known, sum(bool(cell.strip()) for cell in cells) if not known or len(names) == 1 else 0
-
-
-def _cells(path: Path, skip: int, separator: str, literal: bool) -> Iterator[Numbered]:
-    lines = read_lines(path)
-    header = next(islice(lines, skip, None))
-    reader = csv.reader(
-        chain([header], lines),
-        delimiter=separator,
-        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=f"{separator} " in header,
-        strict=True,
-    )
-    line = skip + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: {error}. A quotation mark inside a cell must be doubled.") from None
-
-
-def _quoting_holds(path: Path, skip: int) -> bool:
-    """Whether quotation marks delimit cells. One that swallows a whole row of the table does not."""
-    try:
-        rows = (cells for _, cells in _cells(path, skip, "\t", literal=False))
-        tabs = len(next(rows)) - 1
-        return not any(tabs and "\n" in cell and cell.count("\t") >= tabs for cells in rows for cell in cells)
-    except ValueError:
-        return False
-
-
-def _records(path: Path, rows: Iterable[Numbered], names: set[str]) -> Iterator[tuple[int, Row]]:
+def records(path: Path, rows: Iterable[Numbered]) -> Iterator[tuple[int, Row]]:
     rows = iter(rows)
     header = [cell.strip() for cell in next(rows)[1]]
     named = [name for name in header if name]
@@ -103,14 +71,53 @@ def _records(path: Path, rows: Iterable[Numbered], names: set[str]) -> Iterator[
     if len(set(named)) < len(named):
         raise ValueError(f"{path} has two columns of the same name. {listing}")
     width = max((i + 1 for i, name in enumerate(header) if name), default=0)
-    for line, cells in rows:
-        if not any(cell.strip() for cell in cells):
-            continue
-        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+    for line, cells in filter(_width, rows):
+        if len(cells) < width or _width((line, cells[width:])):
             raise ValueError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
                 f"Text that holds the separator must be in quotation marks. {listing}"
             )
-        if [cell.strip() for cell in cells[:width]] == header[:width]:
+        if [str(cell).strip() for cell in cells[:width]] == header[:width]:
             raise ValueError(f"{path}, line {line}: the header occurs again. Remove it, or split the file there.")
-        yield line, {name: cell.replace("\r\n", "\n") for name, cell in zip(header, cells, strict=False) if name}
+        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _width(row: Numbered) -> int:
+    return sum(bool(str(cell).strip()) for cell in row[1])
+
+
+def _numbered(reader: Any, first: int = 1) -> Iterator[Numbered]:
+    line = first
+    for cells in reader:
+        yield line, cells
+        line = first + reader.line_num
+
+
+def _cells(path: Path, first: int, separator: str, literal: bool = False, spaced: bool = False) -> Iterator[Numbered]:
+    lines, quoting = (
+        islice(read_lines(path), first - 1, None),
+        csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+    )
+    reader, done = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True), 0  # type: ignore[arg-type]
+    try:
+        for row in _numbered(reader, first):
+            yield row
+            done = reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {first + done}: {error}. A quotation mark in a cell must be doubled.") from None
+
+
+def _quoting_holds(path: Path, first: int) -> bool:
+    """Whether every row has its cells when quotation marks delimit them, as pandas and spreadsheets write them."""
+    with suppress(ValueError):
+        joined = [
+            line
+            for line, row in records(path, _cells(path, first, "\t"))
+            if any({*"\t\n"} <= {*x} for x in row.values())
+        ]
+        if joined:
+            logger.warning(
+                f"{path}, line {joined[0]}: quotation marks enclose tabs and lines, which are read as one cell."
+            )
+        return True
+    return False

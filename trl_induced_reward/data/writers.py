@@ -2,18 +2,25 @@
 
 import csv
 import json
+import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from ..storage import replacing
-from .layouts import Row
+from .lines import read_lines
+from .rows import Row
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_MARK = "\ufeff"  # without it, Excel reads UTF-8 as a local code page
+_ESCAPED = re.compile(r"'*(\s*[=+@-]|\[[\[{\"])")  # a formula, or text that would read back as a list
 
 
 def check_output(path: Path | None, overwrite: bool, suffixes: Iterable[str] = (".jsonl", *_SEPARATORS)) -> None:
+    if path is not None and path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file.")
     if path is not None and path.suffix.lower() not in suffixes:
         raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}.")
     if path is not None and path.exists() and not overwrite:
@@ -33,7 +40,7 @@ def write_rows(path: Path | None, rows: Iterable[Row]) -> None:
 
 
 def _write_table(file: TextIO, rows: Iterable[Row], separator: str) -> None:
-    file.write("\ufeff")  # without the mark, Excel reads UTF-8 as a local code page
+    file.write(_MARK)
     writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
     header: list[str] = []
     for number, row in enumerate(rows, 1):
@@ -48,5 +55,18 @@ def _write_table(file: TextIO, rows: Iterable[Row], separator: str) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    starts_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if starts_formula else value
+    return f"'{value}" if isinstance(value, str) and _ESCAPED.match(value) else value
+
+
+def is_our_table(path: Path, separator: str) -> bool:
+    """Ours begin with a byte-order mark and a quoted header."""
+    first = next(read_lines(path, encoding="utf-8"), "")
+    return bool(re.fullmatch(rf'{_MARK}"[^"]*"({re.escape(separator)}"[^"]*")*\n', first))
+
+
+def unescaped(cell: str) -> Any:
+    """The value that `_cell` wrote."""
+    if cell.startswith("[") and _ESCAPED.match(cell):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell[1:] if cell.startswith("'") and _ESCAPED.match(cell) else cell

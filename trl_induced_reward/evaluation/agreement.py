@@ -4,7 +4,7 @@ import random
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import binomtest, rankdata
 
 from ..text import Text, plain, request
 from .bootstrap import Interval, bootstrap
@@ -23,9 +23,10 @@ _UNRELATED = "The museum opened in 1921, and it now holds more than ten thousand
 
 
 def accuracy(chosen: Sequence[float], rejected: Sequence[float]) -> Interval:
-    """The percentage of pairs in which the chosen one scores higher. A tie counts half."""
+    """The percentage of pairs in which the chosen one scores higher. A tie counts half. The interval is Wilson's."""
     wins = 50 * (np.sign(np.subtract(chosen, rejected)) + 1)
-    return bootstrap(lambda rows: wins[rows].mean(), len(wins))
+    interval = binomtest(round(wins.sum() / 100), len(wins)).proportion_ci(method="wilson")
+    return Interval(float(wins.mean()), 100 * float(interval.low), 100 * float(interval.high))
 
 
 def balanced_accuracy(

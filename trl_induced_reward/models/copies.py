@@ -2,51 +2,82 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+from peft import PeftModel
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from .loading import Model
+from .loading import Model, base_of
+from .sharding import whole, whole_weights
 
 # What TRL, Accelerate and transformers attach to a model that they train. A copy of these would call the original.
 _ATTACHMENTS = ("forward", "generate", "_original_forward", "_require_grads_hook", "_require_grads_hooks")
 
 
 def frozen_copy(
-    model: Model, share_frozen: bool = False, dtype: torch.dtype | None = None, device: torch.device | None = None
+    model: Model,
+    share_frozen: bool = False,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    autocast: torch.dtype | None = None,
+    stand_ins: Mapping[int, nn.Parameter] | None = None,
 ) -> Model:
-    """An independent copy in evaluation mode. With `share_frozen`, weights that do not train are not copied."""
-    replaced: dict[int, object] = {}
-    for parameter in model.parameters():
-        if isinstance(parameter, DTensor):
-            raise ValueError("A model that is already sharded cannot be copied. Load it whole; FSDP shards it later.")
-        if share_frozen and not parameter.requires_grad and device in (None, parameter.device):
-            replaced[id(parameter)] = parameter
-        elif type(parameter) is nn.Parameter and parameter.is_floating_point():
-            data = parameter.detach().to(device=device, dtype=dtype, copy=True)
-            replaced[id(parameter)] = nn.Parameter(data, requires_grad=False)
-    if device is not None:
-        replaced.update({id(buffer): buffer.to(device, copy=True) for buffer in model.buffers()})
+    """An independent copy in evaluation mode.
+
+    Args:
+        share_frozen: Do not copy the weights that do not train.
+        dtype: For all weights but those that the model keeps in float32.
+        autocast: For the weights that autocast would otherwise cast in every pass.
+        stand_ins: By the `id` of a weight, what takes its place.
+    """
+    if any(isinstance(p, DTensor) for p in model.parameters()) or hasattr(base_of(model), "ds_grads_remaining"):
+        raise ValueError("A model that is already sharded cannot be copied. Load it whole, or give its name.")
+    replaced: dict[int, object] = dict(stand_ins or {})
+    kept, multiplied = _kept_in_float32(model, dtype), _multiplied(model) if autocast else set()
+    for name, weight in model.named_parameters():
+        if id(weight) in replaced:
+            continue
+        shares = share_frozen and not weight.requires_grad and not hasattr(weight, "ds_id")
+        if shares and (device is None or torch.empty(0, device=device).device == weight.device):
+            replaced[id(weight)] = weight
+        elif type(weight) is nn.Parameter and weight.is_floating_point():
+            own = None if kept & {*name.split(".")} else dtype or (autocast if id(weight) in multiplied else None)
+            replaced[id(weight)] = nn.Parameter(whole(weight).to(device, own, copy=True), requires_grad=False)
     with _detached(model):
-        copied = copy.deepcopy(model, replaced)
-    return copied.requires_grad_(False).eval()
+        copied = copy.deepcopy(model, replaced).requires_grad_(False).eval()
+    return copied if device is None else nn.Module.to(copied, device)  # buffers and quantised weights follow
 
 
-def checksum(model: nn.Module, adapter: bool = True) -> str:
-    """A quick digest of some entries of every weight, which tells one model from another."""
-    weights = [weight for name, weight in model.named_parameters() if adapter or "lora_" not in name]
-    picked = [p.detach().flatten()[:: max(p.numel() // 32, 1)].float().cpu() for p in weights]
+def checksum(model: nn.Module, adapter: bool = True, dtype: torch.dtype | None = None) -> str:
+    """A quick digest of some entries of every weight, as they are in `dtype`, which tells one model from another."""
+    weights = (weight for name, weight in whole_weights(model) if adapter or "lora_" not in name)
+    picked = [w.flatten()[:: max(w.numel() // 32, 1)].to("cpu", dtype).float() for w in weights]
     return hashlib.blake2b(torch.cat(picked).numpy().tobytes(), digest_size=4).hexdigest()
+
+
+def _kept_in_float32(model: Model, dtype: torch.dtype | None) -> set[str]:
+    base = base_of(model)
+    in_float16 = getattr(base, "_keep_in_fp32_modules", None) if dtype == torch.float16 else None
+    return {*(getattr(base, "_keep_in_fp32_modules_strict", None) or ()), *(in_float16 or ())}
+
+
+def _multiplied(model: Model) -> set[int]:
+    linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
+    return linear - {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
 
 
 @contextmanager
 def _detached(model: nn.Module) -> Iterator[None]:
     originals = [(module, dict(module.__dict__)) for module in model.modules()]
     for module, _ in originals:
-        if not hasattr(module, "_hf_hook"):  # a device map lives in `forward`, and copies correctly
+        # A device map lives in `forward`, and so does a layer's kernel. Both copy correctly.
+        is_kernel = getattr(module.forward, "__self__", None) is module
+        if not hasattr(module, "_hf_hook") and (isinstance(module, PreTrainedModel | PeftModel) or not is_kernel):
             for name in _ATTACHMENTS:
                 module.__dict__.pop(name, None)
         module.__dict__["_forward_hooks"] = type(module._forward_hooks)()

@@ -30,9 +30,11 @@ class Decoder(Protocol):
 
 
 def start_decoding(model: LanguageModel, prompts: Sequence[Ids], max_new_tokens: int) -> Decoder:
-    if model.decodes_with_cache is None:
-        model.decodes_with_cache = model.separates_head and model.agree(lambda: _try_cache(model))
-    return CachedDecoder(model, prompts, max_new_tokens) if model.decodes_with_cache else PlainDecoder(model, prompts)
+    return CachedDecoder(model, prompts, max_new_tokens) if uses_cache(model) else PlainDecoder(model, prompts)
+
+
+def uses_cache(model: LanguageModel) -> bool:
+    return model.separates_head and model.agree("cache", lambda: _try_cache(model), "samples without a cache")
 
 
 class PlainDecoder:
@@ -62,7 +64,7 @@ class CachedDecoder:
     _mask: Tensor  # over the encoder's states, or over all that a causal model has read
 
     def __init__(self, model: LanguageModel, prompts: Sequence[Ids], max_new_tokens: int) -> None:
-        self._model = model
+        self._model, self._head = model, model.head
         parameters = inspect.signature(type(model.base).forward).parameters
         self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), _CACHE_KEYWORDS[0])
         self._takes_positions = "position_ids" in parameters and not model.encoder.is_encoder_decoder
@@ -89,7 +91,7 @@ class CachedDecoder:
         self._cache.reorder_cache(rows)
         self._mask = self._mask[rows]
         if self._encoded is not None:
-            self._encoded = self._encoded[rows]
+            self._encoded = self._encoded[rows.to(self._encoded.device)]
 
     def _encode(self, prompts: list[Ids]) -> None:
         model = self._model
@@ -118,10 +120,11 @@ class CachedDecoder:
             inputs["input_ids"] = ids
         if self._takes_positions:
             inputs["position_ids"] = (self._mask.cumsum(-1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        with self._model.head.intercept(lambda states: states[:, -1:]):
-            outputs = self._model.forward(**inputs)
-        self._cache = getattr(outputs, self._cache_keyword)
-        self.logits = outputs.logits[:, -1].float()
+
+        def run() -> None:
+            self._cache = getattr(self._model.forward(**inputs), self._cache_keyword)
+
+        self.logits = self._head.divert(run, lambda states: self._head(states[:, -1].to(ids.device)))
 
 
 class _ReservedLayer(DynamicLayer):

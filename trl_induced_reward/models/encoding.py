@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # For models without a table of positions, such as T5 and Mamba.
 DEFAULT_MAX_LENGTH = 4096
 _LONGEST_LEAD_IN = 24  # in tokens
+_ALWAYS_READ, _START_CHARACTERS = 20_000, 64  # the second holds a start token
 _MOST_UNKNOWN = 0.3  # of a completion's characters
 
 
@@ -62,7 +63,7 @@ class Encoder:
 
         generation = model.generation_config
         declared = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        embeddings = model.get_input_embeddings().weight.shape[0]
+        embeddings = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or len(own)
         stops = dict.fromkeys([own.eos_token_id, *declared, *(self.chat.closers if self.chat else ())])
         self.stop_ids: Ids = tuple(token for token in stops if token is not None and token < embeddings)
         if not self.stop_ids:
@@ -76,6 +77,11 @@ class Encoder:
         framing = [tag for tag in self.chat.role_tags if added[tag].special] if self.chat else []
         reserved = {*self.stop_ids, own.bos_token_id, own.pad_token_id, own.unk_token_id, *framing} - {None}
         self.spelling = Spelling(own, reserved, as_target=self.is_encoder_decoder)
+
+    def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "Encoder":
+        other = copy.copy(self)
+        other.view, other.chat_settings = view, self.chat_settings if chat_settings is None else chat_settings
+        return other
 
     def _read_target_format(self, model: Model) -> None:
         """A language token is given to the decoder; BART's `<s>` is predicted, as it is in teacher forcing."""
@@ -139,6 +145,16 @@ class Encoder:
     def ids(self, text: str) -> Ids:
         """The text alone, as a completion would spell it."""
         return self.spelling.after("", self.spelling.as_typed(text))[0]
+
+    def shortened(self, text: str) -> str:
+        """The text, or as much of it as is surely too long already: tokenising takes 300 bytes for a character."""
+        size = max(8 * self.max_length, _ALWAYS_READ)
+        while size < len(text):
+            part = text[:size] if self.is_encoder_decoder else text[:_START_CHARACTERS] + text[-size:]
+            if len(self.tokenizer(part, verbose=False).input_ids) > self.max_length + 4 * _START_CHARACTERS:
+                return part if len(part) < len(text) else text
+            size *= 2
+        return text
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a completion, without its stop token and other special tokens."""
@@ -222,6 +238,9 @@ class Encoder:
         self, opened: str, is_chat: bool, written: str, text: str, stop: int | None
     ) -> tuple[Tokens, list[Span]]:
         """`written` ends at its own stop token, or else with `stop`. Spans index `text`, which it holds."""
+        if len(self.shortened(written)) < len(written):
+            limit = f"does not fit the model's limit of {self.max_length} tokens"
+            raise ValueError(f"A completion of {len(text):,} characters {limit}. It begins {text[:60]!r}.")
         ids, spans = self.spelling.after("" if self.is_encoder_decoder else opened, written)
         ids = self.until_stop(ids)
         spans, stopped = spans[: len(ids)], bool(ids) and not self.is_truncated(ids)
@@ -243,6 +262,7 @@ class Encoder:
             raise ValueError(f"{error} It begins {text[:60]!r}.") from None
 
     def _prompt_ids(self, text: str, is_chat: bool) -> Ids:
+        text = self.shortened(text)
         encoded = self.tokenizer(text, add_special_tokens=not is_chat, return_special_tokens_mask=True, verbose=False)
         ids, added, start = encoded.input_ids, encoded.special_tokens_mask, self.tokenizer.bos_token_id
         if not (is_chat or self.is_encoder_decoder) and ids and added[-1] and ids[-1] in self.stop_ids:
@@ -260,9 +280,7 @@ class Encoder:
             return prompt
         if not self.truncated_prompts:
             lost = "end" if self.is_encoder_decoder else "start"
-            logger.warning(
-                f"A prompt of {len(prompt)} tokens lost its {lost} to fit {limit}. Further ones are counted."
-            )
+            logger.warning(f"A prompt lost its {lost} to fit {limit} tokens. Further ones are counted.")
         self.truncated_prompts += 1
         if self.is_encoder_decoder:
             return prompt[: limit - 1] + prompt[-1:]

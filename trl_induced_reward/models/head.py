@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -29,23 +30,53 @@ class Head:
         config = model.config.get_text_config(decoder=True)
         self.vocabulary_size: int = config.vocab_size
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.scale *= getattr(config, "lm_head_multiplier", None) or 1
+        self.soft_cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        self._cast: Tensor | None = None
 
     def apart(self, device: torch.device, own_weights: bool) -> "Head":
         """A head on `device` that works while its model is elsewhere (`own_weights`) or busy in another thread."""
         head = copy.copy(self)
         if self.separate:
-            head.layer = copy.deepcopy(self.layer).to(device) if own_weights else copy.copy(self.layer)
-            head.bias = None if self.bias is None else self.bias.to(device)
+            head.layer, head.bias = copy.copy(self.layer), None if self.bias is None else self.bias.to(device)
+            if own_weights:
+                with align_module_device(self.layer):
+                    for name in ("_hf_hook", "_old_forward", "forward"):  # a device map's
+                        vars(head.layer).pop(name, None)
+                    head.layer = copy.deepcopy(head.layer).to(device)
         return head
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self.finish(self.layer.forward(states)) if self.separate else states.float()
+        if not self.separate:
+            return states.float()
+        with align_module_device(self.layer):
+            if self._is_linear:
+                projected = project(states, *self._operands())
+            else:
+                projected = self.layer.forward(states.to(_float_type(self.layer)))
+        return self.finish(projected.to(states.device))
+
+    @property
+    def device(self) -> torch.device | None:
+        return next(self.layer.parameters()).device if self.separate else None
+
+    @property
+    def _is_linear(self) -> bool:
+        """Not with an adapter, and not quantised."""
+        return type(self.layer).forward is nn.Linear.forward
+
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        """The weight is cast once for as long as this object lives. Autocast would cast a frozen one at every call."""
+        layer: Any = self.layer
+        if (dtype := _compute_type(layer.weight)) == layer.weight.dtype or torch.is_grad_enabled():
+            return layer.weight.to(dtype), layer.bias
+        self._cast = layer.weight.to(dtype) if self._cast is None else self._cast
+        return self._cast, layer.bias
 
     def finish(self, projected: Tensor) -> Tensor:
         logits = projected.float()
         if self.bias is not None:
-            logits = logits + self.bias[0]
+            logits = logits + self.bias[0].to(logits.device)
         if self.scale != 1:
             logits = logits * self.scale
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
@@ -76,13 +107,34 @@ class Head:
 
     def loss(self, states: Tensor, chunk_loss: ChunkLoss) -> Tensor:
         """The sum of `chunk_loss` over the states, differentiable, holding one chunk of logits at a time."""
-        if self.separate and isinstance(self.layer, nn.Linear) and self.layer.weight.is_floating_point():
+        if self.separate and self._is_linear and self.layer.weight.device == states.device:
             return _LinearLoss.apply(states, self.layer.weight, self.layer.bias, self, chunk_loss)
         losses = [
             checkpoint(lambda part, chunk: chunk_loss(self(part), chunk), states[chunk], chunk, use_reentrant=False)
             for chunk in self.chunks(states)
         ]
         return sum(losses, self(states[:0]).sum())  # without tokens, every weight still gets its gradient of zero
+
+
+def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`states @ weight.T + bias` in float32.
+
+    bfloat16 rounds a logit near 20 to an eighth. Products are summed in float32, so a second recovers the rest.
+    """
+    inputs = states.flatten(0, -2).to(weight.device, weight.dtype)
+    logits = inputs @ weight.T
+    if logits.dtype in (torch.bfloat16, torch.float16):
+        logits = logits.float() + torch.addmm(logits, inputs, weight.T, beta=-1)
+    return (logits if bias is None else logits + bias).unflatten(0, states.shape[:-1])
+
+
+def _compute_type(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def _float_type(layer: nn.Module) -> torch.dtype | None:
+    return next((weight.dtype for weight in layer.parameters() if weight.is_floating_point()), None)
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -92,26 +144,26 @@ class _LinearLoss(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, head: Head, chunk_loss: ChunkLoss
     ) -> Tensor:
-        device = states.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        device, dtype = states.device.type, _compute_type(weight)
         inputs, matrix = states.to(dtype), weight.to(dtype)
         state_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         total = states.new_zeros((), dtype=torch.float32)
         for chunk in head.chunks(states):
-            projected = nn.functional.linear(inputs[chunk], matrix, None if bias is None else bias.to(dtype))
+            projected = project(inputs[chunk], matrix, bias)
             with torch.enable_grad(), torch.autocast(device, enabled=False):
                 loss = chunk_loss(head.finish(projected.requires_grad_()), chunk)
                 [grad] = torch.autograd.grad(loss, projected)
             total += loss.detach()
+            if bias_grad is not None:
+                bias_grad += grad.sum(0)
+            grad = grad.to(dtype)
             state_grad[chunk] = grad @ matrix
             if weight_grad is not None and dtype == torch.float32:
                 weight_grad.addmm_(grad.T, inputs[chunk])
             elif weight_grad is not None:
                 weight_grad += grad.T @ inputs[chunk]
-            if bias_grad is not None:
-                bias_grad += grad.sum(0)
         ctx.grads = (state_grad, weight_grad, bias_grad)
         return total
 

@@ -1,6 +1,7 @@
 """Generation and scoring for evaluation, shared between the processes of a run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from accelerate import PartialState
@@ -10,6 +11,7 @@ from ..protocols import Decoding, Ids
 from ..text import Row
 from .language_model import LanguageModel
 from .sampling import derive_seed, sample
+from .served import ServedModel
 from .statistics import token_statistics
 
 T = TypeVar("T")
@@ -24,8 +26,23 @@ def own_share(count: int, at_once: int | None = None) -> list[slice]:
 
 def shared_out(count: int, work: Callable[[slice], Sequence[T]], at_once: int | None = None) -> list[T]:
     """Each process works on its share of `count` rows, and all receive every result, in order."""
-    results = [result for part in own_share(count, at_once) for result in work(part)]
+    results = on_every_process(lambda: [result for part in own_share(count, at_once) for result in work(part)])
     return gather_object(results) if PartialState._shared_state else results
+
+
+def on_every_process(work: Callable[[], T]) -> T:
+    """If `work` fails on one process it fails on all, so that none is left waiting for another."""
+    try:
+        result, failure = work(), None
+    except Exception as error:
+        failure = error
+    told = [failure and (isinstance(failure, ConnectionError), str(failure))]
+    others = [fault for fault in (gather_object(told) if PartialState._shared_state else told) if fault]
+    if failure:
+        raise failure
+    for lost, message in others:
+        raise (ConnectionError if lost else RuntimeError)(message)
+    return result
 
 
 def generate(
@@ -34,7 +51,8 @@ def generate(
     def work(part: slice) -> list[Ids]:
         prompts = [model.encoder.prompt(row, decoding.max_new_tokens) for row in rows[part]]
         seeds = [derive_seed(seed, place) for place in range(len(rows))[part]]
-        return [drawn.ids for drawn in sample(model, prompts, decoding, seeds)]
+        draw = model.sample if isinstance(model, ServedModel) else partial(sample, model)
+        return [drawn.ids for drawn in draw(prompts, decoding, seeds)]
 
     return shared_out(len(rows), work, at_once)
 

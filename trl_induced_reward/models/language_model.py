@@ -2,10 +2,11 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft import PeftModel
@@ -15,13 +16,17 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..chat_settings import ChatSettings
 from ..protocols import Tokens, View
 from . import packing
-from .copies import frozen_copy
+from .copies import checksum, frozen_copy
 from .encoding import Encoder
 from .head import ChunkLoss, Head
 from .loading import Model, base_of, load_tokenizer, require_generative
 from .modes import evaluating
 
+logger = logging.getLogger(__name__)
+
 _MAX_PACKED_ROW = 2048
+_LEAST_SAVING = 0.1  # of the padded tokens. A packed row's mask rules out FlashAttention, so it must pay
+_EXACT, _ROUNDED = 1e-3, 0.08  # the error allowed in a log-probability, for each unit of the logits' spread
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "original_max_position_embeddings")
 
 
@@ -35,7 +40,9 @@ class LanguageModel:
         self.autocast = autocast
         self.resting_device: torch.device | None = None  # where the weights wait between uses, if elsewhere
         self.working_device: torch.device | None = None
-        self.decodes_with_cache: bool | None = None  # found out by the sampler
+        self.comes_and_goes = False  # whether the weights are on the device only while they are used
+        self.origin: str | None = None  # the checksum of the weights that these were cast from
+        self._fast_paths: dict[tuple[str, str], bool] = {}  # copies share what was found on each kind of device
 
     @property
     def base(self) -> Any:
@@ -47,7 +54,27 @@ class LanguageModel:
 
     @property
     def device(self) -> torch.device:
-        return self.base.get_input_embeddings().weight.device
+        """Where inputs go. The weights may wait elsewhere."""
+        embeddings = self.base.get_input_embeddings()
+        mapped = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+        return self.working_device or (embeddings.weight.device if mapped is None else torch.device(mapped))
+
+    @property
+    def name(self) -> str:
+        return self.module.config._name_or_path
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def checksum(self) -> str:
+        return self.origin or checksum(self.module)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether its weights must stay where they were loaded."""
+        return hasattr(self.base, "hf_device_map") or getattr(self.base, "is_quantized", False)
 
     @property
     def head(self) -> Head:
@@ -62,37 +89,35 @@ class LanguageModel:
         """The length past which attention or positions follow rules that a mask of ours would override."""
         return min(filter(None, (getattr(self.config, name, None) for name in _WINDOW_SETTINGS)), default=None)
 
-    def frozen(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "LanguageModel":
-        """A frozen copy, which shares the weights that do not train and keeps what is known about the fast paths."""
-        _ = self.packs
+    def frozen(self, dtype: torch.dtype | None = None, device: torch.device | None = None, **more: Any) -> Self:
+        """A frozen copy, which shares the weights that do not train. `more` is for `frozen_copy`."""
         copied = copy.copy(self)
-        copied.module = frozen_copy(self.module, share_frozen=True, dtype=dtype, device=device)
+        copied.module = frozen_copy(self.module, True, dtype, device, **more)
+        copied.origin = self.checksum if more.get("autocast") else self.origin
+        copied.working_device = self.working_device if self.resting_device else None
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
         return copied
 
     def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "LanguageModel":
         """The same weights, not a copy of them, reading rows another way."""
         other = copy.copy(self)
-        other.encoder = copy.copy(self.encoder)
-        other.encoder.view = view
-        if chat_settings is not None:
-            other.encoder.chat_settings = chat_settings
+        other.encoder = self.encoder.with_view(view, chat_settings)
         return other
 
     def rest_on_cpu(self, working_device: torch.device) -> None:
         """Keep the weights in host memory, and bring them to the device only while they are used."""
-        self.resting_device, self.working_device = torch.device("cpu"), working_device
+        if self.is_placed:
+            raise ValueError("offload_frozen cannot move a model that is quantised or has a device_map.")
+        self.resting_device, self.working_device, self.comes_and_goes = torch.device("cpu"), working_device, True
         self.module.to(self.resting_device)
 
     def precision(self) -> AbstractContextManager[Any]:
-        return (
-            torch.autocast((self.working_device or self.device).type, self.autocast) if self.autocast else nullcontext()
-        )
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradient, no dropout, the training run's precision, and the weights on their working device."""
-        resting = self.resting_device is not None and self.device != self.working_device
+        resting = self.resting_device is not None and next(self.module.parameters()).device == self.resting_device
         if resting:
             self.module.to(self.working_device)
         try:
@@ -118,7 +143,11 @@ class LanguageModel:
         if not self.separates_head:
             return consume(torch.cat([self.plain_logits(row) for row in batch]))
         longest = max(len(row.prompt) + len(row.completion) for row in batch)
-        return self._run(self._layout(batch, self.packs and len(batch) > 1 and longest <= self._row_limit), consume)
+        layout = self._layout(batch, pack=False)
+        if self.packs and len(batch) > 1 and longest <= self._row_limit:
+            packed = self._layout(batch, pack=True)
+            layout = packed if packed.size < (1 - _LEAST_SAVING) * layout.size else layout
+        return self._run(layout, consume)
 
     def plain_logits(self, row: Tokens) -> Tensor:
         """The model's own logits for one completion: the computation that every fast path must equal."""
@@ -149,12 +178,9 @@ class LanguageModel:
         dtype = self.autocast or self.base.dtype
         return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)[:, None]
 
-    @cached_property
+    @property
     def separates_head(self) -> bool:
         """Whether `Head` reproduces the model's logits. Large states are injected, so that a soft cap shows."""
-        head = Head(self.base)
-        if self.has_virtual_tokens or head.layer is None:
-            return False
         injected: list[Tensor] = []
 
         def inject(states: Tensor) -> Tensor:
@@ -162,13 +188,15 @@ class LanguageModel:
             return injected[-1]
 
         def both() -> tuple[Tensor, Tensor]:
+            if self.has_virtual_tokens or (head := Head(self.base)).layer is None:
+                raise NotImplementedError("it has virtual tokens, or no output layer")
             with head.intercept(inject):
                 logits = self.plain_logits(self.examples()[0])
             return head(injected[0])[0, -len(logits) :], logits
 
-        return self.agree(both)
+        return self.agree("head", both, "reads one row at a time, without a cache")
 
-    @cached_property
+    @property
     def packs(self) -> bool:
         """Whether sequences can share a row: all mixing between tokens obeys our mask and our positions."""
         if self.encoder.is_encoder_decoder:
@@ -180,10 +208,12 @@ class LanguageModel:
         takes_masks = self.config._attn_implementation in ("sdpa", "eager")
         if not (self.separates_head and positions_follow and attends_only and takes_masks):
             return False
-        rows = self.examples()
-        return self.agree(
-            lambda: (self._run(self._layout(rows, True), self.head), torch.cat([self.plain_logits(r) for r in rows]))
-        )
+
+        def both() -> tuple[Tensor, Tensor]:
+            rows = self.examples()
+            return self._run(self._layout(rows, True), self.head), torch.cat([self.plain_logits(row) for row in rows])
+
+        return self.agree("packing", both)
 
     def examples(self) -> list[Tokens]:
         """A few rows of unequal lengths, two of them with one prompt, on which to try a fast path."""
@@ -191,19 +221,29 @@ class LanguageModel:
         a, b, c, d, e = (size * share // 10 for share in (5, 6, 7, 8, 9))
         return [Tokens((a, b, c), (d, e, a)), Tokens((a, b, c), (e, c)), Tokens((c,), (b, a, d))]
 
-    def agree(self, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
-        """Whether a fast computation of logits runs on this architecture and matches the plain one up to rounding."""
+    def agree(self, path: str, both: Callable[[], tuple[Tensor, Tensor]], otherwise: str | None = None) -> bool:
+        """Whether a fast computation of logits matches the plain one. `otherwise` is the warning if it does not."""
+        if (key := (path, self.device.type)) not in self._fast_paths:
+            fault = self._fault_of(both)
+            self._fast_paths[key] = fault is None
+            if fault and otherwise:
+                logger.warning(f"{type(self.base).__name__} {otherwise}, which is slow: {fault}.")
+        return self._fast_paths[key]
+
+    def _fault_of(self, both: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
         with self.inference():
-            exact = (
-                self.base.dtype == torch.float32 and self.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-            )
+            device = self.device.type
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
             try:
-                fast, plain = (logits.float() for logits in both())
+                fast, plain = (logits.float().to(self.device) for logits in both())
+                error = (fast.log_softmax(-1) - plain.log_softmax(-1)).square().mean().sqrt()
             except torch.OutOfMemoryError:
                 raise
-            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError, NotImplementedError):
-                return False
-        return fast.shape == plain.shape and bool((fast - plain).norm() <= (1e-4 if exact else 4e-2) * plain.norm())
+            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as failure:
+                return f"{failure!s:.200}".rstrip(".")
+        exact = dtype == torch.float32 and device == "cpu" and not getattr(self.base, "is_quantized", False)
+        allowed = (_EXACT if exact else _ROUNDED) * plain.std(-1).mean() + torch.finfo(dtype).eps * plain.abs().mean()
+        return None if error <= allowed else f"the faster way's log-probabilities are off by {error:.2g}"
 
     @property
     def _row_limit(self) -> int:
@@ -228,7 +268,7 @@ class LanguageModel:
             )[0]
             inputs = {
                 "encoder_outputs": BaseModelOutput(
-                    encoded if layout.encoder_rows is None else encoded[layout.encoder_rows]
+                    encoded if layout.encoder_rows is None else encoded[layout.encoder_rows.to(encoded.device)]
                 ),
                 "attention_mask": self.attention_mask(layout.cross_mask),
                 "decoder_input_ids": layout.ids,
@@ -236,7 +276,7 @@ class LanguageModel:
             }
         return self.head.divert(
             lambda: self.forward(**inputs, use_cache=False),
-            lambda states: consume(states.flatten(0, 1).index_select(0, layout.picks.to(states.device))),
+            lambda states: consume(states.flatten(0, 1).to(layout.picks.device).index_select(0, layout.picks)),
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from peft import PeftConfig, PeftModel, load_peft_weights
@@ -17,7 +18,8 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
 
-from ..storage import PathLike
+from ..storage import PathLike, reading
+from .sharding import loading_whole, process_device
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -30,9 +32,28 @@ def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def load_model(name: PathLike, **kwargs: Any) -> Model:
     """A causal or encoder-decoder model, or an adapter on one. It is in float32 unless `dtype` says otherwise."""
-    name = os.fspath(name)
-    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
-        raise FileNotFoundError(f"There is no model folder {name}.")
+    require_folder(name)
+    if kwargs.get("quantization_config") and not kwargs.get("device_map"):
+        kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
+    with loading_whole(), reading(name):
+        return _load_model(os.fspath(name), **kwargs)
+
+
+def require_folder(name: PathLike) -> None:
+    """A name that no Hub repository can have, or that lies in a folder which is here, is a folder's."""
+    text, parent = os.fspath(name), os.path.dirname(name)
+    local = text.startswith((".", "/", "~")) or text.count("/") > 1
+    if not os.path.isdir(text) and (local or (os.path.isdir(parent) and not _is_on_hub(text))):
+        raise FileNotFoundError(f"There is no model folder {text}.")
+
+
+def _is_on_hub(name: str) -> bool:
+    with suppress(OSError):
+        return any(find_file(name, file) for file in ("config.json", "adapter_config.json"))
+    return False
+
+
+def _load_model(name: str, **kwargs: Any) -> Model:
     kwargs = {"dtype": kwargs.pop("torch_dtype", "float32"), "trust_remote_code": False, **kwargs}
     hub = hub_arguments(kwargs)
     if find_adapter_config_file(name, **hub):
@@ -72,7 +93,8 @@ def load_tokenizer(name: PathLike, **kwargs: Any) -> PreTrainedTokenizerBase:
     hub = hub_arguments(kwargs)
     if find_adapter_config_file(name, **hub) and not find_file(name, "tokenizer_config.json", **hub):
         name, hub = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path, {}
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
+    with reading(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
 
 
 def find_file(name: PathLike, filename: str, **kwargs: Any) -> str | None:

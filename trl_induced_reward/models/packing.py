@@ -23,6 +23,10 @@ class Layout(NamedTuple):
     cross_mask: Tensor | None = None
     encoder_rows: Tensor | None = None  # the encoder's row for each of the decoder's, where they differ
 
+    @property
+    def size(self) -> int:
+        return self.ids.numel() + (0 if self.encoder_ids is None else self.encoder_ids.numel())
+
 
 def pad(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> Tensor:
     padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
@@ -50,7 +54,7 @@ def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: to
     places = [np.arange(len(context) - 1, len(row)) for context, row in zip(contexts, inputs, strict=True)]
     picks = _picks(list(enumerate(places)), ids)
     if not decoder_prefix:
-        return Layout(ids, padding_mask(inputs).to(device), picks)
+        return Layout(ids, torch.ones_like(ids), picks)  # a mask of ones leaves attention its causal kernel
     prompts, rows = distinct([row.prompt for row in batch])
     mask, rows = padding_mask(prompts).to(device), rows.to(device)
     return Layout(ids, None, picks, None, pad(prompts, pad_id).to(device), mask, mask[rows], rows)

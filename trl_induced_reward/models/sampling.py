@@ -42,7 +42,8 @@ def _batches(model: LanguageModel, prompts: Sequence[Ids], decoding: Decoding) -
     config, on_gpu = model.config, model.device.type == "cuda"
     budget = torch.cuda.get_device_properties(model.device).total_memory // 16 if on_gpu else _CPU_CACHE_BYTES
     heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
     token_bytes = 2 * config.num_hidden_layers * width * model.base.dtype.itemsize
     most = (_ACCELERATOR_ROWS if on_gpu else _CPU_ROWS) if decoding.num_beams == 1 else _BEAM_ROWS * (1 + 7 * on_gpu)
     waiting = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,20 @@ from accelerate import PartialState
 from trl import ModelConfig
 
 from ..evaluation import generation_metrics
-from ..models.loading import load_model, load_tokenizer
+from ..models.loading import load_model, load_tokenizer, require_folder
 from ..models.sampling import derive_seed
 from ..rewards.baselines.regression import RegressionRewardModel
 from ..storage import read_record
 from ..text import fill
-from ..trainers.core.resuming import last_whole_checkpoint
+from ..trainers.core.checkpoints import last_whole_checkpoint
 from .fitting import fit_reward
-from .folders import RUN_FILE, Run, check_claim, claim, finish, remove_checkpoints
+from .folders import RUN_FILE, WEIGHTS, Run, check_claim, claim, finish, hold, is_run, let_go, remove_checkpoints
 from .options import Options, check_names, field_names, parse_options, subset
 from .results import Scoreboard
-from .reward_choice import choose_rewards, open_reward
+from .reward_choice import choose_rewards, open_for
 from .settings import LEARNED_REWARDS, METHODS, RunSettings
+from .sources import weights_digest
+from .splits import digest
 from .stage import TRAINERS, Stage
 
 _LEAST_STEPS = 50
@@ -33,6 +35,9 @@ _MACHINE = {"use_cpu", "bf16", "fp16", "activation_checkpointing", "disable_tqdm
 # These change no weight, so a run may go on, or be scored again, with others.
 _INCIDENTAL = {"output_dir", "overwrite", "methods", "seeds", "decodings", "eval_split", "max_eval_rows", "start_dir"}
 _INCIDENTAL |= {"disable_tqdm", "report_to", "logging_steps", "log_completions", "resume_from_checkpoint"}
+_INCIDENTAL |= {
+    f"vllm_{name}" for name in ("server_base_url", "server_host", "server_port", "server_timeout", "group_port")
+}
 _INCIDENTAL |= {"dataset_name", "unlabeled_dataset_name", "per_device_train_batch_size", "gradient_accumulation_steps"}
 # The runs are compared on the same data in the same way, so none can have its own.
 _SHARED = {"task", "decodings", "eval_split", "max_eval_rows", "output_dir", "overwrite", "chat", "completions_file"}
@@ -58,6 +63,7 @@ class Experiment(Scoreboard):
         super().__init__(Stage("teacher_forcing", options["model_name_or_path"], Path(options["output_dir"]), options))
         self.compute_metrics = partial(generation_metrics, metrics=self.task.metrics)
         self._claimed: dict[Path, float] = {}  # and when
+        self._reward_before: dict[Path, float | None] = {}
 
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None, **defaults: Any) -> "Experiment":
@@ -119,16 +125,22 @@ class Experiment(Scoreboard):
             raise ValueError("A method that follows another needs max_steps, of at least 2.")
         if "num_generations" in stage.options or not settings.reward_model:  # a teacher takes one for a prompt
             _ = config.prompts_per_step
+        require_folder(stage.model)
+        if Path(settings.start_dir or "").resolve() == stage.folder.resolve() and settings.start_dir:
+            raise ValueError("start_dir is output_dir, so the second stage would replace the first. Choose another.")
+        reads = [*stage.reads, settings.start_dir]
         if stage.folder not in self._claimed and not check_claim(
-            stage.folder, self._identity(stage), settings.overwrite
+            stage.folder, self._identity(stage), settings.overwrite, reads
         ):
             for model in {*(settings.reward_model or ()), settings.reward_base_model or "start"} - {"start"}:
-                open_reward(model, **stage.loading)
+                open_for(stage, model)
         return kind, dict(stage.options), stage.folder
 
     def report(self, runs: dict[str, Sequence[Run]]) -> dict[str, Any]:
         """Score each method's runs against the SFT model, print a table, and write `results.json` and `report.html`."""
-        return self._write_results(self.start(), runs)
+        results = self._write_results(self.start(), runs)
+        let_go()
+        return results
 
     def begin_first(self, **overrides: Any) -> tuple[Stage, Run | None]:
         """For a script with trainers of its own: the first stage's record, and its run if nothing is left to train."""
@@ -138,7 +150,13 @@ class Experiment(Scoreboard):
         if identity != self._first_stage(sizes)[1]:  # another model, template or adapter
             suffix += f"-{derive_seed(sorted(identity.items())) % 16**6:06x}"
         stage = replace(stage, folder=Path(f"{stage.folder}{suffix}"))
-        finished = self._claim(stage, identity)
+        if given.get("start_dir") and not is_run(stage.folder):
+            raise ValueError(
+                f"start_dir holds a model that no run of ours wrote. To start from it, pass it as the model, with "
+                f"--teacher_forcing_steps 0 and without start_dir: {stage.folder}"
+            )
+        identity = identity | {WEIGHTS[0]: weights_digest(stage.model)}
+        finished = self._claim(stage, identity, self._with(overrides).reads)
         return stage, finished or (None if "pairs" in identity else finish(Run(stage.model, stage.folder, stage=stage)))
 
     def begin_second(self, name: str | None = None, **overrides: Any) -> tuple[Stage, Run | None]:
@@ -147,15 +165,18 @@ class Experiment(Scoreboard):
         if name is not None and self.output_dir not in self._claimed:
             # The results will go there, and must not replace those of a run made in it directly.
             shared = {key: self._identity(self._shared)[key] for key in ("model_name_or_path", "training data")}
-            self._claim(self._shared, {**shared, "runs": "in folders"})
+            self._claim(self._shared, {**shared, "runs": "in folders"}, self._shared.reads)
         stage = Stage(kind, self.start(**overrides).model, folder, options)
-        return stage, self._claim(stage, self._identity(stage))
+        weights = weights_digest(stage.model), weights_digest(*stage.reward_models)
+        return stage, self._claim(stage, self._identity(stage) | dict(zip(WEIGHTS, weights, strict=True)), stage.reads)
 
     def end(self, stage: Stage, trainer: Any) -> Run:
         """Save the stage's trained model, and record the run as finished."""
         guard, folder, source = getattr(trainer, "guard", None), stage.folder, stage.options["dataset_name"]
         seconds, warnings = time.perf_counter() - self._claimed[folder], list(guard.findings.values()) if guard else []
-        run = Run(str(folder), folder, seconds, trainer.state.log_history, warnings, stage)
+        run = Run(
+            str(folder), folder, seconds, trainer.state.log_history + self._rewards(trainer, stage), warnings, stage
+        )
         if guard and guard.has_collapsed and stage.config.collapse_guard == "stop":
             return finish(replace(run, model=str(last_whole_checkpoint(folder) or stage.model)))
         trainer.create_model_card(dataset_name=None if Path(source).exists() else source)
@@ -170,8 +191,18 @@ class Experiment(Scoreboard):
         self._claimed[stage.folder] = time.perf_counter()
         arguments |= {"args": stage.config, "peft_config": stage.peft_config, "compute_metrics": self.compute_metrics}
         trainer = TRAINERS[stage.kind](stage.model, **arguments)
+        self._reward_before[stage.folder] = self._mean_reward(trainer) if "reward_funcs" in arguments else None
         trainer.train(stage.checkpoint)
         return self.end(stage, trainer)
+
+    def _mean_reward(self, trainer: Any) -> float | None:
+        """Of the greedy outputs for the held-out prompts, where no reference can score them."""
+        rows = self.rows()[: self.settings.curve_rows]
+        return None if "completion" in rows[0] else trainer.predict(rows).metrics.get("test_reward")
+
+    def _rewards(self, trainer: Any, stage: Stage) -> list[dict[str, Any]]:
+        before = self._reward_before.pop(stage.folder, None)
+        return [] if before is None else [{"reward_before": before, "reward_after": self._mean_reward(trainer)}]
 
     def _with(self, overrides: Options) -> Stage:
         check_names(overrides)
@@ -200,7 +231,7 @@ class Experiment(Scoreboard):
         options = {**model, **own, **{name: value for name, value in given.options.items() if name in passed_on}}
         stage = Stage("teacher_forcing", given.model, Path(settings.start_dir or self.output_dir / "start"), options)
         skipped = not pairs or settings.teacher_forcing_steps == 0
-        return stage, model if skipped else {**model, **own, "pairs": f"{derive_seed(pairs):x}"}
+        return stage, model if skipped else {**model, **own, "pairs": digest(pairs)}
 
     def _fitted(self, start: Run, stage: Stage) -> str:
         """The folder of the reward that is fitted to the pairs, when first needed, from the policy's own start."""
@@ -228,11 +259,17 @@ class Experiment(Scoreboard):
             finish(Run(str(folder), folder))
         return str(folder)
 
-    def _claim(self, stage: Stage, identity: Options) -> Run | None:
+    def _claim(self, stage: Stage, identity: Options, reads: Sequence[object] = ()) -> Run | None:
         overwrite = self.settings.overwrite and stage.folder not in self._claimed
+        check_claim(stage.folder, identity, overwrite, reads)
+        hold(self.output_dir)
         self._claimed[stage.folder] = time.perf_counter()
         finished = claim(stage.folder, identity, overwrite)
         return finished and replace(finished, stage=stage)
+
+    @cached_property
+    def _data_digest(self) -> str:
+        return digest(self.data.pairs, self.data.unlabeled)
 
     def _identity(self, stage: Stage) -> Options:
         config_class = TRAINERS[METHODS[stage.settings.method][0]].config_class
@@ -242,5 +279,5 @@ class Experiment(Scoreboard):
         return {
             **{name: value for name, value in stage.options.items() if name in used and value is not None},
             "completions in a step": stage.config.completions_per_step,
-            "training data": f"{derive_seed(self.data.pairs, self.data.unlabeled):x}",
+            "training data": self._data_digest,
         }

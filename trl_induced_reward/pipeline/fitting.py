@@ -1,20 +1,21 @@
 """`fit`: a reward from a file of demonstrations, and whether it learned anything."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 from trl import ModelConfig
 
-from ..data.layouts import Row
 from ..data.loading import load_text_dataset
-from ..models.sampling import derive_seed
+from ..data.rows import Row
+from ..data.selection import Selection
 from ..storage import write_record
-from ..text import as_messages
 from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
-from .folders import Run, claim, finish, remove_checkpoints
+from .folders import WEIGHTS, Run, claim, finish, let_go, remove_checkpoints
 from .options import Options, field_names
-from .splits import load_splits
+from .sources import weights_digest
+from .splits import as_chat, digest, load_splits
 from .stage import Stage
 
 _DATA = {"dataset_name", "dataset_config", "completions_file", "prompt_column", "completion_column", "chat"}
@@ -35,22 +36,26 @@ def fit(options: Options) -> None:
     )
     if settings.unlabeled_dataset_name:
         splits = load_text_dataset(settings.unlabeled_dataset_name)
-        unlabeled = splits["unlabeled" if "unlabeled" in splits else "train"].to_list()
-        unlabeled = [{**row, "prompt": as_messages(row["prompt"])} if settings.chat else row for row in unlabeled]
+        unlabeled = Selection.of(splits.get("unlabeled") or splits["train"]).changed(as_chat if settings.chat else dict)
     rows, held_out = data.pairs[: settings.max_pairs] + data.preferences, data.validation or data.test
     if not rows:
         raise ValueError(f"{settings.dataset_name} has neither completions nor chosen and rejected ones.")
     fit_reward(stage, rows, held_out[: settings.max_eval_rows], unlabeled, settings.overwrite)
+    let_go()
 
 
 def fit_reward(
-    stage: Stage, rows: list[Row], held_out: list[Row], unlabeled: Any = None, overwrite: bool = False
+    stage: Stage, rows: Sequence[Row], held_out: Sequence[Row], unlabeled: Any = None, overwrite: bool = False
 ) -> None:
     """Leaves the reward in the stage's folder. A finished fit is only reported again, and a broken one is resumed."""
     identity = {name: value for name, value in stage.options.items() if name not in _INCIDENTAL | _DATA}
-    identity |= {"model": stage.model, "data": f"{derive_seed(rows, held_out, unlabeled):x}"}
+    identity |= {
+        "model": stage.model,
+        "data": digest(rows, held_out, unlabeled),
+        WEIGHTS[0]: weights_digest(stage.model),
+    }
     config, held_out = stage.config, [row for row in held_out if row.get("completion") or row.get("chosen")]
-    if (run := claim(stage.folder, identity, overwrite)) is None:
+    if (run := claim(stage.folder, identity, overwrite, stage.reads)) is None:
         arguments = {"peft_config": stage.peft_config, "unlabeled_dataset": unlabeled}
         trainer = InducedRewardTrainer(stage.model, config, rows, held_out or None, **arguments)
         trainer.train(stage.checkpoint)

@@ -1,7 +1,8 @@
 """A reward applied to the rows of a file."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import sub
 from typing import Any, NamedTuple, TypeVar
@@ -9,20 +10,20 @@ from typing import Any, NamedTuple, TypeVar
 from tqdm import tqdm
 
 from ..chat_settings import POLICY_SETTINGS
-from ..data.judged import people_scores
-from ..data.layouts import Row
+from ..data.judged import people_scores, with_columns
+from ..data.rows import Placed, Row, place_of
 from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
 from ..evaluation.bootstrap import Interval
 from ..rewards.base import is_dense
 from ..rewards.scored import ScoredCompletion
 from ..text import Text, as_messages, plain
-from .reward_choice import open_ratio, open_reward
+from .opening import open_ratio, open_reward
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 128
 _NOT_COLUMNS = {"prompt", "completion", "prompts", "completions", "self", "trainer_state", POLICY_SETTINGS}
 _NOT_COLUMNS |= {"completion_ids", "completion_mask", "completion_truncated"}
 
@@ -40,51 +41,27 @@ class FileJudge:
         )
         self._chat = chat
 
-    def scored(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Each row with its `score` and, from a dense reward, what each token earned."""
+    def scored(self, rows: Iterable[Row], tokens: bool = True) -> Iterator[Row]:
+        """Each row with its `score` and, from a dense reward, each token's reward."""
+        dense = tokens and is_dense(self._reward)
         for chunk in _chunks(rows, _ROWS_AT_ONCE):
-            results = (self._reward.score if is_dense(self._reward) else self._reward)(**self._call(chunk))
-            for row, result in zip(chunk, results, strict=True):
+            for row, result in zip(
+                chunk, self._results(chunk, self._reward.score if dense else self._reward), strict=True
+            ):
                 if isinstance(result, ScoredCompletion):
                     added = {name: getattr(result, name) for name in ("score", "tokens", "rewards", "advantages")}
                 else:
-                    added = {"score": result} if isinstance(result, float) else {"score": result.score, **vars(result)}
-                yield _with(row, added)
+                    added = {"score": result.score, **vars(result)} if dense else {"score": result}
+                yield with_columns(row, added)
         self._count_truncated()
 
     def tokens(self, rows: Sequence[Row]) -> list[ScoredCompletion]:
-        scored = self._reward.score(**self._call(rows)) if is_dense(self._reward) else [None]
+        scored = list(self._results(rows, self._reward.score)) if is_dense(self._reward) else [None]
         if not all(isinstance(row, ScoredCompletion) for row in scored):
             raise ValueError(
                 "Only an induced reward, or a ratio with one tokenizer, has tokens and first choices to show."
             )
         return scored  # type: ignore[return-value]
-
-    def reranked(self, groups: Iterable[Row], pairs: bool) -> Iterator[Row]:
-        tied = 0
-        for chunk in _chunks(groups, _ROWS_AT_ONCE // 8):
-            scores = iter(self._scores([row for group in chunk for row in group["candidates"]]))
-            for group in chunk:
-                ranked = sorted(((next(scores), row) for row in group["candidates"]), key=lambda entry: -entry[0])
-                (high, best), (low, worst) = ranked[0], ranked[-1]
-                if not pairs:
-                    lists = ("candidates", "completions", "chosen", "rejected")
-                    yield _with({name: value for name, value in best.items() if name not in lists}, {"score": high})
-                elif high > low and best["completion"] != worst["completion"]:
-                    prompt = self._prompt(group)
-                    chosen, rejected = (_like(prompt, row["completion"]) for row in (best, worst))
-                    yield {
-                        "prompt": prompt,
-                        "chosen": chosen,
-                        "rejected": rejected,
-                        "score_chosen": high,
-                        "score_rejected": low,
-                    }
-                else:
-                    tied += 1
-        if tied:
-            logger.warning(f"{tied:,} prompts gave no pair, because no candidate scored below another.")
-        self._count_truncated()
 
     def checked(self, rows: Sequence[Row], source: str) -> Findings:
         """Agreement with people where the rows record it, and how often a completion beats its spoiled versions."""
@@ -119,9 +96,29 @@ class FileJudge:
             logger.warning("Length alone decides all these pairs, so they cannot show what else the reward knows.")
         return Findings(figures, balanced, verdict(balanced if paired else agreement, 50 if paired else 0, tricks))
 
-    def _scores(self, rows: Sequence[Row], completions: Sequence[Text] | None = None) -> list[float]:
-        call = self._call(rows)
-        return self._reward(**{**call, "completions": completions or call["completions"]})
+    def _scores(self, rows: Sequence[Row], completions: Sequence[Text]) -> list[float]:
+        changed = [Placed(row, completion=text) for row, text in zip(rows, completions, strict=True)]
+        for number, (new, row) in enumerate(zip(changed, rows, strict=True), 1):
+            new.place = place_of(row, number)
+        return list(self._results(changed, self._reward))
+
+    def _results(self, rows: Sequence[Row], judge: Callable[..., Any]) -> Iterator[Any]:
+        """If the rows fail together, halves are tried, until the first bad one can be named."""
+        try:
+            results = judge(**self._call(rows))
+        except ValueError as error:
+            if len(rows) == 1:
+                raise ValueError(f"{place_of(rows[0], 1)}: {error}") from error
+            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+                yield from self._results(half, judge)
+            return
+        for number, (row, result) in enumerate(zip(rows, results, strict=True), 1):
+            if not math.isfinite(score := sum(result.credits) if hasattr(result, "credits") else result):
+                raise ValueError(
+                    f"{place_of(row, number)}: the score is {score}. The model's weights are damaged, or it overflows "
+                    "in this dtype: try float32 or bfloat16."
+                )
+            yield result
 
     def _call(self, rows: Sequence[Row]) -> dict[str, Any]:
         names = {name for row in rows for name in row} - _NOT_COLUMNS
@@ -143,14 +140,3 @@ class FileJudge:
 def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     return iter(lambda: list(islice(remaining, size)), [])
-
-
-def _with(row: Row, added: Row) -> Row:
-    """The row with new columns. One of its own that has such a name is kept as `original_<name>`."""
-    for name in added.keys() & row.keys():
-        row = _with({k: v for k, v in row.items() if k != name}, {f"original_{name}": row[name]})
-    return {**row, **added}
-
-
-def _like(prompt: Text, completion: Text) -> Text:
-    return plain(completion) if isinstance(prompt, str) else as_messages(completion, "assistant")

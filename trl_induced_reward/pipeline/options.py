@@ -34,6 +34,7 @@ class _Parser(TrlParser):
     def __init__(self) -> None:
         super().__init__(_CLASSES, conflict_handler="resolve", allow_abbrev=False)
         self.add_argument("--config", help="A YAML file of settings. Flags override it.")
+        self.add_argument("--model", dest="model_name_or_path")
         # The parser makes such a twin only for a flag that is on by default, as this one was in release 0.1.
         self.add_argument("--no_limit_copying", "--no-limit-copying", dest="limit_copying", action="store_false")
         for action in self._actions:
@@ -48,7 +49,7 @@ class _Parser(TrlParser):
         # A flag that is on by default has a later twin, --no_flag, which has no type.
         actions, options = {action.dest: action for action in reversed(self._actions)}, {}
         for key, value in settings.items():
-            check_names([name := str(key).replace("-", "_")])
+            check_names([name := "model_name_or_path" if key == "model" else str(key).replace("-", "_")])
             if name == "tools":  # a list of schemas, or JSON
                 options[name] = value
                 continue

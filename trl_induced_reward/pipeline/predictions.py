@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from accelerate import PartialState
-
 from ..chat_settings import chat_settings
 from ..models.inference import generate
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import load_model, load_tokenizer
+from ..models.sharding import process_device
 from ..protocols import Decoding
 from ..text import Row
 from ..views import TemplateView
@@ -17,9 +16,11 @@ from .tasks import parse_decoding
 
 def open_model(name: str, view: dict[str, Any], loading: dict[str, Any]) -> LanguageModel:
     """`view` may hold a `template`, a `system_prompt`, `chat_template_kwargs`, `tools` and a `max_length`."""
-    module = load_model(name, **loading).to(PartialState._shared_state.get("device") or PartialState().device)
+    module = load_model(name, **loading)
     reads = TemplateView(view.get("template"), view.get("system_prompt"))
     model = frozen_model(module, load_tokenizer(name, **loading), max_length=view.get("max_length"))
+    if not model.is_placed:
+        module.to(process_device())
     return model.with_view(reads, chat_settings(view.get("chat_template_kwargs"), view.get("tools")))
 
 

@@ -1,5 +1,6 @@
 """Finished runs' outputs and scores, as `results.json`, a table and a report."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +14,7 @@ from ..models.inference import token_losses
 from ..models.language_model import LanguageModel
 from ..models.sampling import derive_seed
 from ..storage import read_record, write_record, write_text
-from ..text import Row, plain
+from ..text import Row, plain, printable
 from .folders import Run
 from .predictions import open_model, predict
 from .splits import load_splits
@@ -37,7 +38,7 @@ class Scoreboard:
 
     def rows(self, split: str | None = None) -> list[Row]:
         """The rows that are scored: `"validation"`, `"test"`, or by default the one that the settings choose."""
-        return getattr(self.data, split or self.split)[: self.settings.max_eval_rows]
+        return list(getattr(self.data, split or self.split)[: self.settings.max_eval_rows])
 
     def predictions(self, run: Run, decoding: str | None = None, split: str | None = None) -> list[str]:
         """A run's outputs. They are kept in its folder, so a split is decoded once."""
@@ -48,6 +49,8 @@ class Scoreboard:
         PartialState().wait_for_everyone()
         if kept:
             return read_record(path)["predictions"]
+        if PartialState().is_main_process:
+            print(printable(f"Decoding {len(rows):,} rows with {run.model} ({decoding})"), file=sys.stderr)
         predictions = predict(self._open(run), rows, decoding, limit)
         if PartialState().is_main_process:
             write_record(path, {"split": split or self.split, "decoding": decoding, "predictions": predictions})
@@ -79,8 +82,7 @@ class Scoreboard:
 
     def _open(self, run: Run) -> LanguageModel:
         stage = run.stage or self._shared
-        loading = {name: x for name, x in stage.config.model_init_kwargs.items() if name != "quantization_config"}
-        return open_model(run.model, stage.view, loading)
+        return open_model(run.model, stage.view, stage.config.model_init_kwargs)
 
     def _write_results(self, start: Run, runs: dict[str, Sequence[Run]]) -> dict[str, Any]:
         metric = self.task.metrics[0]
@@ -115,6 +117,7 @@ class Scoreboard:
             "rows": rows,
             "curves": {name: _curve(seeds, f"eval_{metric}") for name, seeds in runs.items()},
             "warnings": {name: [warning for run in seeds for warning in run.warnings] for name, seeds in runs.items()},
+            "rewards": {name: means for name, seeds in runs.items() if (means := _rewards(seeds))},
             "prompts": sources[:_EXAMPLES],
             "references": (references or [])[:_EXAMPLES],
         }
@@ -122,8 +125,17 @@ class Scoreboard:
             write_record(self.output_dir / "results.json", results)
             write_text(self.output_dir / "report.html", html_report(results))
             print(f"\n{len(sources):,} rows of the {self.split} split\n\n{markdown_table(results)}\n")
+            for name, means in results["rewards"].items():  # type: ignore[attr-defined]
+                print(
+                    f"{name}: the mean reward went from {means['before']:.3f} before training to {means['after']:.3f}."
+                )
             print(f"Wrote results.json and report.html in {self.output_dir}")
         return results
+
+
+def _rewards(runs: Sequence[Run]) -> dict[str, float]:
+    entries = [entry for run in runs for entry in run.history if "reward_before" in entry]
+    return {when: fmean(entry[f"reward_{when}"] for entry in entries) for when in ("before", "after") if entries}
 
 
 def _curve(runs: Sequence[Run], key: str) -> list[tuple[float, float]]:

@@ -39,7 +39,7 @@ class RunSettings:
     methods: list[str] | None = _setting(None, "For compare: methods, or names under `arms` in the YAML file.")
     seeds: list[int] | None = _setting(None, "For compare: a run of each method for each of these.")
     after: str | None = _setting(None, "A method that takes the first half of the steps.")
-    overwrite: bool = _setting(False, "Replace what another run left in output_dir.")
+    overwrite: bool = _setting(False, "Replace what another run left in output_dir, once this one has finished.")
 
     dataset_name: str | None = _setting(None, "A file, a folder of splits or a Hub name.")
     dataset_config: str | None = _setting(None, "The configuration of a Hub data set.")
@@ -60,9 +60,18 @@ class RunSettings:
     start_dir: str | None = _setting(None, "Where the first stage's model is kept, so that runs can share it.")
 
     reward: str = _setting("induced", f"The main reward: {', '.join(REWARDS)}.")
-    reward_model: list[str] | None = _setting(None, "Models or saved rewards to average. By default the start.")
+    reward_model: list[str] | None = _setting(
+        None, "Models, saved rewards or servers to average. By default the SFT model."
+    )
     reward_base_model: str | None = _setting(
         None, "Reward the ratio of reward_model to this one. 'start': the SFT model."
+    )
+    reward_tokenizer: str | None = _setting(None, "A served reward's tokenizer. By default its model's.")
+    reward_dtype: str | None = _setting(None, "The reward model's precision, if it is not the policy's.")
+    reward_load_in_4bit: bool = _setting(False, "Quantise the reward model to 4 bits.")
+    reward_load_in_8bit: bool = _setting(False, "Quantise the reward model to 8 bits.")
+    reward_device_map: str | None = _setting(
+        None, "'auto' splits the reward model over the GPUs and offloads the rest."
     )
     reward_template: str | None = _setting(None, "The reward's view of the prompt. By default the policy's.")
     sparse: bool = _setting(False, "Pay the main reward's score whole at the last token.")

@@ -11,13 +11,14 @@ from typing import Any
 from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from ..trainers.core.resuming import last_whole_checkpoint
+from ..trainers.core.checkpoints import last_whole_checkpoint
 from ..trainers.gold import OfflineGOLDTrainer
 from ..trainers.induced_reward import InducedRewardTrainer
 from ..trainers.self_training import SelfTrainingTrainer
 from ..trainers.synced import SyncedReinforceTrainer
 from ..trainers.synced_config import THESIS
 from ..trainers.teacher_forcing import TeacherForcingTrainer
+from .opening import large_model
 from .options import Options, subset
 from .settings import LEARNED_REWARDS, RunSettings
 
@@ -62,6 +63,8 @@ class Stage:
     def config(self) -> Any:
         config_class, preset = TRAINERS[self.kind].config_class, THESIS if self.kind == "thesis" else {}
         quantization = get_quantization_config(self._model_config)
+        if quantization and not self.options.get("use_peft") and not self._has_adapter:
+            raise ValueError("Quantised weights cannot be trained. Add use_peft, for QLoRA.")
         loading = self.own_loading | ({"quantization_config": quantization} if quantization else {})
         given = {"model_init_kwargs": loading, **subset(self.options, config_class)}
         return config_class(**{**_SAVING, **preset, **given, "output_dir": str(self.folder)})
@@ -76,6 +79,24 @@ class Stage:
         return self._given("dtype", "attn_implementation", "trust_remote_code")
 
     @property
+    def reward_loading(self) -> Options:
+        """The same for a reward model that is not the policy's."""
+        names = ("load_in_4bit", "load_in_8bit", "device_map", "dtype")
+        return self.loading | large_model(**{name: getattr(self.settings, f"reward_{name}") for name in names})
+
+    @property
+    def reward_models(self) -> list[str]:
+        settings = self.settings
+        names = (*(settings.reward_model or ()), settings.reward_base_model, self.options.get("labeler_name_or_path"))
+        return [name for name in names if name not in (None, "start")]
+
+    @property
+    def reads(self) -> list[Any]:
+        """The names of all that it reads."""
+        data = self._given("dataset_name", "completions_file", "unlabeled_dataset_name", "model_name_or_path")
+        return [self.model, *self.reward_models, *data.values()]
+
+    @property
     def own_loading(self) -> Options:
         """The same for the policy, which alone has a revision."""
         revision = self.options.get("model_revision")
@@ -84,8 +105,11 @@ class Stage:
     @property
     def peft_config(self) -> Any:
         """With `use_peft`, the first stage makes an adapter and the second trains it further."""
-        has_one = os.path.isdir(self.model) and find_adapter_config_file(self.model)
-        return None if has_one else get_peft_config(self._model_config)
+        return None if self._has_adapter else get_peft_config(self._model_config)
+
+    @property
+    def _has_adapter(self) -> bool:
+        return bool(os.path.isdir(self.model) and find_adapter_config_file(self.model))
 
     @property
     def checkpoint(self) -> Any:

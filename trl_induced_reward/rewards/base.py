@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from torch import nn
 
+from ..models.copies import checksum
 from ..protocols import Scorer
-from ..storage import PathLike, read_record, write_record
+from ..storage import PathLike, read_record, reading, write_record, writing
 from ..text import Row, Span, Text
 from .adapters import BoundedScorer, DenseScorer, FunctionScorer
 from .scoring import Scoring
@@ -76,7 +77,8 @@ class Reward:
             if not isinstance(part, Reward):
                 raise ValueError(f"{name_of(part)} is not one of this package's rewards, so it cannot be saved.")
             part.save_pretrained(path / f"part-{index}")
-        self._save_weights(path)
+        with writing(path):
+            self._save_weights(path)
         write_record(path / REWARD_FILE, record)
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
@@ -96,6 +98,9 @@ class Reward:
         """What must be the same for a run to resume."""
         return self._settings()
 
+    def _details(self) -> object:
+        """More that must be the same, which a checkpoint in format 1 did not record."""
+
     def _parts(self) -> Sequence[Any]:
         return ()
 
@@ -110,13 +115,16 @@ class Reward:
 def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it."""
     path = Path(folder)
+    if not (path / REWARD_FILE).is_file():
+        raise FileNotFoundError(f"There is no saved reward in {path}: it has no {REWARD_FILE}.")
     record = read_record(path / REWARD_FILE)
-    for module in ("fitted", "combined", "rules", "baselines.reference", "baselines.regression"):
+    for module in ("fitted", "served", "combined", "rules", "baselines.reference", "baselines.regression"):
         import_module(f".{module}", __package__)
     if record["kind"] not in Reward._kinds:
         raise ValueError(f"{os.fspath(folder)} holds a reward of the unknown kind {record['kind']!r}.")
     parts = [load_reward(path / f"part-{index}", **kwargs) for index in range(record["parts"])]
-    reward = Reward._kinds[record["kind"]]._restore(path, parts, record["settings"], **kwargs)
+    with reading(path):
+        reward = Reward._kinds[record["kind"]]._restore(path, parts, record["settings"], **kwargs)
     reward.__name__ = record["name"]
     return reward
 
@@ -150,6 +158,13 @@ def fingerprint(reward: Any) -> str:
     parts = [(type(p).__name__, p._identity()) if isinstance(p, Reward) else name_of(p) for p in _parts_within(reward)]
     kind = type(reward).__name__ if isinstance(reward, Reward) else name_of(reward)
     return f"{kind} {hashlib.blake2b(repr(parts).encode(), digest_size=4).hexdigest()}"
+
+
+def details(reward: Any) -> str:
+    """Changes with what `fingerprint` leaves out: a reduction, a head's or a classifier's weights."""
+    parts = [part._details() for part in _parts_within(reward) if isinstance(part, Reward)]
+    weights = checksum(reward.model) if isinstance(getattr(reward, "model", None), nn.Module) else None
+    return ", ".join(map(str, filter(None, [*parts, weights])))
 
 
 def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:

@@ -17,7 +17,7 @@ from ..functional import LEAST_LOG_PROB, with_tail
 from ..models.language_model import LanguageModel
 from ..models.statistics import TokenStatistics
 from ..protocols import Rollout, Scorer, Signals, Tokens
-from .alternatives import HeadTable
+from .alternatives import table_of
 from .bridge import ENDS_HERE, Bridge
 from .chunks import Aligner, State
 from .scoring import Scoring
@@ -43,7 +43,7 @@ class BridgedScorer(Scorer):
         scoring: Scoring,
     ) -> None:
         self._teacher, self._policy = model.encoder, scoring.encoder
-        self._statistics, self._credits, self._table = statistics, credits, HeadTable(model, scoring)
+        self._statistics, self._credits, self._table = statistics, credits, table_of(model, scoring)
         self._aligner = Aligner(self._teacher, self._policy)
         self.state_width = 2 * self._table.state_width  # the teacher may need more tokens
 

@@ -10,8 +10,11 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
+from ..models.server import ServerError
 from ..protocols import Rollout
 from ..text import Row, as_messages
+
+_LARGEST = 3e38
 
 
 def reference_columns(rows: Sequence[Row]) -> dict[str, list[Any]]:
@@ -40,6 +43,8 @@ def call(name: str, function: Callable[..., Any], calls: Sequence[dict[str, Any]
     try:
         started = [_start(function(**arguments)) for arguments in calls]
         results = [list(result.result() if isinstance(result, Future) else result) for result in started]
+    except ServerError:
+        raise
     except Exception as error:
         raise RuntimeError(f"The reward {name!r} failed with {type(error).__name__}: {error}") from error
     for rows, arguments in zip(results, calls, strict=True):
@@ -58,8 +63,13 @@ def call_dense(name: str, reward: Any, calls: Sequence[dict[str, Any]]) -> list[
 
 
 def require_finite(name: str, values: Iterable[float]) -> None:
-    if not all(math.isfinite(value) for value in values):
-        raise ValueError(f"The reward {name!r} returned NaN or infinity. For a row without a reward, return None.")
+    for value in values:
+        if not math.isfinite(value):
+            raise ValueError(f"The reward {name!r} returned NaN or infinity. For a row without a reward, return None.")
+        if abs(value) > _LARGEST:
+            raise ValueError(
+                f"The reward {name!r} returned {value:.3g}, which is too large for float32. Scale it down."
+            )
 
 
 def _start(result: Any) -> Any:

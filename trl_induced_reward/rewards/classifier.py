@@ -4,14 +4,40 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from peft import PeftConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
 
 from ..chat_settings import settings_for
-from ..models.loading import load_tokenizer
+from ..models.loading import load_tokenizer, require_folder
+from ..models.server import is_url
+from ..models.sharding import fill_from_first_rank, loading_whole
 from ..text import Row, Text, as_messages, plain
 from .base import name_of, rows_of
 
 _BATCH_ROWS = 16
+
+
+def require_classifier(name: str) -> None:
+    """transformers would give any other model a classifier's head of random weights."""
+    if is_url(name):
+        raise ValueError(f"{name} is a server's address. Pass ServedRewardModel({name!r}) as the reward.")
+    require_folder(name)
+    if find_adapter_config_file(name):
+        kinds = [f"an adapter for {PeftConfig.from_pretrained(name).task_type}".replace("TaskType.", "")]
+    else:
+        kinds = AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or []
+    if kinds and not any(kind.endswith(("SequenceClassification", "SEQ_CLS")) for kind in kinds):
+        raise ValueError(
+            f"{name} ({kinds[0]}) is no trained classifier, so its scores would be random. "
+            f"To learn from a language model, pass InducedRewardModel({name!r}) as the reward."
+        )
+
+
+def _load(name: str) -> Any:
+    require_classifier(name)
+    with loading_whole():
+        return AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, trust_remote_code=False)
 
 
 class ClassifierReward:
@@ -21,7 +47,9 @@ class ClassifierReward:
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase | None = None, device: Any = None) -> None:
         if isinstance(model, str):
-            model = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, trust_remote_code=False)
+            model = _load(model)
+        else:
+            fill_from_first_rank(model)
         self.model = model if device is None else model.to(device)
         if self.model.can_generate():
             raise ValueError(f"{type(model).__name__} is a language model. Wrap it in InducedRewardModel.")

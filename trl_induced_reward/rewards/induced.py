@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,9 +10,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..functional import induced_rewards
-from ..models.copies import checksum, frozen_copy
+from ..models.copies import frozen_copy
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import Model, find_file, load_model, load_tokenizer, require_generative
+from ..models.served import ServedModel
+from ..models.server import is_url
+from ..models.sharding import fill_from_first_rank
 from ..models.statistics import TokenStatistics, token_statistics
 from ..models.vocabularies import SharedVocabulary
 from ..protocols import Scorer, Tokens, View
@@ -19,7 +23,7 @@ from ..storage import PathLike, read_record
 from ..text import Row, Text, answer
 from ..views import TemplateView
 from .adapters import BoundedScorer, DenseScorer
-from .base import REWARD_FILE, Reward
+from .base import REWARD_FILE, Reward, name_of
 from .bridged_scorer import BridgedScorer
 from .induced_scorer import InducedScorer
 from .information import informative_credits, prompt_gains
@@ -80,21 +84,24 @@ class InducedRewardModel(ModelReward):
         chat = self._read_chat_with(chat_template_kwargs, tools)
         if view is not None and (template, system_prompt) != (None, None):
             raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
-        if not isinstance(model, LanguageModel):  # which the package has already frozen
+        if is_url(model):
+            raise ValueError(f"{model} is a server's address. Use ServedRewardModel.")
+        if not isinstance(model, LanguageModel | ServedModel):  # which the package has already frozen
             if isinstance(model, str | os.PathLike):
                 module, tokenizer = load_model(model), tokenizer or load_tokenizer(model)
             else:
                 require_generative(model)
-                module = frozen_copy(model)
+                fill_from_first_rank(module := frozen_copy(model))
             model = frozen_model(module, tokenizer, max_length=max_length)
-        name = Path(model.module.config._name_or_path).name or "induced"
+        name = Path(model.name).name or "induced"
         super().__init__(name, model.with_view(view or TemplateView(template, system_prompt), chat), device)
 
     @classmethod
     def from_pretrained(cls, name: PathLike, **kwargs: Any) -> "InducedRewardModel":
         """Load a model by name or folder, or a reward that `save_pretrained` wrote, with its settings.
 
-        `kwargs` are the constructor's settings and transformers' loading arguments. `dtype` is float32 by default.
+        `kwargs` are the constructor's settings and transformers' loading arguments, such as `quantization_config` and
+        `device_map`. `dtype` is float32 by default.
         """
         own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device", "view") if key in kwargs}
         tokenizer = kwargs.pop("tokenizer", None)
@@ -140,7 +147,7 @@ class InducedRewardModel(ModelReward):
         parts = reward._placed(), reward._statistics, reward._credits, scoring
         if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
             scorer, ours, theirs = InducedScorer(*parts, vocabulary), self._model.encoder, scoring.encoder
-            scorer.own_weight = float(ours.view == theirs.view and checksum(self._model.module) in scoring.initial)
+            scorer.own_weight = float(ours.view == theirs.view and self._model.checksum in scoring.initial)
             return BoundedScorer(name, scorer, scoring)
         if scoring.exact:
             return BoundedScorer(name, BridgedScorer(*parts), scoring)
@@ -158,13 +165,14 @@ class InducedRewardModel(ModelReward):
         return other
 
     def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
-        options.setdefault("log_probs", self.reduction == "informative")
-        return token_statistics(self._placed(), batch, self.value, self.max_batch_tokens, **options)
+        options = {"value": self.value, "log_probs": self.reduction == "informative", **options}
+        return token_statistics(self._placed(), batch, max_batch_tokens=self.max_batch_tokens, **options)
 
     def _credits(self, rows: Sequence[Row], batch: Sequence[Tokens], statistics: Sequence[Any]) -> list[list[float]]:
         encoder, credits, gains = self._model.encoder, [], None
         if self.reduction == "informative":
-            gains = prompt_gains(self._model, rows, batch, [row.log_probs for row in statistics], self.max_batch_tokens)
+            bare = partial(self._statistics, value="logsumexp", log_probs=False)
+            gains = prompt_gains(encoder, bare, rows, batch, [row.log_probs for row in statistics])
         for i, ((_, ids), row) in enumerate(zip(batch, statistics, strict=True)):
             advantages, empty = row.advantages.double(), encoder.says_nothing(rows[i], ids)
             if gains and not empty:
@@ -172,6 +180,10 @@ class InducedRewardModel(ModelReward):
             else:
                 credits.append(credits_of(advantages, ids, empty, self.reduction, self.discount).tolist())
         return credits
+
+    def _details(self) -> object:
+        reduction = name_of(self.reduction) if callable(self.reduction) else self.reduction
+        return reduction, self.discount, self.max_length, self.view and name_of(self.view)
 
     def _settings(self) -> dict[str, Any]:
         for name, given in (("reduction", callable(self.reduction)), ("view", self.view)):

@@ -9,7 +9,7 @@ from ..models.language_model import LanguageModel
 from ..models.statistics import TokenStatistics
 from ..models.vocabularies import SharedVocabulary
 from ..protocols import Rollout, Scorer, Signals, Tokens
-from .alternatives import HeadTable
+from .alternatives import table_of
 from .scoring import Scoring
 
 
@@ -26,11 +26,11 @@ class InducedScorer(Scorer):
     ) -> None:
         self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
         self._vocabulary = vocabulary
-        self._table = HeadTable(model, scoring) if scoring.exact else None
+        self._table = table_of(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        size = self._model.head.vocabulary_size
+        size = self._model.vocabulary_size
         drawn = [self._vocabulary.read(rollout.row, rollout.tokens.completion, size) for rollout in rollouts]
         tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
         rows = self._statistics(tokens, keep_states=bool(self._table))

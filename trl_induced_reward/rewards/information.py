@@ -4,14 +4,14 @@ Likelihood alone measures how ordinary a text is, so counting, refusals and echo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from ..models.language_model import LanguageModel
-from ..models.statistics import token_statistics
+from ..models.encoding import Encoder
+from ..models.statistics import TokenStatistics
 from ..protocols import Ids, Tokens, Turns
 from ..text import Row, plain, repeats
 from ..views import Unfilled
@@ -25,17 +25,24 @@ FREE_LOOP_SHARE = 0.25  # code and tables repeat long runs too, but not for most
 
 
 def prompt_gains(
-    model: LanguageModel, rows: Sequence[Row], tokens: Sequence[Tokens], log_probs: Sequence[Tensor], budget: int | None
+    encoder: Encoder,
+    statistics: Callable[[Sequence[Tokens]], Sequence[TokenStatistics]],
+    rows: Sequence[Row],
+    tokens: Sequence[Tokens],
+    log_probs: Sequence[Tensor],
 ) -> list[Tensor]:
     """Each token's `log p` less its `log p` after an empty prompt. A pair of tokens seen before gains nothing."""
-    encoder = model.with_view(Unfilled(model.encoder.view)).encoder
+    encoder = encoder.with_view(Unfilled(encoder.view))
     bare = [
         Turns.of([Tokens(encoder.prompt(row, len(ids)), ids) for _, ids in completion.turns])
         for row, completion in zip(rows, tokens, strict=True)
     ]
-    unprompted, gains = token_statistics(model, bare, max_batch_tokens=budget), []
+    unprompted, gains = statistics(bare), []
     for row, (_, ids), prompted, alone in zip(rows, tokens, log_probs, unprompted, strict=True):
-        asked, gain = set(pairwise(encoder.ids(plain(row["prompt"])))), (prompted - alone.advantages).double()
+        asked, gain = (
+            set(pairwise(encoder.ids(encoder.shortened(plain(row["prompt"]))))),
+            (prompted - alone.advantages).double(),
+        )
         seen = torch.tensor(repeats(ids, 2)) | torch.tensor([False, *(pair in asked for pair in pairwise(ids))])
         gains.append(gain.where(~seen, gain.clamp(max=0)))
     return gains

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..models.language_model import LanguageModel
 from ..protocols import Rollout, Scorer, Signals
-from .base import fingerprint, name_of, scorer_of
+from .base import details, fingerprint, name_of, scorer_of
 from .classifier import ClassifierReward
 from .induced import InducedRewardModel
 from .scoring import Scoring
@@ -41,6 +41,7 @@ class RewardMixture:
         names = [name_of(reward) for reward in self.rewards]
         self.names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
         self.fingerprints = [fingerprint(reward) for reward in self.rewards]
+        self.details = [details(reward) for reward in self.rewards]
         self.weights = dict(zip(self.names, weights, strict=True))
         self.scorers = {n: scorer_of(n, reward, scoring) for n, reward in zip(self.names, self.rewards, strict=True)}
         self._scoring = scoring
@@ -58,7 +59,7 @@ class RewardMixture:
         return self.total("likelihood_weight") - self.total("own_weight")
 
     def teacher(self) -> LanguageModel | None:
-        """The first reward that is another language model than the policy, if its weights are here."""
+        """The first reward that is another language model than the policy."""
         for name, reward in zip(self.names, self.rewards, strict=True):
             if isinstance(reward, InducedRewardModel) and self.weights[name] > 0 and not self.scorers[name].own_weight:
                 return reward.language_model

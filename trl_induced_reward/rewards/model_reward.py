@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
 from peft import PeftModel
 
 from ..chat_settings import ChatSettings, chat_settings
-from ..models.copies import checksum, frozen_copy
+from ..models.copies import frozen_copy
 from ..models.language_model import LanguageModel
+from ..models.sharding import available_device, process_device
 from ..protocols import Tokens
 from ..text import Row, Span, Text, template_fields
 from .base import Reward, check_rows, rows_of
@@ -26,7 +26,7 @@ class ModelReward(Reward):
     def __init__(self, name: str, model: LanguageModel, device: str | torch.device | None) -> None:
         super().__init__(name)
         self._model = model
-        self._device = None if device is None else torch.device(device)
+        self._device = None if device is None else available_device(device)
 
     @property
     def truncated_prompts(self) -> int:
@@ -40,14 +40,14 @@ class ModelReward(Reward):
     def _place(self, scoring: Scoring) -> None:
         if self._device is None:
             self._device = scoring.device
-            if scoring.offload:
+            if scoring.offload and not self._model.comes_and_goes:
                 self._model.rest_on_cpu(scoring.device)
 
     def _placed(self) -> LanguageModel:
         """The model on the device asked for, or else this process's. Decided late, when a trainer has chosen it."""
         model = self._model
-        if model.resting_device is None and not hasattr(model.base, "hf_device_map"):
-            device = self._device or (model.device if model.device.type != "cpu" else _process_device())
+        if not (model.comes_and_goes or model.is_placed):
+            device = self._device or (model.device if model.device.type != "cpu" else process_device())
             if device.type != model.device.type or device.index not in (None, model.device.index):
                 model.module.to(device)
         return model
@@ -71,13 +71,15 @@ class ModelReward(Reward):
         return rows, [read_sample(encoder, row, text, locate) for row, text in zip(rows, completions, strict=True)]
 
     def _identity(self) -> object:
-        reading = self.template, self.system_prompt, getattr(self, "value", None), checksum(self._model.module)
+        reading = self.template, self.system_prompt, getattr(self, "value", None), self._model.checksum
         return (*reading, chat) if (chat := self._model.encoder.chat_settings) else reading
 
     def _save_weights(self, folder: Path) -> None:
         """An adapter is merged where it can be, so that the saved reward does not depend on its base model."""
         module = self._model.module
         if isinstance(module, PeftModel) and not self._model.has_virtual_tokens:
+            if getattr(module, "is_quantized", False):
+                raise ValueError("Merging an adapter into quantised weights would change its scores. Keep the adapter.")
             module = frozen_copy(module).merge_and_unload()
         module.save_pretrained(folder)
         self._model.encoder.tokenizer.save_pretrained(folder)
@@ -85,7 +87,8 @@ class ModelReward(Reward):
     def __getstate__(self) -> dict[str, Any]:
         """Pickled on the CPU, because the process that receives it may see no GPU."""
         model = copy.copy(self._model)
-        model.autocast = model.resting_device = None
+        model.autocast = model.resting_device = model.working_device = None
+        model.comes_and_goes = False
         if model.device.type != "cpu":
             model.module = frozen_copy(model.module, device=torch.device("cpu"))
         return {
@@ -93,9 +96,3 @@ class ModelReward(Reward):
             "_model": model,
             "_device": self._device if model.module is self._model.module else None,
         }
-
-
-def _process_device() -> torch.device:
-    if PartialState._shared_state.get("device") is not None:
-        return PartialState._shared_state["device"]
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..models.loading import Model
+from ..models.server import is_url
 from ..protocols import Scorer
 from ..storage import PathLike
 from ..text import Text
@@ -17,14 +18,15 @@ from .combined import WeightedSum
 from .induced import InducedRewardModel
 from .scored import ScoredCompletion
 from .scoring import Scoring
+from .served import ServedRewardModel
 
 
 class RatioReward(WeightedSum):
     """`log p_tuned − log p_base` for each token. The synced trainer adds a KL penalty to it by itself.
 
     Args:
-        tuned: An induced reward, a model, or a name or folder. Only a reward's model and its view of the prompt are
-            used: its `value` and `reduction` are not.
+        tuned: An induced reward, a model, or a name, folder or server's address. Only a reward's model and its view of
+            the prompt are used: its `value` and `reduction` are not.
         base: The same for the model that it was tuned from, or any other.
     """
 
@@ -61,7 +63,9 @@ def refuse_single_model_settings(settings: dict[str, Any]) -> None:
 
 
 def _log_probability(model: Any) -> InducedRewardModel:
-    if isinstance(model, str | os.PathLike):
+    if is_url(model):
+        model = ServedRewardModel(model)
+    elif isinstance(model, str | os.PathLike):
         model = InducedRewardModel.from_pretrained(model)
     elif isinstance(model, Reward) and not isinstance(model, InducedRewardModel):
         raise ValueError(f"A ratio needs two language models, and {type(model).__name__} is not one.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,7 +123,9 @@ def _read(model: LanguageModel, examples: Sequence[Example]) -> Iterator[tuple[A
     for start in range(0, len(examples), _ROWS_AT_ONCE):
         rows, batch = zip(*examples[start : start + _ROWS_AT_ONCE], strict=True)
         statistics = token_statistics(model, batch, keep_states=True)
-        gains = prompt_gains(model, rows, batch, [row.advantages for row in statistics], None)
+        gains = prompt_gains(
+            model.encoder, partial(token_statistics, model), rows, batch, [row.advantages for row in statistics]
+        )
         yield from zip((row.states for row in statistics), gains, strict=True)
 
 

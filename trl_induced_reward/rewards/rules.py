@@ -4,8 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import regex as interruptible
+
 from ..text import Span, Text, answer, ngrams, plain, repeats, words
 from .base import Reward, TokenCredit, check_rows
+
+_MATCH_SECONDS = 2
+_MAY_BACKTRACK = re.compile(r"[*+?{|].*[*+?{|]", re.DOTALL)  # one repeat or choice alone cannot take long
 
 
 class _Rule(Reward):
@@ -41,13 +46,21 @@ class PatternReward(_Rule):
         self.pattern, self.regex, self.ignore_case = pattern, regex, ignore_case
         if not pattern.strip():
             raise ValueError("PatternReward needs a phrase or a pattern.")
+        engine: Any = interruptible if regex and _MAY_BACKTRACK.search(pattern) else re
         try:
-            self._compiled = re.compile(pattern if regex else _phrase(pattern), re.IGNORECASE if ignore_case else 0)
-        except re.error as error:
+            self._compiled = engine.compile(pattern if regex else _phrase(pattern), re.IGNORECASE if ignore_case else 0)
+        except engine.error as error:
             raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
 
     def _matches(self, prompt: str, completion: str) -> list[Span]:
-        return [match.span() for match in self._compiled.finditer(completion) if match.group()]
+        limit = {} if isinstance(self._compiled, re.Pattern) else {"timeout": _MATCH_SECONDS}
+        try:
+            return [match.span() for match in self._compiled.finditer(completion, **limit) if match.group()]
+        except TimeoutError:
+            raise ValueError(
+                f"The pattern {self.pattern!r} took over {_MATCH_SECONDS} s on {completion[:60]!r}. "
+                "Write it without a repeat inside a repeat."
+            ) from None
 
 
 def _phrase(phrase: str) -> str:

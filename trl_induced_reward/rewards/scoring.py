@@ -22,7 +22,8 @@ class Scoring:
     scale: float = 1.0
     clip: float | None = None
     ranks: bool = False  # whether scores choose among completions, and are not only logged
-    initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter
+    initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter and in each precision
+    sampler_url: str | None = None
 
     def bounded(self, rewards: Tensor) -> Tensor:
         """`scale` and `clip` apply to every single reward, before any weight."""

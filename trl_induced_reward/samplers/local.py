@@ -6,11 +6,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from ..models.language_model import LanguageModel
 from ..models.sampling import sample
+from ..models.sharding import named_tensors, whole
 from ..protocols import Decoding, Ids, Sample
 
 LAGGED_FILE = "behavior.safetensors"
@@ -26,14 +25,10 @@ class LaggedCopy:
 
     @torch.no_grad()
     def sync(self, policy: nn.Module) -> None:
-        """Under FSDP this gathers one weight at a time."""
-        for module in policy.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
-        live = _tensors(policy)
+        """A sharded policy is gathered one weight at a time."""
+        live = named_tensors(policy)
         for name, tensor in self._own().items():
-            source = live[name]
-            tensor.copy_(source.full_tensor() if isinstance(source, DTensor) else source)
+            tensor.copy_(whole(live[name]))
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
         return sample(self.model, prompts, decoding, seeds)
@@ -50,9 +45,4 @@ class LaggedCopy:
             tensor.copy_(saved[name])
 
     def _own(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in _tensors(self.model.module).items() if name in self._names}
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return {name.replace("_checkpoint_wrapped_module.", ""): tensor for name, tensor in named}
+        return {name: tensor for name, tensor in named_tensors(self.model.module).items() if name in self._names}

@@ -15,6 +15,7 @@ from ..models.encoding import Encoder
 from ..rewards.alignment import align
 from ..rewards.base import TokenCredit, is_dense, name_of
 from ..rewards.calling import call_dense, reference_columns
+from ..rewards.classifier import require_classifier
 from ..rewards.mixture import listed
 from ..rewards.samples import own_turns, trainer_settings, turn_spans
 from ..text import Span
@@ -28,6 +29,7 @@ _LOSS_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "multi_objective_aggregation": (lambda value: value == "sum_then_normalize", "'sum_then_normalize'"),
     "importance_sampling_level": (lambda value: value == "token", "'token'"),
     "loss_type": (lambda value: value not in ("luspo", "vespo"), "another loss, such as 'dapo'"),
+    "use_liger_kernel": (lambda value: not (value and hasattr(GRPOTrainer, "compute_liger_loss")), "False"),
     "off_policy_mask_threshold": (lambda value: value is None, "None"),
 }
 
@@ -66,6 +68,8 @@ class DenseGRPOTrainer(GRPOTrainer):
 
     def __init__(self, model: Any, reward_funcs: Any = None, *args: Any, **kwargs: Any) -> None:
         given = [] if reward_funcs is None else listed(reward_funcs)
+        for name in (reward for reward in given if isinstance(reward, str)):
+            require_classifier(name)
         rewards = [_Recorded(reward) if is_dense(reward) else reward for reward in given]
         super().__init__(model, rewards, *args, **kwargs)
         self._dense = {index: reward for index, reward in enumerate(rewards) if isinstance(reward, _Recorded)}

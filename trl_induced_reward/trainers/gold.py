@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from ..functional import gold_returns
-from ..models.copies import checksum
 from ..models.inference import shared_out
 from ..models.statistics import token_statistics
 from ..protocols import Tokens
@@ -56,7 +55,7 @@ class OfflineGOLDTrainer(GuardedTrainer):
         super().__init__(*args, **kwargs)
         self.sampler: LaggedCopy = LaggedCopy(self.model, self._policy.frozen())
         self._initial_log_probs: dict[Tokens, Tensor] = {}
-        initial = checksum(self.sampler.model.module)
+        initial = self.sampler.model.checksum
         self._identity |= {"sync_steps": self.args.sync_steps or None, "starting model": initial}
         self.args.adapt(**self._cheap_probes())
         self._watch()
@@ -68,6 +67,7 @@ class OfflineGOLDTrainer(GuardedTrainer):
         if args.sync_steps and step % args.sync_steps == 0:
             self.sampler.sync(self.model)
         has_synced = args.sync_steps and step >= args.sync_steps
+        self._policy.make_whole()
         lagged = self._lagged_log_probs(references) if has_synced else initial
 
         examples = []
@@ -87,6 +87,7 @@ class OfflineGOLDTrainer(GuardedTrainer):
         )  # each epoch drops other rows
         seen = [example.tokens for step in range(int(steps)) for example in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
+        self._policy.make_whole()
         scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))
         self._initial_log_probs.update(zip(new, scored, strict=True))
         yield

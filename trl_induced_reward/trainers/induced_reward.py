@@ -18,7 +18,6 @@ from transformers.trainer_utils import PredictionOutput
 
 from ..data.demonstrations import demonstrations_and_pairs
 from ..evaluation.agreement import accuracy
-from ..models.copies import checksum
 from ..models.inference import generate, shared_out, token_losses
 from ..models.language_model import LanguageModel
 from ..models.loading import Model
@@ -96,10 +95,10 @@ class InducedRewardTrainer(TokenTrainer):
         super().__init__(
             model, args, rows, held_out or None, processing_class, peft_config, callbacks, optimizers=optimizers
         )
-        self.eval_dataset, self._initial, self._reward = eval_dataset, self._policy.frozen(), None
+        self.eval_dataset, self._initial, self._reward = eval_dataset, self._policy.frozen(rounded=False), None
         if self._unlabeled and self.args.num_samples:
             raise ValueError("unlabeled_dataset takes the samples' place. Leave out num_samples.")
-        self._identity["starting model"] = checksum(self._initial.module)
+        self._identity["starting model"] = self._initial.checksum
         lengths = [example.units for example in self._references(rows)]
         self._references([*self._pairs, *held_out, *(self._unlabeled or ())])  # refuses what cannot fit
         self.args.adapt(

@@ -9,7 +9,6 @@ import torch
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from ..models.copies import checksum
 from ..models.language_model import LanguageModel, frozen_model
 from ..models.loading import Model, load_model, load_tokenizer
 from ..models.sampling import derive_seed, sample
@@ -92,11 +91,18 @@ class SelfTrainingTrainer(GuardedTrainer):
         rewards = None if reward_funcs is None else RewardMixture(reward_funcs, self.args.reward_weights, scoring)
         ahead: Any = Lookahead(max(_BUFFERED_ROWS // (len(self.args.own_places) * self.args.best_of), 1))
         self._source: RolloutSource = RolloutSource(
-            self._requests, partial(sample, labeler), self.args.decoding, labeler.encoder, rewards, ahead
+            self._requests,
+            partial(sample, labeler),
+            self.args.decoding,
+            labeler.encoder,
+            rewards,
+            ahead,
+            self._policy.make_whole if self._policy.lends_base else None,
         )
         self._identity |= {
-            "starting model": checksum(labeler.module),
+            "starting model": labeler.checksum,
             "reward": rewards.fingerprints if rewards else [],
+            "reward's settings": rewards.details if rewards else [],
         }
         self.args.adapt(**self._cheap_probes())
         self._watch(teacher=labeler if self.args.labeler_name_or_path else None)

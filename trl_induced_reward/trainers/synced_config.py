@@ -1,12 +1,16 @@
 """The settings of the synced trainer: our default update, and the thesis's."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
+from ..models.server import Server
 from ..protocols import Decoding
 from .core.config import GuardedConfig, adaptive, setting
+
+logger = logging.getLogger(__name__)
 
 THESIS: dict[str, Any] = {
     "exact_term": False,
@@ -43,6 +47,19 @@ class SyncedReinforceConfig(GuardedConfig):
     steps_per_generation: int | None = setting(None, "Batches sampled at once. By default, as many as fit the buffer.")
     rollout_device: str | None = setting(None, "A device that samples and scores during the update, such as cuda:1.")
     mask_truncated_completions: bool = setting(False, "Do not train on samples that reached no stop token.")
+
+    use_vllm: bool = setting(False, "Sample with vLLM. The `vllm_` settings are TRL's.")
+    vllm_mode: str = setting("colocate", "'colocate' runs it in each training process; 'server' uses `vllm serve`.")
+    vllm_server_base_url: str | None = setting(None, "The server's address, in place of its host and port.")
+    vllm_server_host: str = setting("0.0.0.0", "The server's host.")
+    vllm_server_port: int = setting(8000, "The server's port.")
+    vllm_server_timeout: float = setting(240.0, "Seconds to wait for the server to start.")
+    vllm_group_port: int = setting(51216, "The port on which weights go to the server over NCCL.")
+    vllm_gpu_memory_utilization: float = setting(0.3, "The share of each GPU that a colocated engine takes.")
+    vllm_tensor_parallel_size: int = setting(1, "The GPUs that share a colocated engine.")
+    vllm_max_model_length: int | None = setting(None, "The most tokens in a colocated engine's row.")
+    vllm_enable_sleep_mode: bool = setting(False, "Move a colocated engine off the GPU while the policy updates.")
+    vllm_model_impl: str = setting("vllm", "A colocated engine's implementation: 'vllm' or 'transformers'.")
 
     reward_weights: list[float] | None = setting(None, "A weight for each reward.")
     reward_scale: float = setting(1.0, "Multiplies every reward.")
@@ -86,6 +103,10 @@ class SyncedReinforceConfig(GuardedConfig):
         if self.divergence != "reverse_kl" and not self.exact_term:
             raise ValueError(f"divergence={self.divergence!r} is a sum over the vocabulary, so it needs exact_term.")
         _ = self.decoding
+        self._check_vllm()
+        if self.neftune_noise_alpha:  # type: ignore[has-type]
+            logger.warning("neftune_noise_alpha is turned off: the behavior policy would not share the policy's noise.")
+            self.neftune_noise_alpha = None
         if self.baseline == "none" and (self.exact_term or self.discount != 1):
             raise ValueError(
                 "baseline='none' keeps the logits' offsets, which cancel only with discount=1 and exact_term=False."
@@ -96,6 +117,25 @@ class SyncedReinforceConfig(GuardedConfig):
         ):
             raise ValueError(f"target_length must be 'start', 'references', 'none' or a number, not {target!r}.")
         self.target_length = None if target == "none" else target
+
+    def _check_vllm(self) -> None:
+        self._choose("vllm_mode", "colocate", "server")
+        for own in (f for f in fields(self) if f.name.startswith("vllm_") and getattr(self, f.name) != f.default):
+            mode = (
+                "server"
+                if own.name.startswith(("vllm_server", "vllm_group")) or own.name == "vllm_mode"
+                else "colocate"
+            )
+            if not self.use_vllm or mode != self.vllm_mode:
+                logger.warning(f"{own.name} has no effect without use_vllm=True and vllm_mode={mode!r}.")
+        if self.use_vllm and self.rollout_device and self.vllm_mode == "colocate":
+            raise ValueError("A colocated vLLM samples on the training device. Leave out rollout_device.")
+
+    @property
+    def vllm_url(self) -> str | None:
+        if not (self.use_vllm and self.vllm_mode == "server"):
+            return None
+        return Server(self.vllm_server_base_url or f"http://{self.vllm_server_host}:{self.vllm_server_port}").url
 
     @property
     def prompts_per_step(self) -> int:

@@ -6,8 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import cached_property
+from itertools import product
 from typing import Any
 
+import torch
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
@@ -26,6 +28,8 @@ from ..rewards.kl import KL_PENALTY, KLScorer
 from ..rewards.mixture import RewardMixture, listed
 from ..rewards.scoring import Scoring
 from ..samplers.local import LaggedCopy
+from ..samplers.vllm import VLLMSampler
+from ..samplers.vllm_engines import ColocatedEngine, ServerEngine
 from ..storage import PathLike
 from ..text import Row
 from .core.guarded import GuardedTrainer
@@ -72,8 +76,10 @@ class SyncedSetup(GuardedTrainer):
         )  # or it cannot fit
         if config.label_smoothing_factor and not self._labeled:
             logger.warning("label_smoothing_factor has no effect on this trainer without a labeled_dataset.")
-        self.sampler: Sampler = sampler or LaggedCopy(self.model, policy.frozen(config.own_rollout_device))
+        if sampler and config.use_vllm:
+            raise ValueError("A sampler takes the place of use_vllm. Give one or the other.")
         self._rewards = rewards = self._mixture(listed(reward_funcs), reward_processing_classes)
+        self.sampler: Sampler = sampler or self._sampler()
         self._ratio_weight = max(rewards.total("ratio_weight"), 0.0)
         # Half the reward's weight makes the best policy the reward model at a temperature of 0.5.
         likelihood = rewards.total("likelihood_weight")
@@ -81,6 +87,7 @@ class SyncedSetup(GuardedTrainer):
         self._kl_controllers, self._given_controllers = self._hold_divergence(), controllers or ()
         marks = zip(rewards.fingerprints, rewards.names, strict=True)
         self._identity["reward"] = [[mark, rewards.weights[name]] for mark, name in marks]
+        self._identity["reward's settings"] = rewards.details
 
         self._chosen_for, settings, lag = defaults_for(rewards, config)
         config.adapt(**settings)  # the number of steps depends on these
@@ -99,10 +106,16 @@ class SyncedSetup(GuardedTrainer):
                 f"divergence={config.divergence!r} needs a language model among the rewards, and entropy_coef above 0."
             )
         _ = self._feed.steps_per_epoch  # refuses a step that cannot be filled
-        ahead: Any = Lookahead(self._window(), config.sync_steps or None, overlap=bool(config.rollout_device))
+        ahead: Any = Lookahead(self._window(), config.sync_steps or None, self._overlap_device)
         sample = lambda *asked: self.sampler.sample(*asked)  # noqa: E731
         self._source: RolloutSource = RolloutSource(
-            self._requests, sample, config.decoding, self._policy.encoder, rewards, ahead
+            self._requests,
+            sample,
+            config.decoding,
+            self._policy.encoder,
+            rewards,
+            ahead,
+            self._policy.make_whole if self._policy.lends_base else None,
         )
         controllers = [*self._kl_controllers, *self._steering(), *self._given_controllers]
         self._watch(controllers, rewards.teacher(), length_is_free=config.target_length not in (None, "start"))
@@ -120,6 +133,24 @@ class SyncedSetup(GuardedTrainer):
             length = typical_length([len(self._policy.encoder.ids(text)) + 1 for text in first])
             if not state.get("LengthTarget", {}).get("started"):
                 state["LengthTarget"] = {"started": True, "held": length, "integral": 0.0, "bonus": 0.0}
+
+    def _sampler(self) -> Sampler:
+        args, policy = self.args, self._policy
+        if not args.use_vllm:
+            return LaggedCopy(self.model, policy.frozen(args.own_rollout_device))
+        if policy.encoder.is_encoder_decoder or policy.model.has_virtual_tokens:
+            raise ValueError("use_vllm takes a causal model, whole or with LoRA.")
+        lends, lagged = policy.lends_base, LaggedCopy(self.model, policy.frozen(offload=True))
+        policy.lends_base = lends  # this copy never samples
+        engine = (ServerEngine if args.vllm_url else ColocatedEngine)(lagged.model, args, self.accelerator)
+        policy.encoder.max_length = min(policy.encoder.max_length, engine.max_length or policy.encoder.max_length)
+        return VLLMSampler(lagged, engine, args.decoding, policy.make_whole)
+
+    @property
+    def _overlap_device(self) -> torch.device | None:
+        """Where the next steps are scored during the update, if they are sampled elsewhere than it runs."""
+        args = self.args
+        return None if self._policy.lends_base else args.own_rollout_device or (args.device if args.vllm_url else None)
 
     @cached_property
     def _initial(self) -> LanguageModel:
@@ -140,7 +171,10 @@ class SyncedSetup(GuardedTrainer):
             raw,
             scale,
             clip,
-            initial=tuple(checksum(self.model, adapter) for adapter in (True, False)),
+            initial=tuple(
+                checksum(self.model, *way) for way in product((True, False), (None, torch.bfloat16, torch.float16))
+            ),
+            sampler_url=args.vllm_url,
         )
 
     def _mixture(self, given: list[Any], processing_classes: Any) -> RewardMixture:
@@ -170,7 +204,7 @@ class SyncedSetup(GuardedTrainer):
         steps = max(min(_BUFFER_BYTES // (4 * args.max_completion_length * width), most) // len(args.own_places), 1)
         if not args.sync_steps:
             return steps
-        windows = max(-(-args.sync_steps // steps), 4 if args.rollout_device else 1)  # the first cannot overlap
+        windows = max(-(-args.sync_steps // steps), 4 if self._overlap_device else 1)  # the first cannot overlap
         return -(-args.sync_steps // windows)
 
     def _steering(self) -> list[Controller]:

@@ -13,11 +13,12 @@ from tqdm.auto import trange
 from transformers import PreTrainedTokenizerBase
 
 from ...evaluation.sentences import sentence_metric
-from ...models.copies import frozen_copy
+from ...models.copies import checksum, frozen_copy
 from ...models.encoding import Encoder
 from ...models.language_model import LanguageModel
 from ...models.loading import Model, load_model, load_tokenizer
 from ...models.sampling import derive_seed, sample
+from ...models.sharding import fill_from_first_rank
 from ...models.statistics import batches
 from ...protocols import Decoding, Tokens, Turns
 from ...storage import PathLike, read_record
@@ -55,13 +56,14 @@ class RegressionRewardModel(ModelReward):
         tools: Sequence[Any] | None = None,
     ) -> None:
         module = load_model(model) if isinstance(model, str | os.PathLike) else frozen_copy(model)
+        fill_from_first_rank(module)
         module = module.merge_and_unload() if hasattr(module, "merge_and_unload") else module
         source = model if isinstance(model, str | os.PathLike) else module.config._name_or_path
         chat = self._read_chat_with(chat_template_kwargs, tools)
         encoder = Encoder(module, tokenizer or load_tokenizer(source), TemplateView(template), chat_settings=chat)
         super().__init__("regression", LanguageModel(module.requires_grad_(False).eval(), encoder), device)
         self.dense, self.template = dense, template
-        with self._model.inference():
+        with self._placed().inference():
             width = self._model.states(self._model.examples()).shape[-1]
         self._head = nn.Linear(width, 1)
         for parameter in self._head.parameters():
@@ -142,6 +144,9 @@ class RegressionRewardModel(ModelReward):
         states = self._model.states(extended).float()
         values = self._head.to(states.device)(nn.functional.layer_norm(states, states.shape[-1:]))[:, 0].float()
         return [row[1:] for row in values.split([len(row.completion) for row in extended])]
+
+    def _details(self) -> object:
+        return self.dense, checksum(self._head)
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SETTINGS}

@@ -19,7 +19,7 @@ from ...functional import weighted_likelihood
 from ...models.loading import Model
 from ...models.modes import WithoutDropout, next_forward
 from ...models.sampling import derive_seed
-from ...models.statistics import completion_tokens
+from ...models.statistics import completion_tokens, token_statistics
 from ...protocols import Tokens
 from ...storage import PathLike
 from ...text import Row
@@ -28,6 +28,7 @@ from .evaluating import EvaluatingTrainer
 from .feed import Feed, check_dataset
 from .meter import Meter
 from .policy import Policy, embeddings_in_root, prepare_policy
+from .progress import name_progress
 
 logger = logging.getLogger(__name__)
 
@@ -126,12 +127,16 @@ class TokenTrainer(EvaluatingTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
+        # Before transformers 5.19, only this keeps the Trainer from dividing our loss by the accumulation again.
+        self.compute_loss_func = self.compute_loss
+        name_progress(self, self._name)
         module.add_model_tags(self._tag_names)
         self._policy = Policy(module, tokenizer, args, self.accelerator)
         for feed in filter(None, (self._feed, self._labeled)):
             feed.check_encodable(self._policy.encoder)
         self._dropout = WithoutDropout(module) if args.disable_dropout else nullcontext()
-        self._meter, self._cut_prompts = Meter(), 0
+        self._meter, self._cut_prompts, self._losses = Meter(), 0, list[Tensor]()
+        self._trained = {name for name, weight in module.named_parameters() if weight.requires_grad}
         self._metrics_of = compute_metrics or generation_metrics
         size = {"number of completions in a step": args.completions_per_step}
         self._identity = {"trainer": self._name, **size, "seed": args.seed}
@@ -177,6 +182,9 @@ class TokenTrainer(EvaluatingTrainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, None]:
         args, step, cut_before = self.args, self.state.global_step, self._policy.encoder.truncated_prompts
+        if step >= self.state.max_steps:  # resumed from the last step's checkpoint
+            self.control.should_training_stop = True
+            return [], None
         examples = self._examples(step)
         labeled = self._references(self._own_rows(step, self._labeled)) if self._labeled else []
         own = [sum(example.units for example in kind) for kind in (examples, labeled)]
@@ -197,8 +205,32 @@ class TokenTrainer(EvaluatingTrainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         torch.manual_seed(inputs["batch"].seed)
+        self._policy.make_room()
         with self._dropout:
-            return super().training_step(model, {"batch": inputs["batch"]}, num_items_in_batch)
+            self._losses.append(super().training_step(model, {"batch": inputs["batch"]}, num_items_in_batch))
+        return self._losses[-1]
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        """Called before each optimizer step. Under fp16 a gradient may overflow, and the scaler skips that step."""
+        norm, losses, self._losses = super()._get_grad_norm(model, grad_norm), self._losses, []
+        figures = {"loss": float(sum(losses)), "gradient": 0.0 if self.args.fp16 or norm is None else float(norm)}
+        for name in gather_object([name for name, value in figures.items() if not math.isfinite(value)]):
+            raise self._diverged(f"The {name} of step {self.state.global_step + 1} is not finite")
+        return norm
+
+    def _require_sound_weights(self) -> None:
+        """The last step before a save has no later loss to show what it did."""
+        policy = self._policy.readable()
+        [row] = token_statistics(policy, policy.examples()[:1])
+        weights = [weight for name, weight in policy.module.named_parameters() if name in self._trained]
+        if not (row.advantages.isfinite().all() and all(weight.isfinite().all() for weight in weights)):
+            raise self._diverged(f"After step {self.state.global_step} the model's weights or logits are not finite")
+
+    def _diverged(self, finding: str) -> FloatingPointError:
+        causes = f"Lower learning_rate ({self.args.learning_rate:g}), or scale down a very large reward"
+        halved = self.args.fp16 or self.args.frozen_dtype == "float16" or self.model.dtype == torch.float16
+        causes += ", or use bfloat16 in place of float16" * halved
+        return FloatingPointError(f"{finding}, so the run stopped and kept its checkpoints. {causes}.")
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         batch: _MicroBatch = inputs["batch"]

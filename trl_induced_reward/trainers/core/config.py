@@ -64,7 +64,9 @@ class TokenTrainerConfig(BaseConfig):
     max_completion_length: int = setting(64, "The most tokens generated for a prompt.")
     disable_dropout: bool = setting(False, "Train without dropout.")
     labeled_weight: float = setting(1.0, "The weight of teacher forcing on `labeled_dataset`, where one is given.")
-    frozen_dtype: str | None = setting(None, "Hold the frozen and lagged copies in 'bfloat16' or 'float16'.")
+    frozen_dtype: str | None = setting(
+        None, "The frozen and lagged copies' 'bfloat16' or 'float16'. By default autocast's."
+    )
     offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
 
     def __post_init__(self) -> None:
@@ -74,7 +76,8 @@ class TokenTrainerConfig(BaseConfig):
         self._check()
         self._defaults = {name: getattr(self, name) for name in left_alone}
         self._chosen = dict(self._defaults)
-        if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not deepspeed:
             self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
         if self.bf16 is None:  # type: ignore[has-type]
             on_gpu = torch.cuda.is_available() and not self.use_cpu
@@ -125,8 +128,6 @@ class TokenTrainerConfig(BaseConfig):
         return range(self.process_index * size, (self.process_index + 1) * size)
 
     def _check(self) -> None:
-        if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-            raise ValueError("DeepSpeed is not supported. To shard a model, use FSDP2: examples/accelerate/fsdp2.yaml.")
         for name in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], None)):
             if name in _REFUSED:
                 raise ValueError(f"{name}={getattr(self, name)!r} is not supported by this trainer. Leave it out.")

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from transformers.trainer_utils import PredictionOutput
 
-from ...models.inference import generate, own_share, token_losses
+from ...models.inference import generate, on_every_process, own_share, token_losses
 from ...models.packing import pad
 from ...protocols import Decoding, Ids
 from ...text import Row, answer, plain
@@ -68,12 +69,16 @@ class EvaluatingTrainer(ResumableTrainer):
 
     def _rewards_of(self, rows: Sequence[Row], completions: Sequence[Ids]) -> dict[str, float]:
         meter, size = Meter(), min(self.args.per_device_eval_batch_size, _SCORED_AT_ONCE)
-        for part in own_share(len(rows), size):
-            if self._source is not None:
-                scored = self._source.evaluate(rows[part], completions[part], self.state)
+
+        def score(source: RolloutSource) -> None:
+            for part in own_share(len(rows), size):
+                scored = source.evaluate(rows[part], completions[part], self.state)
                 meter.add(scored.columns())
                 if part.start == 0 and getattr(self.args, "log_completions", False):
                     scored.print(self.args.num_completions_to_print, self.state.global_step)
+
+        if self._source is not None:
+            on_every_process(partial(score, self._source))
         return meter.drain()
 
 

@@ -8,8 +8,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from ...controllers.guard import CollapseGuard
 from ...protocols import Controller, Probe, Report
+from .checkpoints import last_whole_checkpoint
 from .meter import Meter
-from .resuming import last_whole_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+import torch
+
 T = TypeVar("T")
 
 
@@ -11,12 +13,12 @@ class Lookahead(Generic[T]):
     """A buffer of at most `window` steps that never crosses a multiple of `period`.
 
     Windows depend on the step alone, so a resumed run makes the very batches that an unbroken one makes.
-    `prepare(steps)` runs in the caller's thread and returns the job. With `overlap`, the next window's job runs in
-    another thread while this one is used, and whatever it raises is raised by `get`.
+    `prepare(steps)` runs in the caller's thread and returns the job. With a device to `overlap_on`, the next
+    window's job runs in another thread while this one is used, and whatever it raises is raised by `get`.
     """
 
-    def __init__(self, window: int, period: int | None = None, overlap: bool = False) -> None:
-        self._window, self._period, self._overlap = window, period, overlap
+    def __init__(self, window: int, period: int | None = None, overlap_on: torch.device | None = None) -> None:
+        self._window, self._period, self._device = window, period, overlap_on
         self._ready: dict[int, T] = {}
         self._coming: Future[list[T]] | None = None
 
@@ -26,8 +28,8 @@ class Lookahead(Generic[T]):
             coming, self._coming = self._coming, None
             self._ready = dict(zip(steps, coming.result() if coming else prepare(steps)(), strict=True))
             before_sync = self._period is not None and steps.stop % self._period == 0
-            if self._overlap and steps.stop < max_steps and not before_sync:
-                worker = ThreadPoolExecutor(1)
+            if self._device and steps.stop < max_steps and not before_sync:
+                worker = ThreadPoolExecutor(1, initializer=_use, initargs=(self._device,))
                 self._coming = worker.submit(prepare(self._window_of(steps.stop, max_steps)))
                 worker.shutdown(wait=False)
         return self._ready.pop(step)
@@ -46,3 +48,9 @@ class Lookahead(Generic[T]):
         synced = step - step % period
         start = step - (step - synced) % self._window
         return range(start, min(start + self._window, synced + period, max_steps))
+
+
+def _use(device: torch.device) -> None:
+    """A new thread's current device is the first, whatever its process's is."""
+    if device.type != "cpu" and device.index is not None:
+        torch.accelerator.set_device_index(device.index)

@@ -15,6 +15,7 @@ from ...models.copies import frozen_copy
 from ...models.encoding import Encoder
 from ...models.language_model import LanguageModel
 from ...models.loading import Model, load_model, load_tokenizer, require_generative
+from ...models.sharding import BorrowedBase, fill_from_first_rank
 from ...samplers.local import LaggedCopy
 from ...storage import PathLike
 from ...views import TemplateView
@@ -33,9 +34,11 @@ def prepare_policy(
     loading: dict[str, Any] = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
     if isinstance(model, str | os.PathLike):
         model, tokenizer = load_model(model, **loading), tokenizer or load_tokenizer(model, **loading)
-    elif loading:
-        logger.warning("model_init_kwargs has no effect on a model that is already loaded.")
-    require_generative(model)
+    else:
+        require_generative(model)
+        fill_from_first_rank(model)
+        if loading:
+            logger.warning("model_init_kwargs has no effect on a model that is already loaded.")
     module: Any = model
     tokenizer = tokenizer or load_tokenizer(module.config._name_or_path, **loading)
     if peft_config is not None:
@@ -46,6 +49,11 @@ def prepare_policy(
         module = get_peft_model(module, peft_config)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("No weight of the model requires a gradient. Load an adapter with is_trainable=True.")
+    halved = [weight for weight in module.parameters() if weight.requires_grad and weight.dtype == torch.float16]
+    if halved and not args.deepspeed_plugin:  # which keeps a float32 copy
+        logger.warning("float16 weights would overflow in the optimizer, so those that train are held in float32.")
+        for weight in halved:
+            weight.data = weight.data.float()
     return module, tokenizer
 
 
@@ -58,15 +66,10 @@ def declare_stops(module: Model, encoder: Encoder) -> None:
 
 
 class Policy:
+    """Under FSDP and ZeRO-3 only the update runs on the sharded model. Whatever else reads it gets a whole copy."""
+
     def __init__(self, module: Model, tokenizer: Any, args: TokenTrainerConfig, accelerator: Accelerator) -> None:
-        plugin = getattr(accelerator.state, "fsdp_plugin", None)
-        if plugin is not None and (plugin.fsdp_version != 2 or plugin.cpu_ram_efficient_loading):
-            raise ValueError(
-                "Use fsdp_version 2 without fsdp_cpu_ram_efficient_loading: examples/accelerate/fsdp2.yaml."
-            )
-        if (split := accelerator.parallelism_config) is not None and split.non_data_parallel_size > 1:
-            raise ValueError("parallelism_config: tensor, context and sequence parallelism are not supported.")
-        self._args, self._sharded, self._has_adapter = args, plugin is not None, isinstance(module, PeftModel)
+        self._args, self._sharded, self._has_adapter = args, _shards(accelerator, module), isinstance(module, PeftModel)
         view = TemplateView(args.template, args.system_prompt)
         self.encoder = Encoder(module, tokenizer, view, args.max_length, args.chat_settings)
         declare_stops(module, self.encoder)
@@ -74,36 +77,73 @@ class Policy:
         self.model = LanguageModel(module, self.encoder, autocast)
         if self.model.without_routing:
             logger.warning("output_router_logits has no effect here: the experts' balancing loss is not trained.")
-        _ = self.model.packs  # tried now, while the model is whole
-        self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
+        if self._sharded or args.deepspeed_plugin:  # which place the model later, or keep it in host memory
+            self.model.working_device = args.device
+        self._base = BorrowedBase(module, args.device) if self._sharded and self._has_adapter else None
+        self._whole = LaggedCopy(module, self.frozen(offload=True, rounded=False)) if self._sharded else None
+        self.lends_base = False  # whether sampling or scoring needs `make_whole`
+        _ = (self.frozen() if args.deepspeed_plugin and not self._sharded else self.readable()).packs  # tried in place
 
-    def frozen(self, device: torch.device | None = None, offload: bool = False) -> LanguageModel:
-        """A frozen copy of the policy as it is now, in the precision and the place that the config asks for."""
-        args = self._args
+    def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
+        """A frozen copy of the policy as it is now, in the precision and the place that the config asks for.
+
+        Unless it is to be saved, its matrices are `rounded` once as autocast would round them in every pass.
+        """
+        args, device = self._args, device or self.model.working_device
         dtype = getattr(torch, args.frozen_dtype) if args.frozen_dtype else None
+        autocast = self.model.autocast if dtype is None and rounded else None
         if (offload or args.offload_frozen) and not self._has_adapter:  # whose copies share the policy's weights
-            copied = self.model.frozen(dtype, torch.device("cpu"))
+            copied = self.model.frozen(dtype, torch.device("cpu"), autocast=autocast)
             copied.rest_on_cpu(device or args.device)
             return copied
-        copied = self.model.frozen(dtype, device)
-        if self._sharded:
-            copied.module.to(device or args.device)
+        if self._base is None or device != args.device:
+            return self.model.frozen(dtype, device, autocast=autocast)
+        self.make_whole()
+        copied = self.model.frozen(dtype, device, autocast=autocast, stand_ins=self._base.stand_ins)
+        copied.comes_and_goes = self.lends_base = True
         return copied
+
+    def make_whole(self) -> None:
+        """Give the frozen copies their base weights until the next update. All processes must call it."""
+        if self._base:
+            self._base.gather()
+
+    def make_room(self) -> None:
+        if self._base:
+            self._base.release()
 
     def snapshot(self) -> LanguageModel:
         """A whole frozen copy, also of a policy that has been sharded."""
         if self._whole is None:
-            return self.frozen()
+            return self.frozen(rounded=False)
         copied = self.readable().frozen()
         copied.module = frozen_copy(copied.module)  # the next sync would change any weights that the two shared
         return copied
 
     def readable(self) -> LanguageModel:
-        """The policy, such that each process can decode with it at its own pace."""
+        """The policy, such that each process can decode with it at its own pace. All processes must call it."""
         if self._whole is None:
             return self.model
+        self.make_whole()
         self._whole.sync(self.model.module)
         return self._whole.model
+
+
+def _shards(accelerator: Accelerator, module: Model) -> bool:
+    fsdp, deepspeed = getattr(accelerator.state, "fsdp_plugin", None), accelerator.state.deepspeed_plugin
+    if fsdp is not None and fsdp.fsdp_version != 2:
+        raise ValueError("FSDP1 is not supported. Use fsdp_version 2: examples/accelerate/fsdp2.yaml.")
+    if (split := accelerator.parallelism_config) is not None and split.non_data_parallel_size > 1:
+        raise ValueError("parallelism_config: tensor, context and sequence parallelism are not supported.")
+    if deepspeed and deepspeed.hf_ds_config.get_value("tensor_parallel.autotp_size", 0) > 1:
+        raise ValueError("DeepSpeed's tensor parallelism is not supported.")
+    if not (deepspeed and deepspeed.zero_stage == 3):
+        return fsdp is not None
+    if getattr(module, "is_quantized", False):
+        raise ValueError("ZeRO-3 cannot share a quantised model with its frozen copies. Use ZeRO-2, FSDP2 or DDP.")
+    if not deepspeed.hf_ds_config.get_value("zero_optimization.stage3_gather_16bit_weights_on_model_save"):
+        raise ValueError("ZeRO-3 would save no model. Set zero3_save_16bit_model: examples/accelerate/zero3.yaml.")
+    return True
 
 
 @contextmanager

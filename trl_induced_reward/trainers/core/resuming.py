@@ -3,31 +3,23 @@
 import copy
 import logging
 import os
-import re
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch.distributed
 from accelerate.utils import gather_object
-from transformers.trainer_utils import rotate_checkpoints
 
+from ...models.inference import on_every_process
 from ...protocols import Controller, Sampler
-from ...storage import PathLike, read_record, write_record
+from ...storage import PathLike, read_record, sole_use, write_record, writing
+from .checkpoints import STATE_FILE, last_whole_checkpoint, protect, require_resumable, rotate
 from .trl_internals import BaseTrainer
 
 logger = logging.getLogger(__name__)
-
-STATE_FILE = "induced_reward_state.json"  # written last, so it marks a checkpoint as whole
-
-
-def last_whole_checkpoint(output_dir: PathLike) -> Path | None:
-    found = [path.parent for path in Path(output_dir).glob(f"checkpoint-*/{STATE_FILE}")]
-    numbered = [path for path in found if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return max(numbered, key=lambda path: int(path.name.partition("-")[2]), default=None)
 
 
 class ResumableTrainer(BaseTrainer):
@@ -36,8 +28,16 @@ class ResumableTrainer(BaseTrainer):
     sampler: Sampler | None = None
     controllers: Sequence[Controller] = ()
     _identity: dict[str, Any]  # what a resumed run must share with the run that wrote the checkpoint
+    _planned_steps: Any
     _fresh_states: dict[str, Any] | None = None
     _interrupted = False
+    _saved: Path | None = None  # the checkpoint that this run last wrote or resumed from
+    _saved_at: int | None = None
+    _limit: int | None = None
+    _spared_card = False
+
+    def _require_sound_weights(self) -> None:
+        """Raise if the weights are not worth saving."""
 
     def _running(self) -> AbstractContextManager[Any]:
         """Entered before any weights are loaded, and left however the run ends."""
@@ -54,11 +54,42 @@ class ResumableTrainer(BaseTrainer):
         states = self._controller_states() | copy.deepcopy(self._fresh_states) | saved
         for name, controller in self._named_controllers().items():
             controller.load_state_dict(states[name])
-        with self._running():
+        self._saved = checkpoint and checkpoint.resolve()
+        with self._owning_folder(resumes=bool(checkpoint)), self._running():
             if checkpoint and self.sampler:
                 self.sampler.load(checkpoint)
-            with self._deferring_interrupt():
-                return super().train(checkpoint and os.fspath(checkpoint), **kwargs)
+            with self._deferring_interrupt(), self._saving_if_a_server_fails():
+                output = super().train(checkpoint and os.fspath(checkpoint), **kwargs)
+            self._require_sound_weights()
+            self._rotate(finished=True)
+            return output
+
+    @contextmanager
+    def _owning_folder(self, resumes: bool) -> Iterator[None]:
+        """The Trainer would delete checkpoints too early and in no safe order, so it is not told the limit."""
+        args, saves = self.args, self.args.save_strategy != "no" or getattr(self.args, "collapse_guard", "") == "stop"
+        if saves and not resumes:
+            protect(self.model.config._name_or_path, args.output_dir, args.save_total_limit, self._planned_steps)
+        with ExitStack() as stack:
+            on_every_process(lambda: saves and args.should_save and stack.enter_context(sole_use(args.output_dir)))
+            self._limit, args.save_total_limit = args.save_total_limit, None
+            stack.callback(setattr, args, "save_total_limit", self._limit)
+            yield
+
+    @contextmanager
+    def _saving_if_a_server_fails(self) -> Iterator[None]:
+        """Servers are asked only between steps, and a failure reaches every process."""
+        try:
+            yield
+        except ConnectionError as error:
+            if not self.state.global_step:
+                raise
+            self._save_checkpoint(self.model_wrapped, None)
+            raise ConnectionError(f"{error} The run can resume from {self._saved}.") from error
+
+    def _rotate(self, finished: bool = False) -> None:
+        if self.args.should_save and self._limit and self._saved:
+            rotate(Path(self._get_output_dir(None)), self._limit, self.state.best_model_checkpoint, finished)
 
     def _named_controllers(self) -> dict[str, Controller]:
         kinds = [type(controller).__name__ for controller in self.controllers]
@@ -76,8 +107,7 @@ class ResumableTrainer(BaseTrainer):
         return None if not asked else last if isinstance(asked, bool) else Path(asked)
 
     def _read_checkpoint(self, checkpoint: Path) -> dict[str, Any]:
-        if not (checkpoint / STATE_FILE).is_file():
-            raise ValueError(f"{checkpoint} is not a whole checkpoint of this trainer: it has no {STATE_FILE}.")
+        require_resumable(checkpoint)
         record = read_record(checkpoint / STATE_FILE)
         self._resume_settings(record)
         for name, now in self._identity.items():
@@ -89,35 +119,49 @@ class ResumableTrainer(BaseTrainer):
         return record["state"]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """The Trainer would delete older checkpoints, and push this one, before every process has written its part."""
-        args = self.args
-        run_dir = Path(self._get_output_dir(trial))
-        folder = run_dir / f"checkpoint-{self.state.global_step}"
-        if args.should_save:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).unlink(missing_ok=True)
-            if self.sampler and not args.save_only_model:
-                self.sampler.save(folder)
-            self.create_model_card(model_name=(args.hub_model_id or Path(args.output_dir).name).rpartition("/")[2])
-        self._wait_for_all()
-        limit, push = args.save_total_limit, args.push_to_hub
-        args.save_total_limit, args.push_to_hub = None, False
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            args.save_total_limit, args.push_to_hub = limit, push
+        """The Trainer would push the checkpoint before every process has written its part."""
+        args, push = self.args, self.args.push_to_hub
+        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
+        if folder.resolve() == self._saved:  # writing it again would only put it at risk
+            return
+        self._require_sound_weights()
+        with writing(folder):
+            if args.should_save:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / STATE_FILE).unlink(missing_ok=True)
+                if self.sampler and not args.save_only_model:
+                    self.sampler.save(folder)
+                self.create_model_card(model_name=(args.hub_model_id or Path(args.output_dir).name).rpartition("/")[2])
+            self._wait_for_all()
+            args.push_to_hub = False
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                args.push_to_hub = push
         self._wait_for_all()
         if args.should_save:
             record = {"identity": self._identity, "settings": args.adaptive_settings}
             write_record(folder / STATE_FILE, record | {"state": self._controller_states()})
+        self._saved, self._saved_at = folder.resolve(), self.state.global_step
         if push:
             self._push_from_checkpoint(os.fspath(folder))
-        if args.should_save:
-            best = self.state.best_model_checkpoint
-            rotate_checkpoints(os.fspath(run_dir), limit, best_model_checkpoint=best, use_mtime=True)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with writing(output_dir or self.args.output_dir):
+            super().save_model(output_dir, _internal_call)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        card = Path(self.args.output_dir) / "README.md"
+        if not card.is_file() or not card.stat().st_size or b"generated_from_trainer" in card.read_bytes():
+            super().create_model_card(*args, **kwargs)
+        elif self.args.should_log and not self._spared_card:
+            self._spared_card = True
+            logger.warning(f"{card} is your own, so no model card is written.")
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Runs between steps, where an interrupted run can be saved."""
+        if self._saved_at == self.state.global_step - 1:  # its weights have now given a finite loss
+            self._rotate()
         interrupted = any(gather_object([self._interrupted]))
         if interrupted:
             self.control.should_save, self.control.should_evaluate = True, False

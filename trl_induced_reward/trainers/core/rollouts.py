@@ -12,6 +12,7 @@ from transformers import TrainerState
 
 from ...chat_settings import POLICY_SETTINGS
 from ...models.encoding import Encoder
+from ...models.inference import on_every_process
 from ...protocols import Decoding, Ids, Rollout, Sample, Signals, Tokens
 from ...rewards.mixture import RewardMixture
 from ...rewards.signals import selected
@@ -52,13 +53,16 @@ class RolloutSource:
         encoder: Encoder,
         rewards: RewardMixture | None,
         ahead: Lookahead[Scored],
+        make_whole: Callable[[], None] | None,
     ) -> None:
-        self.rewards, self.seconds = rewards, Counter[str]()
+        self.rewards, self.seconds, self._make_whole = rewards, Counter[str](), make_whole
         self._requests, self._sample, self._decoding, self._ahead = requests, sample, decoding, ahead
         self._encoder, self._decoder = encoder, copy.deepcopy(encoder)  # a tokenizer must not be used by two threads
 
     def get(self, state: TrainerState, steps_per_epoch: int | None) -> Scored:
         def prepare(steps: range) -> Callable[[], list[Scored]]:
+            if self._make_whole:
+                self._make_whole()
             states = [copy.copy(state) for _ in steps]
             for step, later in zip(steps, states, strict=True):
                 later.global_step, later.epoch = step, step / (steps_per_epoch or state.max_steps)
@@ -66,7 +70,7 @@ class RolloutSource:
             prompts = [self._encoder.prompt(row, self._decoding.max_new_tokens) for row, _, _ in asked]
             return partial(self._roll_out, asked, prompts, len(steps))
 
-        return self._ahead.get(prepare, state.global_step, state.max_steps)
+        return on_every_process(lambda: self._ahead.get(prepare, state.global_step, state.max_steps))
 
     def evaluate(self, rows: Sequence[Row], completions: Sequence[Ids], state: TrainerState) -> Scored:
         """Completions that no step trains on."""

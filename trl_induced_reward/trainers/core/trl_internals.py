@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from packaging.specifiers import SpecifierSet
 
-SUPPORTED_TRL = ">=1.17.1,<1.21"
+SUPPORTED_TRL = ">=1.5,<1.21"
 
 if not SpecifierSet(SUPPORTED_TRL).contains(version("trl"), prereleases=True):
     raise ImportError(
