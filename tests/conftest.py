@@ -27,3 +27,11 @@ def fresh_accelerate_state():
 
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    from command import furnish
+
+    monkeypatch.chdir(tmp_path)
+    furnish()

@@ -7,15 +7,27 @@ import sys
 from pathlib import Path
 
 import torch
-from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, patch_environment
 from datasets import Dataset
 from peft import LoraConfig
-from tiny import ARCHITECTURES, PAIRS, PROMPTS, STOP, WORDS, settings, synced, tiny_model, word_tokenizer
+from tiny import (
+    ARCHITECTURES,
+    PAIRS,
+    PROMPTS,
+    STOP,
+    WORDS,
+    ids_of,
+    plain_log_probs,
+    saved,
+    settings,
+    synced,
+    tiny_model,
+    word_tokenizer,
+)
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_induced_reward import (
@@ -29,19 +41,20 @@ from trl_induced_reward import (
     SyncedReinforceTrainer,
     load_reward,
 )
+from trl_induced_reward.models.sharding import whole
 from trl_induced_reward.samplers.local import LaggedCopy
 from trl_induced_reward.trainers.core.checkpoints import last_whole_checkpoint
 
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))
 # With so large an epsilon, Adam does not blow up the rounding that differs between one process and two.
+ENGINE = {}  # settings that choose DeepSpeed
 COMMON = {"max_steps": 6, "sync_steps": 3, "adam_epsilon": 1.0, "save_strategy": "steps", "save_steps": 4}
 CASES = ["llama", "t5", "bart", "lora", "gold", "one_rank_masked"]
 
 
 def weights(model):
-    parts = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
-    return torch.cat([part.detach().flatten() for part in parts])
+    return torch.cat([whole(weight).flatten() for weight in model.parameters()])
 
 
 def length(completion_ids, log_metric, **_):
@@ -52,7 +65,7 @@ def length(completion_ids, log_metric, **_):
 
 def build(case, folder):
     """The same four completions a step, however many processes share them."""
-    options = {**COMMON, "per_device_train_batch_size": 2 // WORLD, "gradient_accumulation_steps": 2}
+    options = {**COMMON, **ENGINE, "per_device_train_batch_size": 2 // WORLD, "gradient_accumulation_steps": 2}
     if case == "gold":
         config = OfflineGOLDConfig(**settings(folder, **options, disable_dropout=True))
         return OfflineGOLDTrainer(tiny_model(), config, PAIRS, processing_class=word_tokenizer())
@@ -96,7 +109,7 @@ def multimodal(folder):
 
 
 def use_fsdp2_on_the_cpu():
-    """Accelerate picks FSDP only for accelerators, though it runs over gloo."""
+    """With TRL's options. Accelerate picks FSDP only for accelerators, though it runs over gloo."""
     options = {"auto_wrap_policy": "transformer_based_wrap", "state_dict_type": "FULL_STATE_DICT"}
     original = AcceleratorState.__init__
 
@@ -104,9 +117,7 @@ def use_fsdp2_on_the_cpu():
         original(self, *arguments, **keywords)
         if self.distributed_type != DistributedType.FSDP:
             self.distributed_type = DistributedType.FSDP
-            self.fsdp_plugin = FullyShardedDataParallelPlugin(
-                fsdp_version=2, cpu_ram_efficient_loading=False, **options
-            )
+            self.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=True, **options)
 
     AcceleratorState.__init__ = forced
 
@@ -117,6 +128,8 @@ def train_and_resume(folder, wrapper):
         trainer, resumed = build(case, folder / case), build(case, folder / f"{case}-resumed")
         trainer.train()
         assert trainer.accelerator.num_processes == 2 and isinstance(trainer.model_wrapped, wrapper)
+        if case == "lora" and (wrapper is FSDPModule or "zero3" in sys.argv):
+            assert_holds_no_whole_base(build(case, folder / "watched"))
         resumed.train(folder / case / "checkpoint-4")
         assert torch.equal(weights(resumed.model), weights(trainer.model))
         result = {"weights": weights(trainer.model), "log": trainer.state.log_history[0]}
@@ -125,10 +138,40 @@ def train_and_resume(folder, wrapper):
         torch.save(result, folder / f"{case}-{RANK}.pt")
 
 
+def assert_holds_no_whole_base(trainer):
+    held = []
+
+    class Count(TrainerCallback):
+        def on_optimizer_step(self, *_, **__):
+            copies = (trainer.sampler.model.module, trainer._initial.module, trainer._policy._whole.model.module)
+            held.extend(w.numel() for model in copies for name, w in model.named_parameters() if "lora_" not in name)
+
+    trainer.add_callback(Count())
+    trainer.train()
+    assert held and not any(held)
+
+
+def rewards_are_whole(folder):
+    """By name or as an object, however the run has `from_pretrained` load its policy."""
+    name, expected = (
+        str(folder / "saved"),
+        plain_log_probs(tiny_model(), ids_of("a"), (*ids_of("b c"), STOP)).sum().item(),
+    )
+    torch.distributed.barrier()
+    with patch_environment(accelerate_use_fsdp=not ENGINE, fsdp_cpu_ram_efficient_loading=not ENGINE):
+        loaded = AutoModelForCausalLM.from_pretrained(name)
+        if RANK and not ENGINE:  # as some versions of transformers leave it
+            for weight in loaded.parameters():
+                weight.data.zero_()
+        for given in (name, loaded):
+            [score] = InducedRewardModel(given, value="logsumexp", reduction="sum")(["a"], ["b c"])
+            assert abs(score - expected) < 1e-4, (given, score, expected)
+
+
 def fit(folder):
     """Every process ends with the same reward, which is also the one that is saved."""
     AcceleratorState._reset_state()
-    options = {"per_device_train_batch_size": 4 // WORLD, "num_samples": 9, "adam_epsilon": 1.0}
+    options = {"per_device_train_batch_size": 4 // WORLD, "num_samples": 9, "adam_epsilon": 1.0, **ENGINE}
     config = InducedRewardConfig(**settings(folder / "fit", **options))
     trainer = InducedRewardTrainer(tiny_model(), config, PAIRS, PAIRS[:3], word_tokenizer())
     trainer.train()
@@ -140,7 +183,9 @@ def fit(folder):
 def grpo(folder):
     """With four samples of one prompt over two processes, advantages sum to 0 only if both were gathered."""
     for kind in (GRPOTrainer, DenseGRPOTrainer):
-        config = GRPOConfig(**settings(folder, num_generations=4, per_device_train_batch_size=2))
+        config = GRPOConfig(**settings(folder, num_generations=4, per_device_train_batch_size=2, **ENGINE))
+        if ENGINE:
+            rewards_are_whole(folder)
         rewards = [InducedRewardModel(tiny_model("t5"), word_tokenizer()), PatternReward("b")]
         trainer = kind(
             copy.deepcopy(tiny_model()), rewards, config, Dataset.from_list(PROMPTS), processing_class=word_tokenizer()
@@ -179,9 +224,28 @@ def survive(folder):
 
 if __name__ == "__main__":
     job, folder = sys.argv[1], Path(sys.argv[2])
-    if job == "fsdp":
+    if RANK == 0:
+        saved(tiny_model(), folder / "saved")
+    if job.startswith("zero"):
+        from deepspeed import DeepSpeedEngine
+
+        # Accelerate picks DeepSpeed only for accelerators too.
+        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+        zero = {
+            "stage": int(job[-1]),
+            "stage3_gather_16bit_weights_on_model_save": True,
+            "stage3_param_persistence_threshold": 0,
+        }
+        zero |= {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
+        sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        ENGINE.update(deepspeed={"zero_optimization": zero, **dict.fromkeys(sizes, "auto")}, use_cpu=False)
+        train_and_resume(folder, DeepSpeedEngine)
+        fit(folder)
+        grpo(folder)
+    elif job == "fsdp":
         use_fsdp2_on_the_cpu()
         train_and_resume(folder, FSDPModule)
+        rewards_are_whole(folder)
         fit(folder)
     elif job == "ddp":
         train_and_resume(folder, DistributedDataParallel)

@@ -1,50 +1,19 @@
-import json
 import subprocess
 import sys
 
 import pytest
+from command import TRAINING, read, run, write
 from datasets import Dataset
 from tiny import PAIRS, WORDS, byte_tokenizer, flat, step_taken, tiny_model, word_tokenizer
 from trl import DPOConfig, DPOTrainer
 
 from trl_induced_reward import InducedRewardModel, RatioReward, RepetitionReward, load_reward
-from trl_induced_reward.cli import main
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import experiment
 from trl_induced_reward.pipeline.options import parse_options
 from trl_induced_reward.pipeline.settings import METHODS
 
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for kind in ("llama", "t5"):
-        tiny_model(kind).save_pretrained(kind)
-        word_tokenizer(chat=kind == "llama").save_pretrained(kind)
-    write("pairs.jsonl", PAIRS)
-    write(
-        "many.jsonl", [{"prompt": f"{a} {b} <b>", "completion": f"{b} {a} c d e"} for a in WORDS[:6] for b in WORDS[:5]]
-    )
-
-
-def write(name, rows):
-    with open(name, "w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
-
-
-def read(name):
-    with open(name) as file:
-        return json.load(file) if name.endswith(".json") else [json.loads(line) for line in file]
-
-
-def run(command, *more):
-    main([*command.split(), *more])
-
-
-TRAINING = (
-    "--dataset_name many.jsonl --output_dir out --max_steps 2 --teacher_forcing_steps 2 --max_completion_length 6 "
-    "--per_device_train_batch_size 4 --use_cpu --disable_tqdm true --validation_fraction 0.2"
-)
+pytestmark = pytest.mark.usefixtures("workplace")
 
 
 def test_help_imports_nothing_heavy():
@@ -52,6 +21,7 @@ def test_help_imports_nothing_heavy():
     code = "\n".join([*lines, "finally: print('torch' in sys.modules)"])
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--max_pairs" in output and output.endswith("False\n")
+    assert all(flag in "".join(output.splitlines()[:16]) for flag in ("--max_steps", "--learning_rate", "--use_peft"))
 
 
 def test_score_adds_the_rewards_and_keeps_the_users_columns():
@@ -76,6 +46,36 @@ def test_rerank_keeps_the_best_or_writes_pairs_that_dpo_reads():
     assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == (best, worst)
     config = DPOConfig("dpo", max_steps=1, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
     assert step_taken(DPOTrainer("llama", args=config, train_dataset=Dataset.from_list([pair]))).any()
+
+
+def test_pairs_keep_the_other_columns_and_a_least_margin(caplog):
+    RepetitionReward(n=1).save_pretrained("rule")
+    sides = [("a", "b", "x"), ("a", "b b b", "y"), ("c", "d e f", "x"), ("c", "d d", "x")]
+    write("in.jsonl", [{"prompt": p, "completion": c, "model": m, "topic": p.upper()} for p, c, m in sides])
+    run("rerank in.jsonl --model rule -o all.csv --pairs")
+    assert "shortest candidate was chosen for 1 of 2 prompts (50%)" in caplog.text
+    run("rerank in.jsonl --model rule -o wide.jsonl --pairs --min_margin 1.5")
+    texts, scores = {"prompt": "a", "chosen": "b", "rejected": "b b b"}, {"score_chosen": 0, "score_rejected": -2}
+    assert read("wide.jsonl") == [texts | scores | {"model": "x", "model_rejected": "y", "topic": "A"}]
+    assert "1 prompts gave no pair" in caplog.text
+
+
+def test_filter_keeps_the_best_share_in_the_files_order():
+    RepetitionReward(n=1).save_pretrained("rule")
+    write("in.jsonl", [{"prompt": "a", "completion": "b " * n, "id": n} for n in (4, 2, 5, 1, 3)])
+    run("filter in.jsonl --model rule -o kept.jsonl --keep 60%")
+    assert [(row["id"], row["score"]) for row in read("kept.jsonl")] == [(2, -1), (1, 0), (3, -2)]
+
+
+def test_a_run_on_prompts_alone_names_its_stage_and_reports_its_reward(capsys):
+    write("prompts.jsonl", [{"prompt": row["prompt"]} for row in read("many.jsonl")])
+    run(f"train {TRAINING} --dataset_name prompts.jsonl --model t5 --reward_model llama --reward_reduction sum")
+    said, means = capsys.readouterr(), read("out/results.json")["rewards"]["synced"]
+    assert "Synced REINFORCE: 2 steps" in said.err and f"from {means['before']:.3f} before training" in said.out
+    flags = "--model llama --output_dir own --learning_rate 0.1 --reward_reduction sum"
+    run(f"train {TRAINING} --dataset_name prompts.jsonl {flags}")
+    own = read("own/results.json")["rewards"]["synced"]
+    assert own["before"] == pytest.approx(0, abs=1e-4) and own["after"] < -0.1  # its own greedy outputs score 0
 
 
 def test_check_measures_agreement_beside_length():

@@ -29,7 +29,6 @@ def test_a_table_as_people_save_it_reads_as_a_clean_one(seed, tmp_path):
     rng, out = random.Random(seed), io.StringIO()
     pieces = ["a", " ", ",", ";", "\t", '"', "\n", "é", "NA", "|", "=1"]
     rows = ROWS + [{name: "x" + "".join(rng.choices(pieces, k=5)) for name in ROWS[0]} for _ in range(4)]
-    rows = [row for row in rows if not any("\n" in cell and "\t" in cell for cell in row.values())]
     padding = [""] * rng.randint(0, 1)
     writer = csv.writer(
         out, delimiter=rng.choice(",;\t"), lineterminator="\n", quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])

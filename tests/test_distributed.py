@@ -69,7 +69,11 @@ def fsdp(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_two_processes_train_resume_evaluate_and_save_as_one_does(engine, case, request, tmp_path):
-    folder, alone = request.getfixturevalue(engine), build(case, tmp_path)
+    assert_trains_as_one_does(request.getfixturevalue(engine), case, tmp_path)
+
+
+def assert_trains_as_one_does(folder, case, tmp_path):
+    alone = build(case, tmp_path)
     before = weights(alone.model)
     alone.train()
     first, second = (torch.load(folder / f"{case}-{rank}.pt") for rank in (0, 1))
@@ -110,7 +114,11 @@ def test_one_of_two_processes_killed_during_a_save(ddp, tmp_path):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_two_processes_fit_and_save_the_reward_that_one_does(engine, request, tmp_path):
+    assert_fits_as_one_does(request.getfixturevalue(engine), tmp_path)
+
+
+def assert_fits_as_one_does(folder, tmp_path):
     fit(tmp_path)
     expected = torch.load(tmp_path / "fit-0.pt")
     for rank in (0, 1):
-        assert_close(torch.load(request.getfixturevalue(engine) / f"fit-{rank}.pt"), expected, 1e-3)
+        assert_close(torch.load(folder / f"fit-{rank}.pt"), expected, 1e-3)

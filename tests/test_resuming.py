@@ -1,5 +1,9 @@
 import os
+import shutil
 import signal
+import sys
+from contextlib import suppress
+from itertools import count
 
 import pytest
 import torch
@@ -11,11 +15,14 @@ from transformers import TrainerCallback
 from trl_induced_reward import (
     InducedRewardModel,
     OfflineGOLDTrainer,
+    RegressionRewardModel,
     SelfTrainingTrainer,
+    SparseReward,
     SyncedReinforceTrainer,
     TeacherForcingTrainer,
 )
-from trl_induced_reward.trainers.core.checkpoints import STATE_FILE
+from trl_induced_reward.models.loading import load_model
+from trl_induced_reward.trainers.core.checkpoints import STATE_FILE, last_whole_checkpoint
 
 SAVING = {"max_steps": 6, "save_strategy": "steps", "save_steps": 1}
 STEERED = {"sync_steps": 3, "steps_per_generation": 2, "probe_steps": 2, "target_length": 3, "beta": 0.1}
@@ -88,3 +95,124 @@ def test_a_half_written_or_newer_checkpoint_is_not_used(tmp_path):
         synced(tmp_path).train(tmp_path / "checkpoint-6")
     with pytest.raises(ValueError, match=r"checkpoint-5.*format version 99"):
         synced(tmp_path).train(True)
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+@pytest.mark.parametrize(
+    "kind", [SyncedReinforceTrainer, SelfTrainingTrainer, OfflineGOLDTrainer, TeacherForcingTrainer]
+)
+def test_resuming_from_the_last_steps_checkpoint_takes_no_step_and_leaves_it_alone(kind, strategy, tmp_path):
+    def run(resume):
+        options = settings(tmp_path, max_steps=3, per_device_train_batch_size=2, save_strategy=strategy)
+        trainer = kind(
+            tiny_model(), args=kind.config_class(**options), train_dataset=PAIRS, processing_class=word_tokenizer()
+        )
+        trainer.train(resume)
+        return (
+            trainer.state.global_step,
+            flat(trainer.model).tolist(),
+            (tmp_path / "checkpoint-3" / STATE_FILE).stat().st_mtime_ns,
+        )
+
+    assert run(None) == run(True)
+
+
+@pytest.mark.parametrize("best", [False, True])
+def test_a_run_that_dies_at_any_change_to_its_folder_resumes_to_the_same_weights(best, tmp_path):
+    """Each try dies a little later than the last one did, just before a file is opened, moved or deleted."""
+    left, folder = [-1], tmp_path / "killed"
+
+    def die(event, arguments):
+        changes = event in ("os.remove", "os.rename", "os.rmdir") or (event == "open" and "w" in str(arguments[1]))
+        if changes and left[0] > 0 and not str(arguments[0]).endswith((".lock", ".partial")):
+            left[0] -= 1
+            if not left[0]:
+                raise SystemExit
+
+    def run(folder):
+        options = {"max_steps": 3, "sync_steps": 2, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+        options |= (
+            {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": True}
+            if best
+            else {}
+        )
+        trainer = synced(folder, **options, collapse_guard="off", extra={"eval_dataset": PAIRS[:1]})
+        trainer.train(last_whole_checkpoint(folder))
+        return flat(trainer.model)
+
+    expected = run(tmp_path / "unbroken")
+    sys.addaudithook(die)
+    for moment in count(1 + best, 2):
+        shutil.rmtree(folder, ignore_errors=True)
+        left[0] = moment
+        with suppress(SystemExit):
+            run(folder)
+        died, left[0] = not left[0], -1
+        if not died:
+            break
+        assert torch.equal(run(folder), expected) and len(list(folder.glob("checkpoint-*"))) == 1
+    assert moment > 20
+
+
+@pytest.mark.parametrize(
+    ("file", "keep", "message"),
+    [
+        ("optimizer.pt", None, "lacks the optimizer"),
+        ("scheduler.pt", None, "lacks the scheduler"),
+        ("trainer_state.json", None, "lacks the state"),
+        *((file, 50, f"{file} is cut short") for file in ("optimizer.pt", "behavior.safetensors", STATE_FILE)),
+    ],
+)
+def test_a_checkpoint_with_a_missing_or_truncated_file_is_refused(file, keep, message, tmp_path):
+    synced(tmp_path, save_strategy="steps").train()
+    path = tmp_path / "checkpoint-2" / file
+    path.write_bytes(path.read_bytes()[:keep]) if keep else path.unlink()
+    with pytest.raises(ValueError, match=message):
+        synced(tmp_path).train(True)
+
+
+def test_another_reduction_or_regression_head_is_another_reward(tmp_path):
+    def regression(bias):
+        reward = RegressionRewardModel(tiny_model(), word_tokenizer())
+        reward.fit(PAIRS, steps=1, batch_size=2, learning_rate=0.0, max_completion_length=3)
+        reward._head.bias.data += bias
+        return reward
+
+    def sparse(reduction):
+        return SparseReward(InducedRewardModel(tiny_model(), word_tokenizer(), reduction=reduction))
+
+    for make, first, second in ((sparse, "sum", "mean"), (regression, 0, 1)):
+        synced(tmp_path, reward=make(first), save_strategy="steps").train()
+        synced(tmp_path, reward=make(first)).train(True)
+        with pytest.raises(ValueError, match="its reward's settings was"):
+            synced(tmp_path, reward=make(second)).train(True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"), [(1e39, "too large for float32"), (1e30, "gradient of step 3"), ("rate", "not finite")]
+)
+def test_a_run_stops_at_its_first_step_that_is_not_finite_and_keeps_a_good_checkpoint(spoil, message, tmp_path):
+    def reward(completion_ids, trainer_state, **_):
+        return [
+            i % 2 * (spoil if trainer_state.global_step == 2 and spoil != "rate" else 1.0)
+            for i in range(len(completion_ids))
+        ]
+
+    class HugeRate(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            for group in optimizer.param_groups if state.global_step == 2 and spoil == "rate" else ():
+                group["lr"] = 1e38
+
+    trainer = synced(tmp_path, reward=reward, **SAVING, save_total_limit=1, extra={"callbacks": [HugeRate()]})
+    with pytest.raises((FloatingPointError, ValueError), match=message):
+        trainer.train()
+    assert (
+        last_whole_checkpoint(tmp_path).name == "checkpoint-2"
+        and flat(load_model(tmp_path / "checkpoint-2")).abs().max() < 10
+    )
+
+
+def test_a_run_does_not_rotate_away_the_checkpoint_that_is_its_model(tmp_path):
+    synced(tmp_path, **SAVING).train()
+    with pytest.raises(ValueError, match="which this run would replace"):
+        synced(tmp_path, str(tmp_path / "checkpoint-6"), save_strategy="steps", save_total_limit=1).train()

@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from tiny import (
     byte_tokenizer,
     normalising_tokenizer,
     plain_logits,
+    saved,
+    synced,
     tiny_model,
     word_tokenizer,
     wrap,
@@ -24,6 +28,7 @@ from trl_induced_reward import (
     AverageReward,
     ContrastReward,
     CopyReward,
+    DenseGRPOTrainer,
     InducedRewardModel,
     LengthReward,
     PatternReward,
@@ -226,3 +231,23 @@ def test_the_thesis_preset_reads_equation_3_12_across_vocabularies():
     reward = induced(tokenizer=word_tokenizer(WORDS[::-1]))
     _, total = signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)], exact=False, raw=True)
     assert_close(total.sampled, reward.score(["a b c"], ["b c"])[0].rewards)
+
+
+def test_a_pattern_that_backtracks_without_end_cannot_hang(monkeypatch):
+    monkeypatch.setattr("trl_induced_reward.rewards.rules._MATCH_SECONDS", 0.05)
+    assert PatternReward("(a+)+$", regex=True)(["x"] * 2, ["a" * 40 + "!", "b aa"]) == [0, -1]
+    with pytest.raises(ValueError, match="took over"):
+        PatternReward("(a|aa)+$", regex=True)(["x"], ["a" * 80 + "!"])
+
+
+def test_a_language_models_name_is_not_taken_for_a_classifier(tmp_path):
+    name = saved(tiny_model(), tmp_path / "causal")
+    for build in (lambda: synced(tmp_path, reward=name), lambda: DenseGRPOTrainer(name, name)):
+        with pytest.raises(ValueError, match="pass InducedRewardModel"):
+            build()
+
+
+def test_the_rewards_and_the_judging_commands_need_no_trl():
+    names = "InducedRewardModel, RatioReward, ServedRewardModel, load_reward"
+    code = f"import sys; sys.modules['trl'] = None; from trl_induced_reward import {names}"
+    subprocess.run([sys.executable, "-c", f"{code}; import trl_induced_reward.pipeline.judge"], check=True)

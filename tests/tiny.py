@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from trl_induced_reward import Sample, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.models.encoding import Encoder
 from trl_induced_reward.models.language_model import LanguageModel
+from trl_induced_reward.models.sharding import loading_whole
 
 PAD, STOP, UNKNOWN = 0, 1, 2
 WORDS = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "user", "assistant", "system", "<end>"]
@@ -73,7 +74,8 @@ def tiny_model(kind="llama", seed=0, vocab_size=16, **overrides):
     special = {"vocab_size": vocab_size, "pad_token_id": PAD, "eos_token_id": STOP, "bos_token_id": STOP}
     config = AutoConfig.for_model(kind, **{**special, **ARCHITECTURES[kind], **overrides})
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = auto_class.from_config(config, **({"attn_implementation": "eager"} if kind == "gemma2" else {}))
+    with loading_whole():
+        model = auto_class.from_config(config, **({"attn_implementation": "eager"} if kind == "gemma2" else {}))
     if kind == "m2m_100":  # its positions skip a sampled pad token only without a cache, so none must be sampled
         model.model.decoder.layer_norm.bias.data += 1
         model.lm_head.weight.data[PAD] = -1

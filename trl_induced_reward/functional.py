@@ -115,11 +115,16 @@ def exact_term(
     """A term with the gradient of `−α · D(π, q)`, where `q ∝ exp(A / α)` is the best policy at the state.
 
     For the reverse KL that is `Σ_a π(a | s) · (A(s, a) − α · log π(a | s))`, which is defined at α = 0 too.
-    Jensen-Shannon is multiplied by 4, so that all three agree near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that
+    The symmetric KL is the mean of the reverse and the forward. Jensen-Shannon is multiplied by 4, so that all agree
+    near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that
     multiplies `π` needs no gradient.
     """
     if divergence == "reverse_kl":
         return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))
+    if divergence == "symmetric_kl":
+        return (
+            sum(exact_term(probs, log_probs, advantages, entropy_coef, way) for way in ("reverse_kl", "forward_kl")) / 2
+        )
     best = (advantages / entropy_coef).softmax(-1)
     if divergence == "forward_kl":
         return entropy_coef * torch.linalg.vecdot(best, log_probs)

@@ -1,5 +1,4 @@
 # accelerate launch --config_file examples/accelerate/fsdp2.yaml --num_processes 8 examples/paraphrase.py
-# The policy, its gradients and its optimizer are sharded. Each process keeps whole frozen copies, to sample alone.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1
@@ -7,6 +6,5 @@ num_processes: 2
 fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-  fsdp_cpu_ram_efficient_loading: false  # the frozen copies are made before the policy is sharded
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT  # so that what is saved loads with from_pretrained

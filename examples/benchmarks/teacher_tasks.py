@@ -86,13 +86,17 @@ def causal(data: Path, work: Path) -> Task:
         80,
         200,
     )
-    steps = {"ours": 16, "distillation": 12, "outputs": 16}
-    return Task(SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", *rows, 4, 32, (3e-4, 1e-3, 3e-3), steps, lora=True)
+    steps = {"ours": 16, "distillation": 12, "outputs": 28}
+    teacher, ablations = (
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        {"divergence='forward_kl'": {"divergence": "forward_kl"}},
+    )
+    return Task(SMOL, teacher, *rows, 4, 32, (3e-4, 1e-3, 3e-3), steps, lora=True, ablations=ablations)
 
 
 def other_tokenizer(data: Path, work: Path) -> Task:
     task = causal(data, work)
-    task.teacher, task.steps = "google/flan-t5-base", {"ours": 24, "outputs": 52}
+    task.teacher, task.steps, task.ablations = "google/flan-t5-base", {"ours": 24, "outputs": 52}, {}
     return task
 
 
@@ -125,9 +129,9 @@ def scan(data: Path, work: Path) -> Task:
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     student = taught(work / "scan-student", *tiny(backend, 0, 64, 2), train, max_steps=400, learning_rate=3e-3)
     teacher = taught(work / "scan-teacher", student, None, train, max_steps=400, learning_rate=3e-3, seed=1)
-    steps = {"ours, with the verifier": 900, "ours": 900, "distillation": 600, "grpo": 700}
+    steps = {"ours, with the verifier": 900, "ours": 900, "distillation": 740, "grpo": 1000}
     ablations = {"verifier_likelihood=False": {"verifier_likelihood": False}}
-    return Task(student, teacher, train, validation, test, 32, 12, (3e-4, 1e-3, 3e-3), steps, same, ablations=ablations)
+    return Task(student, teacher, train, validation, test, 32, 12, (1e-4, 3e-4, 1e-3), steps, same, ablations=ablations)
 
 
 def codes(data: Path, work: Path, whole_numbers: bool = False) -> Task:
@@ -146,7 +150,7 @@ def codes(data: Path, work: Path, whole_numbers: bool = False) -> Task:
     student, _ = knowing("codes-student", 1, [])
     teacher, rows = knowing(f"codes-{whole_numbers}", 0, [f" {number}" for number in range(100, 1000) if whole_numbers])
     steps = {"ours": 200, "outputs": 400, "gold" if whole_numbers else "distillation": 300}
-    ablations = {f"divergence={name!r}": {"divergence": name} for name in ("reverse_kl", "jsd")}
+    ablations = {f"divergence={name!r}": {"divergence": name} for name in ("reverse_kl", "forward_kl", "jsd")}
     return Task(student, teacher, rows * 8, rows, rows, 16, 8, (1e-3, 3e-3, 1e-2), steps, same, ablations=ablations)
 
 

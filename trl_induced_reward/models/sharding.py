@@ -39,9 +39,9 @@ def gathered(*weights: Tensor) -> AbstractContextManager[Any]:
     """Within the block, weights that ZeRO-3 has partitioned are whole. All processes must enter it."""
     if not (partitioned := [weight for weight in weights if hasattr(weight, "ds_id")]):
         return nullcontext()
-    from deepspeed.zero import GatheredParameters
+    from deepspeed import zero
 
-    return GatheredParameters(partitioned)
+    return zero.GatheredParameters(partitioned)
 
 
 def whole(weight: Tensor) -> Tensor:

@@ -86,8 +86,8 @@ class Stage:
 
     @property
     def reward_models(self) -> list[str]:
-        settings = self.settings
-        names = (*(settings.reward_model or ()), settings.reward_base_model, self.options.get("labeler_name_or_path"))
+        given = self.options.get("reward_model") and self.settings.reward_model
+        names = (*(given or ()), *self._given("reward_base_model", "labeler_name_or_path").values())
         return [name for name in names if name not in (None, "start")]
 
     @property

@@ -6,7 +6,7 @@ By default it departs from the thesis in these ways, each a setting. `functional
 - `baseline`: V(s) is subtracted and the rest is centred, so stopping early gains nothing.
 - `discount`, `ratio_cap`: later tokens' advantages count less, and ratios are capped.
 - `entropy_coef`: an entropy bonus.
-- `divergence`: under a teacher, the sum over the vocabulary follows the forward KL, not the reverse.
+- `divergence`: under a teacher, the sum over the vocabulary follows the forward KL too, or alone.
 - `verifier_likelihood`: beside a teacher, rewards of 0 or 1 are verdicts, whose likelihood is ascended.
 """
 

@@ -67,7 +67,7 @@ class SyncedReinforceConfig(GuardedConfig):
     baseline: str = setting("centred", "'centred' subtracts V(s) and centres the credit. 'none' pays equation 3.12.")
     exact_term: bool = setting(True, "Sum the current step's advantage over the vocabulary instead of sampling it.")
     divergence: str = adaptive(
-        "reverse_kl", "What the full-vocabulary term lowers: 'reverse_kl', 'forward_kl' or 'jsd'."
+        "reverse_kl", "What the full-vocabulary term lowers: 'reverse_kl', 'forward_kl', 'symmetric_kl' or 'jsd'."
     )
     entropy_coef: float | None = setting(None, "The entropy bonus α. By default half the induced rewards' weight.")
     discount: float = adaptive(0.3, "γ, on later tokens' dense credit. Scalar rewards are not discounted.")
@@ -99,7 +99,7 @@ class SyncedReinforceConfig(GuardedConfig):
         self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount")
         self._choose("baseline", "centred", "none")
         self._choose("loss_normalization", "tokens", "sequences")
-        self._choose("divergence", "reverse_kl", "forward_kl", "jsd")
+        self._choose("divergence", "reverse_kl", "forward_kl", "symmetric_kl", "jsd")
         if self.divergence != "reverse_kl" and not self.exact_term:
             raise ValueError(f"divergence={self.divergence!r} is a sum over the vocabulary, so it needs exact_term.")
         _ = self.decoding

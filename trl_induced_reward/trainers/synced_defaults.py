@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from ..models.encoding import Encoder
+from ..models.vocabularies import SharedVocabulary
 from ..rewards.mixture import RewardMixture
 from .synced_config import SyncedReinforceConfig
 
@@ -15,13 +17,17 @@ class Defaults(NamedTuple):
     longest_lag: int
 
 
-def defaults_for(rewards: RewardMixture, config: SyncedReinforceConfig) -> Defaults:
+def defaults_for(rewards: RewardMixture, config: SyncedReinforceConfig, policy: Encoder) -> Defaults:
     if rewards.total("ratio_weight") > 0:
         return Defaults("a ratio reward", {"discount": 0.9}, 2)
     if not (rewards.teacher_weight > 0 and config.exact_term):
         return Defaults("the policy's own reward" if rewards.total("likelihood_weight") else "these rewards", {}, 20)
     forward = config.entropy_coef is None  # an entropy bonus belongs to the reverse KL, so a given one keeps it
-    settings: dict[str, Any] = {"divergence": "forward_kl", "discount": 0.1} if forward else {}
+    teacher = rewards.teacher()
+    symmetric = not policy.is_encoder_decoder and (not teacher or SharedVocabulary.of(teacher.encoder, policy))
+    settings: dict[str, Any] = (
+        {"divergence": "symmetric_kl" if symmetric else "forward_kl", "discount": 0.1} if forward else {}
+    )
     if not rewards.total("gives_scalars"):
         return Defaults("a teacher", settings | {"num_generations": 1}, 10)
     verified = {"verifier_likelihood": True, "num_generations": 1} if forward else {}

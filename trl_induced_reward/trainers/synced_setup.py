@@ -89,7 +89,7 @@ class SyncedSetup(GuardedTrainer):
         self._identity["reward"] = [[mark, rewards.weights[name]] for mark, name in marks]
         self._identity["reward's settings"] = rewards.details
 
-        self._chosen_for, settings, lag = defaults_for(rewards, config)
+        self._chosen_for, settings, lag = defaults_for(rewards, config, policy.encoder)
         config.adapt(**settings)  # the number of steps depends on these
         probes = {} if config.target_length else self._cheap_probes()
         config.adapt(**settings, **probes, sync_steps=sync_steps_for(self._planned_steps, lag))

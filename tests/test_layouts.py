@@ -1,0 +1,197 @@
+"""The data sets that people have: each is read for what it means, or refused."""
+
+import datetime
+import gzip
+import json
+import tracemalloc
+
+import pytest
+from datasets import Dataset, DatasetDict
+from openpyxl import Workbook
+
+from trl_induced_reward import load_text_dataset
+from trl_induced_reward.data.readers import read_rows
+from trl_induced_reward.data.writers import write_rows
+from trl_induced_reward.models.sampling import derive_seed
+from trl_induced_reward.pipeline.settings import RunSettings
+from trl_induced_reward.pipeline.splits import digest, load_splits
+
+SYSTEM, ASK, YES, NO = (
+    {"role": role, "content": text}
+    for role, text in [("system", "Be brief."), ("user", "Is it?"), ("assistant", "Yes."), ("assistant", "No.")]
+)
+PARIS = {"chosen": "The capital is Paris.", "rejected": "The capital is London."}
+SHAREGPT = [
+    {"from": "system", "value": "Be brief."},
+    {"from": "human", "value": "Is it?"},
+    {"from": "gpt", "value": "Yes."},
+]
+TEXTS = ("prompt", "completion", "chosen", "rejected")
+
+
+def load(tmp_path, name, text, **options):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_text_dataset(tmp_path / name, **options)["train"].to_list()
+
+
+@pytest.mark.parametrize("storage", ["file", "arrow"])
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"question": "Capital?", **PARIS}, {"prompt": "Capital?", **PARIS}),
+        ({"system": "Be brief.", "Instruction": "Capital?", **PARIS}, {"prompt": "Capital?", **PARIS}),
+        ({"id": "a1", **PARIS}, {"prompt": "The capital is", "chosen": " Paris.", "rejected": " London."}),
+        ({"instruction": "Add.", "input": "1, 2", "output": "3"}, {"prompt": "Add.\n\n1, 2", "completion": "3"}),
+        ({"instruction": "Greet.", "input": "", "output": "Hi", "text": "x"}, {"prompt": "Greet.", "completion": "Hi"}),
+        ({"instruction": "Who?", "context": "Ann", "response": "Ann"}, {"prompt": "Who?\n\nAnn", "completion": "Ann"}),
+        (
+            {"prompt": "Is it?", "chosen": [ASK, YES], "rejected": [ASK, NO]},
+            {"prompt": [ASK], "chosen": [YES], "rejected": [NO]},
+        ),
+        (
+            {"prompt": "Is it?", "chosen": [ASK, YES], "rejected": [ASK, YES], "messages": [ASK, YES]},
+            {"prompt": [ASK], "completion": [YES], "chosen": [YES], "rejected": [YES]},
+        ),
+        ({"prompt": [ASK], "chosen": [YES], "rejected": [NO]}, {"prompt": [ASK], "chosen": [YES], "rejected": [NO]}),
+        ({"prompt": [ASK], "completion": [ASK, YES]}, {"prompt": [ASK], "completion": [YES]}),
+        ({"prompt": "Is it?", "messages": [SYSTEM, ASK, YES]}, {"prompt": [SYSTEM, ASK], "completion": [YES]}),
+        ({"prompt": [ASK], "messages": [YES]}, {"prompt": [ASK], "completion": [YES]}),
+        ({"id": 1, "conversations": SHAREGPT}, {"prompt": [SYSTEM, ASK], "completion": [YES]}),
+        (
+            {"conversations": SHAREGPT[:2], "chosen": SHAREGPT[2], "rejected": {"from": "gpt", "value": "No."}},
+            {"prompt": [SYSTEM, ASK], "chosen": [YES], "rejected": [NO]},
+        ),
+        ({"prompt": "a", "response": "b"}, {"prompt": "a", "completion": "b"}),
+        ({"question": "a", "answer": "b", "source": "c"}, {"prompt": "a", "completion": "b"}),
+        ({"prompt": "a", "answer": "for a verifier"}, {"prompt": "a"}),
+        ({"text": "The sky is blue."}, {"prompt": "", "completion": "The sky is blue."}),
+        (
+            {"prompt": "a", "completions": ["b", "c", " d"], "labels": [True] * 3},
+            {"prompt": "a", "completion": "b\nc d"},
+        ),
+    ],
+)
+def test_a_layout_is_read_for_what_it_means(row, expected, storage, tmp_path):
+    if storage == "file":
+        [read] = load(tmp_path, "a.jsonl", json.dumps(row))
+    else:
+        Dataset.from_list([row]).save_to_disk(tmp_path / "saved")
+        [read] = load_text_dataset(tmp_path / "saved")["train"]
+    assert {name: read[name] for name in TEXTS if name in read} == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"ask": "What is the capital?", **PARIS}, "may have its prompts in 'ask'"),
+        ({"question": "a", "query": "b"}, "prompts in 'question' or 'query'"),
+        ({"prompt": "a", "response": "b", "output": "c"}, "completions in 'response' or 'output'"),
+        ({"prompt": "Other?", "messages": [ASK, YES]}, "not among the messages"),
+        ({"prompt": "Other?", "chosen": [ASK, YES], "rejected": [ASK, NO]}, "another question"),
+        ({"prompt": "a", "completion": float("nan")}, "line 1: the completion is missing"),
+        ({"prompt": float("nan"), "completion": "a"}, "line 1: the prompt is empty"),
+        ({"messages": [ASK, {"role": "assistant", "content": 4}]}, "line 1: A message's content must be text, not 4"),
+        ({"conversations": [SHAREGPT[1], {"from": "function_call", "value": "{}"}]}, "ShareGPT's form"),
+    ],
+)
+def test_what_is_ambiguous_or_missing_is_refused(row, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, "a.jsonl", json.dumps(row))
+
+
+def test_one_line_says_which_columns_were_taken_and_which_files_were_not(tmp_path, caplog):
+    (tmp_path / "extra.csv").write_text("prompt\na")
+    rows = "\n".join([json.dumps({"instruction": "a", "input": "b", "output": "c", "id": 1})] * 3)
+    (tmp_path / "train.jsonl.gz").write_bytes(gzip.compress(rows.encode()))
+    assert len(load_text_dataset(tmp_path)["train"]) == 3
+    skipped, taken = caplog.messages
+    assert skipped.endswith(": extra.csv.")
+    assert "read 'instruction' and 'input' as the prompt, 'output' as the completion. Kept" in taken
+
+
+def test_unpaired_preferences_teach_only_the_desirable_but_all_are_scored(tmp_path, caplog):
+    rows = load(tmp_path, "a.csv", "prompt,completion,label\na,good,TRUE\na,bad,false\n")
+    assert [row["completion"] for row in rows] == ["good"] and "left out 1 whose label is false" in caplog.text
+    assert len(list(read_rows(tmp_path / "a.csv"))) == 2
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.TSV.GZ"])
+def test_a_gzipped_table(name, tmp_path):
+    packed = gzip.compress(b"prompt,completion\na,b\n")
+    assert load(tmp_path, name, packed) == [{"prompt": "a", "completion": "b"}]
+    with pytest.raises(ValueError, match="cut short"):
+        load(tmp_path, name, packed[:-12])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cells"),
+    [
+        ("a.tsv", 'prompt\tcompletion\nList.\t"Ages:\nAnn\t31"\nc\td\n', [("List.", "Ages:\nAnn\t31"), ("c", "d")]),
+        ("a.tsv", 'prompt\tcompletion\n"Why\tb\nc\td"\n', [('"Why', "b"), ("c", 'd"')]),
+        ("a.csv", "prompt,response\na,b\nc,d\ninput,output\n", [("a", "b"), ("c", "d"), ("input", "output")]),
+        ("a.csv", 'prompt\n"x\n| input | output |\n| a | b |"\nc\n', [("x\n| input | output |\n| a | b |",), ("c",)]),
+        ("a.csv", "Prompt\n\nprompt;completion\na;b\n", [("a", "b")]),
+    ],
+)
+def test_a_cell_is_not_taken_for_a_header_or_a_row(name, text, cells, tmp_path):
+    assert [tuple(row.values()) for row in load(tmp_path, name, text)] == cells
+
+
+def test_a_row_that_looks_like_a_header_does_not_hide_the_rows_above_it(tmp_path):
+    text = "de,en\na,b\nc,d\ninput,output\ne,f\n"
+    with pytest.raises(ValueError, match="If line 1 is the header"):
+        load(tmp_path, "a.csv", text)
+    assert len(load(tmp_path, "a.csv", text, prompt_column="de", completion_column="en")) == 4
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_our_own_table_reads_back_as_it_was_written(name, tmp_path):
+    texts = ["- item", "'- quoted", "=1+1", "'tis", '[{"role": "user"}]', "[a]"]
+    for rows in ([{"prompt": text, "completion": text} for text in texts], [{"prompt": [ASK], "completion": [YES]}]):
+        write_rows(tmp_path / name, rows)
+        assert list(read_rows(tmp_path / name)) == rows
+    assert load(tmp_path, name, "prompt\n'- theirs\n") == [{"prompt": "'- theirs"}]
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "shown"),
+    [
+        (0.125, "0%", "13%"),
+        (0.07, "0.00%", "7.00%"),
+        (1234.5, "#,##0.00", "1,234.50"),
+        (7, "000", "007"),
+        (0.1 + 0.2, "General", "0.3"),
+        (True, "General", "TRUE"),
+        (datetime.date(2026, 3, 4), "yyyy-mm-dd", "2026-03-04"),
+        (datetime.date(2026, 3, 4), "mm-dd-yy", None),
+        (5, '"$"#,##0', None),
+    ],
+)
+def test_a_spreadsheets_cell_reads_as_it_is_shown_or_is_refused(value, form, shown, tmp_path, caplog):
+    book = Workbook()
+    for cells in (["prompt", "completion", "note"], ["a", value, "b"]):
+        book.active.append(cells)
+    book.active["B2"].number_format = form
+    book.save(path := tmp_path / "a.xlsx")
+    if shown:
+        assert load_text_dataset(path)["train"][0]["completion"] == shown
+        return
+    with pytest.raises(ValueError, match="row 2: the completion is a date or a number in a format"):
+        load_text_dataset(path)
+    assert len(load_text_dataset(path, completion_column="note")["train"]) == 1 and "as they are stored" in caplog.text
+
+
+def test_arrow_data_is_split_without_being_copied(tmp_path):
+    rows = [{"question": f"q {i}", "answer": f"{i} " + "x" * 4000} for i in range(6000)]
+    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(tmp_path / "saved")
+    settings = RunSettings(dataset_name=str(tmp_path / "saved"), validation_fraction=0.001)
+    assert load_text_dataset(tmp_path / "saved")["train"].cache_files
+    tracemalloc.start()
+    splits = load_splits(settings, 0)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 6000 * 4000 / 10 and len(splits.pairs + splits.unlabeled) + len(splits.validation) == 6000
+    some = splits.pairs[3:6] + splits.unlabeled[-1:]
+    assert some == [*list(splits.pairs)[3:6], splits.unlabeled[-1]] and "completion" not in some[3]
+    for parts in ([some], [some, None, some[:0]]):  # as released run folders recorded them
+        assert digest(*parts) == f"{derive_seed(*(part if part is None else list(part) for part in parts)):x}"
