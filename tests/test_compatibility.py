@@ -22,7 +22,7 @@ from trl_induced_reward.cli.arguments import build_parser
 from trl_induced_reward.evaluation.report import html_report, markdown_table
 from trl_induced_reward.pipeline.settings import RunSettings
 from trl_induced_reward.storage import read_record
-from trl_induced_reward.trainers.core.trl_internals import SUPPORTED_TRL
+from trl_induced_reward.trl_internals import SUPPORTED_TRL
 
 ROOT = Path(__file__).parents[1]
 STORED = sorted((ROOT / "tests" / "stored").glob("format_*"))
@@ -88,7 +88,7 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_an_unsupported_trl_is_told_which_versions_work():
     assert f"trl{SUPPORTED_TRL}" in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     code = "import importlib.metadata as m; m.version = lambda _: '0.9.0'"
-    code += "; import trl_induced_reward.trainers.core.trl_internals"
+    code += "; import trl_induced_reward.trl_internals"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert f"works with trl{SUPPORTED_TRL}, and 0.9.0 is installed" in error
 

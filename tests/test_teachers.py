@@ -69,7 +69,12 @@ def jsd(log_p, log_q):
 
 @pytest.mark.parametrize(
     ("name", "divergence"),
-    [("reverse_kl", kl), ("forward_kl", lambda pi, q: kl(q, pi)), ("jsd", lambda pi, q: 4 * jsd(pi, q))],
+    [
+        ("reverse_kl", kl),
+        ("forward_kl", lambda pi, q: kl(q, pi)),
+        ("symmetric_kl", lambda pi, q: (kl(pi, q) + kl(q, pi)) / 2),
+        ("jsd", lambda pi, q: 4 * jsd(pi, q)),
+    ],
 )
 def test_each_divergence_is_lowered_toward_the_tempered_teacher(name, divergence, tmp_path):
     policy, judge = tiny_model(), tiny_model(seed=1)
@@ -95,11 +100,11 @@ def test_a_graded_reward_beside_a_teacher_keeps_its_baseline(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("reward", "given", "chosen"),
     [
-        (teacher, {"max_steps": 16}, ("forward_kl", 0.1, 2, 1)),
-        (teacher, {"max_steps": 900}, ("forward_kl", 0.1, 10, 1)),
-        (teacher, {"max_steps": -1, "num_train_epochs": 20}, ("forward_kl", 0.1, 5, 1)),
+        (teacher, {"max_steps": 16}, ("symmetric_kl", 0.1, 2, 1)),
+        (teacher, {"max_steps": 900}, ("symmetric_kl", 0.1, 10, 1)),
+        (teacher, {"max_steps": -1, "num_train_epochs": 20}, ("symmetric_kl", 0.1, 5, 1)),
         (teacher, {"entropy_coef": 1.0, "sync_steps": 20, "num_generations": 2}, ("reverse_kl", 0.3, 20, 2)),
-        (lambda: teacher(0, system_prompt="i"), {"max_steps": 16}, ("forward_kl", 0.1, 2, 1)),
+        (lambda: teacher(0, system_prompt="i"), {"max_steps": 16}, ("symmetric_kl", 0.1, 2, 1)),
         (lambda: teacher(0), {"max_steps": 900}, ("reverse_kl", 0.3, 20, 2)),
         (lambda: None, {"max_steps": 16}, ("reverse_kl", 0.3, 2, 2)),
     ],
@@ -121,7 +126,8 @@ def test_a_run_says_what_it_chose_and_resumes_with_it_however_long_it_becomes(tm
     options = {"reward": teacher(), "lr_scheduler_type": "constant", "num_generations": 1}
     synced(tmp_path, max_steps=3, save_strategy="steps", **options).train()
     assert (
-        "Defaults for a teacher: divergence='forward_kl', entropy_coef=0.5, discount=0.1, sync_steps=2." in caplog.text
+        "Defaults for a teacher: divergence='symmetric_kl', entropy_coef=0.5, discount=0.1, sync_steps=2."
+        in caplog.text
     )
     longer, unbroken = (
         synced(tmp_path, max_steps=24, **options),
@@ -238,3 +244,9 @@ def test_the_command_resumes_an_unfinished_run_with_another_length_target(tmp_pa
     assert (
         json.loads(record.read_text())["settings"]["target_length"] == "start" and (tmp_path / "checkpoint-2").is_dir()
     )
+
+
+def test_a_student_of_another_kind_or_vocabulary_follows_the_forward_kl_alone(tmp_path):
+    other = InducedRewardModel(tiny_model(seed=1), word_tokenizer(WORDS[::-1]))
+    trainers = synced(tmp_path, tiny_model("t5"), teacher()), synced(tmp_path, reward=other)
+    assert [trainer.args.divergence for trainer in trainers] == ["forward_kl"] * 2

@@ -4,8 +4,6 @@ import platform
 import resource
 import sys
 import time
-from collections import Counter
-from contextlib import contextmanager
 
 import torch
 
@@ -17,13 +15,6 @@ def now() -> float:
     if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-@contextmanager
-def timed(seconds: Counter, phase: str):
-    started = now()
-    yield
-    seconds[phase] += now() - started
 
 
 def precision():

@@ -1,200 +1,84 @@
-"""The training sides of the speed benchmark: batch 16, 2 samples a prompt, the starting model as the reward."""
+"""The training sides of the speed benchmark: a student under a teacher, with each trainer."""
 
-import copy
 import tempfile
-from collections import Counter
-from unittest.mock import patch
+from typing import NamedTuple
 
-import torch
-from datasets import Dataset
-from measuring import CUDA, DEVICE, now, peak_mb, precision, timed
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
-    PrinterCallback,
-    TrainerCallback,
-)
-from trl import RLOOConfig, RLOOTrainer
+from measuring import CUDA, now, peak_mb
+from speed_models import load, prompts, tokenizer_of
+from transformers import PrinterCallback, TrainerCallback
 
-import trl_induced_reward as tir
-from trl_induced_reward.controllers.probe import probe
-
-BATCH, SAMPLES, NEW_TOKENS = 16, 2, 64
-TEMPLATE = "paraphrase: {prompt}"
-LEARNING_RATE = 1e-6  # so small that every side samples from much the same policy throughout
+from trl_induced_reward import InducedRewardModel, SyncedReinforceConfig, SyncedReinforceTrainer
+from trl_induced_reward.trainers.synced_defaults import sync_steps_for
 
 
-def shared_settings(steps: int) -> dict:
-    return {
-        "output_dir": tempfile.mkdtemp(),
-        "max_steps": steps,
-        "per_device_train_batch_size": BATCH,
-        "max_completion_length": NEW_TOKENS,
-        "learning_rate": LEARNING_RATE,
-        "bf16": CUDA,
-        "gradient_checkpointing": False,
-        "logging_steps": steps,
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-
-
-def prompts(args, kind: str) -> Dataset:
-    rows = tir.load_text_dataset(args.questions if kind == "chat" else args.pairs)["train"]["prompt"][:2000]
-    rows = [[{"role": "user", "content": text}] if kind == "chat" else text for text in rows]
-    count = args.steps * BATCH // SAMPLES  # exactly one epoch, so that every side sees the same prompts
-    return Dataset.from_dict({"prompt": (rows * count)[:count]})
+class Run(NamedTuple):
+    student: str
+    teacher: str
+    steps: int
+    batch: int
+    new_tokens: int
 
 
 class Stopwatch(TrainerCallback):
-    def on_train_begin(self, *_, **__):
-        self.started = now()
-
     def on_train_end(self, *_, **__):
-        self.seconds = now() - self.started
+        self.ended = now()
 
 
-def run(trainer) -> dict:
+def settings(run: Run) -> dict:
+    """The rate is so small that every side samples from much the same policy throughout."""
+    size = {"max_steps": run.steps, "per_device_train_batch_size": run.batch, "max_completion_length": run.new_tokens}
+    quiet = {"logging_steps": run.steps, "save_strategy": "no", "disable_tqdm": True, "report_to": "none"}
+    return size | quiet | {"output_dir": tempfile.mkdtemp(), "learning_rate": 1e-7, "bf16": CUDA}
+
+
+def timed_run(trainer, run: Run) -> dict:
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(watch := Stopwatch())
+    started = now()
     trainer.train()
-    length = trainer.state.log_history[0].get("completions/mean_length", 0)
-    return {"seconds": watch.seconds, "tokens": length * BATCH * trainer.state.global_step, "peak_mb": peak_mb()}
+    tokens = trainer.state.log_history[0]["completions/mean_length"] * run.batch * run.steps
+    return {"seconds": watch.ended - started, "tokens": tokens, "peak_mb": peak_mb()}
 
 
-def needed_flops(model, tokenizer, data: Dataset, steps: int, completion_tokens: float) -> float:
-    """Matrix products of sampling, scoring and the update (five passes), with no padding and each prompt once."""
-    texts = list(data["prompt"])
-    if model.config.is_encoder_decoder:
-        ids = tokenizer([TEMPLATE.format(prompt=text) for text in texts]).input_ids
-    else:
-        ids = tokenizer.apply_chat_template(texts, add_generation_prompt=True)["input_ids"]
-    prompt_tokens = steps * BATCH / SAMPLES * sum(map(len, ids)) / len(ids)
-    reader, writer = (
-        (model.get_encoder(), model.get_decoder()) if model.config.is_encoder_decoder else [model.base_model] * 2
-    )
-    reading, writing = (part.num_parameters(exclude_embeddings=True) for part in (reader, writer))
-    return (
-        5 * 2 * (prompt_tokens * reading + completion_tokens * (writing + model.get_output_embeddings().weight.numel()))
-    )
+def reward_of(run: Run) -> InducedRewardModel:
+    """By one pass of the teacher, as `DistillationTrainer` makes."""
+    if run.teacher.startswith("random"):
+        return InducedRewardModel(load(run.teacher, teacher=True), tokenizer_of(run.teacher), reduction="sum")
+    return InducedRewardModel.from_pretrained(run.teacher, reduction="sum", dtype="bfloat16" if CUDA else "float32")
 
 
-def ours(args, kind: str) -> dict:
-    defaults = tir.SyncedReinforceConfig
-    config = tir.SyncedReinforceConfig(
-        **shared_settings(args.steps),
-        num_generations=SAMPLES,
-        sync_steps=args.steps,
-        template=None if kind == "chat" else TEMPLATE,
-        probe_steps=args.steps,
-        probe_size=round(defaults.probe_size * args.steps / defaults.probe_steps),  # the default's cost for each step
-    )
-    data = prompts(args, kind)
-    trainer = tir.SyncedReinforceTrainer(args.chat_model if kind == "chat" else args.seq2seq_model, None, config, data)
-    seconds = trainer._source.seconds
+def ours(run: Run, **changes) -> dict:
+    student, reward, tokenizer = load(run.student), reward_of(run), tokenizer_of(run.student)
+    data, config = prompts(run.student, run.steps * run.batch), SyncedReinforceConfig(**settings(run), **changes)
+    trainer = SyncedReinforceTrainer(student, reward, config, data, processing_class=tokenizer)
+    result = timed_run(trainer, run)
 
-    def timed_probe(*arguments):
-        with timed(seconds if trainer.state.global_step else Counter(), "sampling"):
-            return probe(*arguments)
-
-    with patch("trl_induced_reward.trainers.core.guarded.probe", timed_probe):
-        result = run(trainer)
-    return {
-        **result,
-        **seconds,
-        "flops": needed_flops(trainer.model, trainer.processing_class, data, args.steps, result["tokens"]),
-    }
+    # Needed work: four passes of the student and one of the teacher, with no padding and the head at completions only.
+    read = sum(len(reward.language_model.encoder.prompt(row)) for row in data) + result["tokens"]
+    products = [
+        read * model.num_parameters(exclude_embeddings=True) + result["tokens"] * model.lm_head.weight.numel()
+        for model in (student, reward.language_model.module)
+    ]
+    return result | dict(trainer._source.seconds) | {"flops": 2 * (4 * products[0] + products[1])}
 
 
-def rloo(args, ahead: bool) -> dict:
-    """TRL's trainer with our reward, and without a KL term, which would cost it another model."""
-    seconds, reward = Counter(), tir.InducedRewardModel.from_pretrained(args.chat_model)
-
-    class Timed(RLOOTrainer):
-        def _generate(self, *arguments, **keywords):
-            with timed(seconds, "sampling"):
-                return super()._generate(*arguments, **keywords)
-
-        def _calculate_rewards(self, *arguments, **keywords):
-            with timed(seconds, "scoring"), precision():
-                return super()._calculate_rewards(*arguments, **keywords)
-
-    config = RLOOConfig(
-        **shared_settings(args.steps),
-        num_generations=SAMPLES,
-        beta=0.0,
-        steps_per_generation=args.steps if ahead else 1,
-        model_init_kwargs={"dtype": "float32"},
-        dataloader_pin_memory=CUDA,
-    )
-    data = prompts(args, "chat")
-    trainer = Timed(args.chat_model, reward, config, data)
-    result = run(trainer)
-    return {
-        **result,
-        **seconds,
-        "flops": needed_flops(trainer.model, trainer.processing_class, data, args.steps, result["tokens"]),
-    }
+def fastest(run: Run) -> dict:
+    """TRL's trainers without their default of computing activations twice."""
+    return settings(run) | {"gradient_checkpointing": False, "dataloader_pin_memory": CUDA}
 
 
-def plain_loop(args) -> dict:
-    """Algorithm 1 as one would first write it: `generate`, three forward passes and a backward pass."""
-    tokenizer, data = AutoTokenizer.from_pretrained(args.seq2seq_model), prompts(args, "seq2seq").shuffle(0)
-    policy = AutoModelForSeq2SeqLM.from_pretrained(args.seq2seq_model, dtype=torch.float32).to(DEVICE).eval()
-    behavior, judge = copy.deepcopy(policy), copy.deepcopy(policy)
-    optimizer, seconds, tokens = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, fused=True), Counter(), 0
-    torch.manual_seed(0)
-    started = now()
-    for step in range(args.steps):
-        texts = [TEMPLATE.format(prompt=data[(step * BATCH + i) // SAMPLES]["prompt"]) for i in range(BATCH)]
-        inputs = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
-        with precision():
-            with timed(seconds, "sampling"), torch.no_grad():
-                ids = behavior.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS, use_cache=True)
-                rows, taken = {**inputs, "decoder_input_ids": ids[:, :-1], "use_cache": False}, ids[:, 1:, None]
-                old = behavior(**rows).logits.float().log_softmax(-1).gather(-1, taken)[..., 0]
-            stops = ids[:, 1:] == tokenizer.eos_token_id
-            mask = stops.cumsum(1) - stops.long() == 0
-            with timed(seconds, "scoring"), torch.no_grad():
-                logits = judge(**rows).logits.float()
-                returns = ((logits.gather(-1, taken)[..., 0] - logits.amax(-1)) * mask).flip(1).cumsum(1).flip(1)
-            new = policy(**rows).logits.float().log_softmax(-1).gather(-1, taken)[..., 0]
-        (-((new.detach() - old).exp() * returns * new)[mask].mean()).backward()
-        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        tokens += mask.sum().item()
-    result = {"seconds": now() - started, "tokens": tokens, "peak_mb": peak_mb(), **seconds}
-    return {**result, "flops": needed_flops(policy, tokenizer, data, args.steps, tokens)}
+def distillation(run: Run) -> dict:
+    from trl import DistillationConfig, DistillationTrainer
+
+    models, data = (load(run.student), load(run.teacher, teacher=True)), prompts(run.student, run.steps * run.batch)
+    config = DistillationConfig(**fastest(run))
+    return timed_run(DistillationTrainer(*models, config, data, processing_class=tokenizer_of(run.student)), run)
 
 
-def offline(args, gold: bool) -> dict:
-    """GOLD's steps after its first sync. Scoring the references, which is done once for all epochs, is timed apart."""
-    kind, own = (tir.OfflineGOLDTrainer, {"sync_steps": 1}) if gold else (tir.TeacherForcingTrainer, {})
-    pairs = tir.load_text_dataset(args.pairs)["train"].to_list()[: args.steps * BATCH]
-    trainer = kind(
-        args.seq2seq_model, kind.config_class(**shared_settings(args.steps), template=TEMPLATE, **own), pairs
-    )
-    started = now()
-    result = run(trainer)
-    lengths = [len(example.weights) for example in trainer._references(pairs)]
-    note = f"{now() - started - result['seconds']:.1f} s before the first step"
-    return {**result, "tokens": args.steps * BATCH * sum(lengths) / len(lengths), "note": note}
+def rloo(run: Run) -> dict:
+    """With our reward and our look-ahead, and without a KL term, which would cost it another model."""
+    from trl import RLOOConfig, RLOOTrainer
 
-
-def small_model(tokenizer, vocab_size: int, width: int):
-    """Random weights, for measurements in which only the shapes matter."""
-    shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = AutoConfig.for_model("llama", vocab_size=vocab_size, eos_token_id=tokenizer.eos_token_id, **shape)
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
-def long_period(args, sync_steps: int) -> dict:
-    tokenizer = AutoTokenizer.from_pretrained(args.seq2seq_model)
-    settings = {**shared_settings(sync_steps), "max_completion_length": 4}
-    config = tir.SyncedReinforceConfig(**settings, sync_steps=sync_steps)
-    model, data = small_model(tokenizer, len(tokenizer), 64), prompts(args, "seq2seq")
-    return run(tir.SyncedReinforceTrainer(model, None, config, data, processing_class=tokenizer))
+    config = RLOOConfig(**fastest(run), num_generations=2, beta=0.0, steps_per_generation=sync_steps_for(run.steps, 10))
+    data, tokenizer = prompts(run.student, run.steps * run.batch // 2), tokenizer_of(run.student)
+    return timed_run(RLOOTrainer(load(run.student), reward_of(run), config, data, processing_class=tokenizer), run)

@@ -84,8 +84,7 @@ def available_device(name: str | torch.device) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise ValueError(f"{name!r} is no device. Give one such as cpu or cuda:1.") from None
-    present = process_device().type == device.type or getattr(torch, device.type, torch.cuda).is_available()
-    count = torch.accelerator.device_count() if present else 0
+    count = torch.get_device_module(device).device_count() if hasattr(torch, device.type) else 0
     if device.type != "cpu" and (device.index or 0) >= count:
         raise ValueError(f"There is no device {device}: PyTorch finds {count} of the kind {device.type.upper()} here.")
     return device

@@ -1,7 +1,7 @@
 """Finished runs' outputs and scores, as `results.json`, a table and a report."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,7 +21,7 @@ from .splits import load_splits
 from .stage import Stage
 from .tasks import TASKS
 
-_EXAMPLES = 12
+_EXAMPLES, _CHANGES_SHOWN = 12, 3
 
 
 class Scoreboard:
@@ -125,12 +125,23 @@ class Scoreboard:
             write_record(self.output_dir / "results.json", results)
             write_text(self.output_dir / "report.html", html_report(results))
             print(f"\n{len(sources):,} rows of the {self.split} split\n\n{markdown_table(results)}\n")
+            print(*_changes(sources, baseline, outputs[0], name), sep="\n")
             for name, means in results["rewards"].items():  # type: ignore[attr-defined]
                 print(
                     f"{name}: the mean reward went from {means['before']:.3f} before training to {means['after']:.3f}."
                 )
             print(f"Wrote results.json and report.html in {self.output_dir}")
         return results
+
+
+def _changes(prompts: Sequence[str], before: Sequence[str], after: Sequence[str], method: str) -> Iterator[str]:
+    """The first that differ, whether for the better or not."""
+    changed = [texts for texts in zip(prompts, before, after, strict=True) if texts[1] != texts[2]]
+    yield f"{method} changed {len(changed):,} of the outputs." + " The first ones:\n" * bool(changed)
+    for texts in changed[:_CHANGES_SHOWN]:
+        for label, text in zip(("Prompt", "Before", "After"), texts, strict=True):
+            yield f"  {label:<8}{printable(text[:300])}"
+        yield ""
 
 
 def _rewards(runs: Sequence[Run]) -> dict[str, float]:

@@ -21,6 +21,7 @@ from ..models.language_model import LanguageModel
 from ..models.server import Server, ServerError, sampling
 from ..protocols import Decoding, Ids, Sample
 from ..storage import writing
+from ..trl_internals import vllm_parts
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +57,11 @@ class ServerEngine:
         return _own_log_probs(sequences, self._server.log_probs(self._name, sequences, 1))
 
     def _offers_nccl(self) -> bool:
-        from trl.generation.vllm_client import VLLMClient
-
         try:
             config = self._server.request("/server_info?config_format=json")["vllm_config"]
         except ServerError:
             return False
-        return bool(config.get("weight_transfer_config")) and hasattr(VLLMClient, "update_named_params")
+        return bool(config.get("weight_transfer_config")) and hasattr(vllm_parts()[1], "update_named_params")
 
     def _send(self, module: Any) -> str:
         """Through a folder that the server can read. Returns the name under which it serves the weights."""
@@ -170,14 +169,13 @@ def _tied_head(module: Any) -> dict[str, torch.Tensor]:
 
 def _trl_engine(model: LanguageModel, accelerator: Accelerator, **settings: Any) -> Any:
     """TRL gets the lagged copy, which is whole, so it is shown an accelerator that shards nothing."""
-    from trl.generation.vllm_generation import VLLMGeneration
-
+    generation = vllm_parts()[0]
     names = ("device", "is_main_process", "local_process_index", "num_processes", "process_index", "wait_for_everyone")
     plain = SimpleNamespace(**{name: getattr(accelerator, name) for name in names})
     plain.state = SimpleNamespace(deepspeed_plugin=None, fsdp_plugin=None)
-    if "is_fsdp_enabled" in inspect.signature(VLLMGeneration).parameters:
+    if "is_fsdp_enabled" in inspect.signature(generation).parameters:
         settings["is_fsdp_enabled"] = False
-    return VLLMGeneration(model.module, plain, processing_class=model.encoder.tokenizer, **settings)
+    return generation(model.module, plain, processing_class=model.encoder.tokenizer, **settings)
 
 
 def _own_log_probs(sequences: Sequence[Ids], tables: Sequence[Sequence[dict[int, float]]]) -> list[list[float]]:

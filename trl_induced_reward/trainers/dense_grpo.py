@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
 
+from .. import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
 from ..chat_settings import POLICY_SETTINGS, chat_settings, settings_for
 from ..functional import discounted_returns
 from ..models.encoding import Encoder
@@ -19,7 +20,6 @@ from ..rewards.classifier import require_classifier
 from ..rewards.mixture import listed
 from ..rewards.samples import own_turns, trainer_settings, turn_spans
 from ..text import Span
-from .core import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
 from .core.sample_guard import SampleGuard
 
 _MAX_SHIFT = 10.0
@@ -77,12 +77,13 @@ class DenseGRPOTrainer(GRPOTrainer):
             if not keeps(value := getattr(self.args, name, None)):
                 raise ValueError(f"{name}={value!r} needs one advantage for a whole completion. Use {instead}.")
         self._encoder = Encoder(self.model, self.processing_class)
+        self._has_environments = getattr(self, "environment_factories", None) is not None
         self._samples = SampleGuard()
         self.guard = self._samples.guard
 
     def _tokenize_prompts(self, prompts: list) -> Any:
         """GRPO itself ignores the rows' `chat_template_kwargs` and `tools`."""
-        if not any(self._row_settings) or self.environment_factories is not None:
+        if not any(self._row_settings) or self._has_environments:
             return super()._tokenize_prompts(prompts)
         kwargs, tools, ids = self.chat_template_kwargs, self.tools, []
         try:
@@ -104,7 +105,7 @@ class DenseGRPOTrainer(GRPOTrainer):
             self._samples.read(self.state.global_step, prompts, completions, self.num_generations, self.args.should_log)
         truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
         settings = [trainer_settings(self)] * len(prompts)
-        if self.environment_factories is not None:
+        if self._has_environments:
             settings = [settings[0] | chat_settings(None, self._env_tools[name]) for name in self._batch_environments]
         ours = {"completion_truncated": truncated, "completion_mask": self._own_tokens, POLICY_SETTINGS: settings}
         for reward in self._dense.values():

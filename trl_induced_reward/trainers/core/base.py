@@ -127,8 +127,10 @@ class TokenTrainer(EvaluatingTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
-        # Before transformers 5.19, only this keeps the Trainer from dividing our loss by the accumulation again.
+        # Older versions of the Trainer, and through it Accelerate, would divide our loss by the accumulation again.
         self.compute_loss_func = self.compute_loss
+        if not self.is_deepspeed_enabled:
+            self.accelerator.gradient_accumulation_steps = 1
         name_progress(self, self._name)
         module.add_model_tags(self._tag_names)
         self._policy = Policy(module, tokenizer, args, self.accelerator)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ...chat_settings import ChatSettings, chat_settings
+from ...trl_internals import BaseConfig
 from ...views import TemplateView
-from .trl_internals import BaseConfig
 
 logger = logging.getLogger(__name__)
 

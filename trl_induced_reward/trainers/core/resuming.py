@@ -16,8 +16,8 @@ from accelerate.utils import gather_object
 from ...models.inference import on_every_process
 from ...protocols import Controller, Sampler
 from ...storage import PathLike, read_record, sole_use, write_record, writing
+from ...trl_internals import BaseTrainer
 from .checkpoints import STATE_FILE, last_whole_checkpoint, protect, require_resumable, rotate
-from .trl_internals import BaseTrainer
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from ...protocols import Decoding, Ids, Rollout, Sample, Signals, Tokens
 from ...rewards.mixture import RewardMixture
 from ...rewards.signals import selected
 from ...text import Row, plain, printable
+from ...trl_internals import print_prompt_completions_sample
 from .lookahead import Lookahead
-from .trl_internals import print_prompt_completions_sample
 
 
 class Scored(NamedTuple):

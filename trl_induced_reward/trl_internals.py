@@ -1,6 +1,7 @@
 """Everything that this package takes from TRL without a public name, behind a check of TRL's version."""
 
 from importlib.metadata import version
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
@@ -16,4 +17,12 @@ from trl.trainer.base_config import _BaseConfig as BaseConfig
 from trl.trainer.base_trainer import _BaseTrainer as BaseTrainer
 from trl.trainer.utils import print_prompt_completions_sample
 
-__all__ = ["BaseConfig", "BaseTrainer", "print_prompt_completions_sample"]
+__all__ = ["BaseConfig", "BaseTrainer", "print_prompt_completions_sample", "vllm_parts"]
+
+
+def vllm_parts() -> tuple[Any, Any]:
+    """TRL's engine and its client. Importing them imports vLLM, if that is installed."""
+    from trl.generation.vllm_client import VLLMClient
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    return VLLMGeneration, VLLMClient
