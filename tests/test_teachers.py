@@ -11,6 +11,7 @@ from tiny import (
     ONE_SGD_STEP,
     PAIRS,
     STOP,
+    WORDS,
     assert_close,
     fix_samples,
     flat,

@@ -122,9 +122,8 @@ def exact_term(
     if divergence == "reverse_kl":
         return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))
     if divergence == "symmetric_kl":
-        return (
-            sum(exact_term(probs, log_probs, advantages, entropy_coef, way) for way in ("reverse_kl", "forward_kl")) / 2
-        )
+        both = (exact_term(probs, log_probs, advantages, entropy_coef, way) for way in ("reverse_kl", "forward_kl"))
+        return torch.add(*both) / 2
     best = (advantages / entropy_coef).softmax(-1)
     if divergence == "forward_kl":
         return entropy_coef * torch.linalg.vecdot(best, log_probs)

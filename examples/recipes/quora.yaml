@@ -14,14 +14,11 @@ seed: 1
 max_steps: 200
 learning_rate: 5e-4
 entropy_coef: 1.0
-sync_steps: 10
+num_generations: 2
 top_k: 4
 target_length: start
-copy_penalty: 0.25
+copy_penalty: 0.15
 
 arms:
   self_training: {method: self_training, learning_rate: 1e-4}
   teacher_forcing: {method: teacher_forcing, learning_rate: 1e-4}
-  no_copy_penalty: {copy_penalty: 0.0}
-  less_copy_penalty: {copy_penalty: 0.2}
-  copy_limit: {limit_copying: true, copy_penalty: 0.2}

@@ -1,5 +1,4 @@
 # The reward model of quora.yaml: flan-t5-base, teacher-forced on the same 4,000 pairs.
-# Expect iBLEU4 of about 21.3 on the first 1,000 validation rows, where t5-small has 19.9.
 # induced-reward train --config examples/recipes/quora_reward.yaml --dataset_name DATA/quora
 task: paraphrase
 method: teacher_forcing
@@ -11,5 +10,5 @@ max_pairs: 4000
 teacher_forcing_steps: 0
 decodings: greedy
 
-max_steps: 250
+max_steps: 500
 learning_rate: 3e-4

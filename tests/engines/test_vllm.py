@@ -122,7 +122,7 @@ def test_a_colocated_engine_follows_the_policy(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     trainer = synced(tmp_path, saved(tiny_model(**SHAPE), tmp_path / "policy"), **RUN, use_vllm=True)
     trainer.train()
-    assert_ratios_are_1_only_after_a_sync(trainer)
+    assert_ratios_are_1_only_after_a_sync(trainer, 0.1)  # vLLM chooses bfloat16
 
 
 def test_a_real_model_scores_and_teaches_as_it_does_in_this_process(tmp_path):

@@ -59,7 +59,7 @@ def _length(row: Row) -> int:
 
 def _pair(prompt: Text, best: Row, worst: Row, varying: Collection[str]) -> Row:
     """The other columns are the chosen one's. Those that belong to each candidate are kept for the rejected one too."""
-    sides, others = {"chosen": best, "rejected": worst}, {}
+    sides, others = {"chosen": best, "rejected": worst}, Row()
     for name in (name for name in best | worst if name not in ("prompt", "completion", "score")):
         others |= {name: best.get(name)} | ({f"{name}_rejected": worst.get(name)} if name in varying else {})
     like = answer if isinstance(prompt, str) else lambda text: as_messages(text, "assistant")

@@ -3,7 +3,9 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from inspect import getsource
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,6 @@ import pyarrow
 from datasets import Dataset, DatasetDict, Features, load_dataset, load_from_disk
 from datasets.fingerprint import Hasher
 
-from .. import __version__
 from ..storage import PathLike
 from ..text import printable
 from .layouts import Columns
@@ -105,7 +106,7 @@ def _in_arrow(split: Dataset, columns: Columns, source: str) -> Dataset:
 
     options = {
         "features": Features.from_arrow_schema(schema),
-        "new_fingerprint": Hasher.hash((split._fingerprint, layout, __version__)),
+        "new_fingerprint": Hasher.hash((split._fingerprint, layout, getsource(sys.modules[is_undesirable.__module__]))),
     }
     return split.map(convert, batched=True, batch_size=_BATCH_ROWS, remove_columns=split.column_names, **options)
 

@@ -47,7 +47,7 @@ def gathered(*weights: Tensor) -> AbstractContextManager[Any]:
 def whole(weight: Tensor) -> Tensor:
     """A weight's values. If it is sharded, all processes must ask for them."""
     if isinstance(weight, DTensor):
-        return weight.detach().to(weight.device_mesh.device_type).full_tensor()
+        return weight.detach().to(weight.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     with gathered(weight):
         return weight.data.clone() if hasattr(weight, "ds_id") else weight.data
 

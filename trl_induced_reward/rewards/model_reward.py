@@ -23,9 +23,9 @@ class ModelReward(Reward):
     template: str | None = None
     system_prompt: str | None = None
 
-    def __init__(self, name: str, model: LanguageModel, device: str | torch.device | None) -> None:
+    def __init__(self, name: str, model: Any, device: str | torch.device | None) -> None:
         super().__init__(name)
-        self._model = model
+        self._model: LanguageModel = model
         self._device = None if device is None else available_device(device)
 
     @property

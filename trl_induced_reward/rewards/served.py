@@ -47,8 +47,8 @@ class ServedRewardModel(InducedRewardModel):
         ):
             if settings[name] is not None:
                 raise ValueError(f"{name} is the server's to choose. Leave it out.")
-        server, name = Server(url, api_key, timeout), urlsplit(url).fragment or None
-        super().__init__(ServedModel(server, name, tokenizer, top_k, settings.get("max_length")), **settings)
+        server, served = Server(url, api_key, timeout), urlsplit(url).fragment or None
+        super().__init__(ServedModel(server, served, tokenizer, top_k, settings.get("max_length")), **settings)
         self.url = f"{server.url}#{self._model.name}"
 
     @classmethod

@@ -14,8 +14,8 @@ from ..models.statistics import token_statistics
 from ..protocols import Decoding, Ids, Sample, Tokens
 from .local import LaggedCopy
 
-_TEXT = "A model that holds the same weights finds each of these words as likely, or as unlikely, as the policy does."
-_RECENT_ROWS, _RECENT_TOKENS = 3, 64
+_TEXT = "A model that holds the same weights finds each word as likely as the policy does."
+_CHECKED_PROMPTS, _CHECKED = 8, Decoding(12, temperature=1.0)
 # Mean gaps in log-probability. The first sync shows what the two sides' rounding is worth.
 _MOST_FIRST_GAP, _LEAST_TOLERANCE, _GAPS_TOLERATED = 0.25, 0.02, 3
 
@@ -25,15 +25,13 @@ class Engine(Protocol):
 
     def receive(self, model: LanguageModel) -> None: ...
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]: ...
-    def log_probs(self, sequences: Sequence[Ids]) -> list[list[float]]: ...
 
 
 class VLLMSampler:
     def __init__(self, lagged: LaggedCopy, engine: Engine, decoding: Decoding, make_whole: Callable[[], None]) -> None:
         self._lagged, self._engine, self._decoding, self._make_whole = lagged, engine, decoding, make_whole
-        encoder = lagged.model.encoder
-        self._text = Tokens(encoder.stop_ids[:1], encoder.ids(_TEXT)[: encoder.max_length - 2])
-        self._recent: list[Tokens] = []
+        opening = lagged.model.encoder.ids(_TEXT)
+        self._fixed, self._recent = [opening[: i + 1] for i in range(_CHECKED_PROMPTS)], list[Ids]()
         self._tolerance: float | None = None
 
     def sync(self, policy: nn.Module) -> None:
@@ -41,10 +39,8 @@ class VLLMSampler:
         self._send()
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
-        samples = self._engine.sample(prompts, decoding, seeds)
-        rows = zip(prompts[:_RECENT_ROWS], samples, strict=False)
-        self._recent = [Tokens(prompt, sample.ids[:_RECENT_TOKENS]) for prompt, sample in rows]
-        return samples
+        self._recent = list(prompts[:_CHECKED_PROMPTS])
+        return self._engine.sample(prompts, decoding, seeds)
 
     def save(self, folder: Path) -> None:
         self._lagged.save(folder)
@@ -55,18 +51,16 @@ class VLLMSampler:
 
     def _send(self) -> None:
         self._make_whole()
-        rows = [self._text, *self._recent]
         with self._lagged.model.inference():
             on_every_process(lambda: self._engine.receive(self._lagged.model))
-            expected = torch.cat([row.advantages for row in token_statistics(self._lagged.model, rows)])
-        on_every_process(lambda: self._verify(rows, expected))
+            on_every_process(self._verify)
 
-    def _verify(self, rows: Sequence[Tokens], expected: torch.Tensor) -> None:
+    def _verify(self) -> None:
         """An engine can accept weights and go on with its old ones."""
-        replies = zip(self._engine.log_probs([prompt + ids for prompt, ids in rows]), rows, strict=True)
-        gap = (
-            (torch.tensor([x for reply, row in replies for x in reply[-len(row.completion) :]]) - expected).abs().mean()
-        )
+        prompts, limit = self._fixed + self._recent, min(_CHECKED.max_new_tokens, self._decoding.max_new_tokens)
+        samples = self._engine.sample(prompts, replace(_CHECKED, max_new_tokens=limit), range(len(prompts)))
+        own = token_statistics(self._lagged.model, [Tokens(p, x.ids) for p, x in zip(prompts, samples, strict=True)])
+        gap = torch.cat([x.log_probs - row.advantages for x, row in zip(samples, own, strict=True)]).abs().mean()
         if not gap <= (self._tolerance or _MOST_FIRST_GAP):
             raise ConnectionError(
                 f"vLLM does not hold the policy's weights after a sync: its log-probabilities are off by {gap:.3f}. "
@@ -80,7 +74,7 @@ class VLLMSampler:
         """The only token that `top_k=1` leaves has a log-probability of 0, unless the engine reports the model's."""
         if self._decoding == Decoding(self._decoding.max_new_tokens, temperature=1.0):
             return
-        [sample] = self._engine.sample([self._text.prompt], replace(self._decoding, max_new_tokens=4, top_k=1), [0])
+        [sample] = self._engine.sample(self._fixed[:1], replace(self._decoding, max_new_tokens=4, top_k=1), [0])
         if sample.log_probs.abs().max() > 1e-6:
             raise ValueError(
                 "With a temperature, top_k or top_p, the server must report the probabilities that it samples with. "

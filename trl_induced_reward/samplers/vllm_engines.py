@@ -53,9 +53,6 @@ class ServerEngine:
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
         return self._server.sample(self._name, prompts, decoding, seeds, self._stop_ids)
 
-    def log_probs(self, sequences: Sequence[Ids]) -> list[list[float]]:
-        return _own_log_probs(sequences, self._server.log_probs(self._name, sequences, 1))
-
     def _offers_nccl(self) -> bool:
         try:
             config = self._server.request("/server_info?config_format=json")["vllm_config"]
@@ -139,11 +136,6 @@ class ColocatedEngine:
             self._awake = False
         return samples
 
-    def log_probs(self, sequences: Sequence[Ids]) -> list[list[float]]:
-        outputs = self._generate(sequences, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(sequences))
-        tables = [[{i: x.logprob for i, x in place.items()} for place in out.prompt_logprobs[1:]] for out in outputs]
-        return _own_log_probs(sequences, tables)
-
     def _generate(self, prompts: Sequence[Ids], settings: list[dict[str, Any]]) -> list[Any]:
         """The processes that share a model must all ask for the same rows."""
         from vllm import SamplingParams
@@ -176,8 +168,3 @@ def _trl_engine(model: LanguageModel, accelerator: Accelerator, **settings: Any)
     if "is_fsdp_enabled" in inspect.signature(generation).parameters:
         settings["is_fsdp_enabled"] = False
     return generation(model.module, plain, processing_class=model.encoder.tokenizer, **settings)
-
-
-def _own_log_probs(sequences: Sequence[Ids], tables: Sequence[Sequence[dict[int, float]]]) -> list[list[float]]:
-    rows = zip(sequences, tables, strict=True)
-    return [[place[token] for token, place in zip(ids[1:], table, strict=True)] for ids, table in rows]
