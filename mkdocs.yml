@@ -1,21 +1,27 @@
 site_name: trl-induced-reward
 theme: readthedocs
 nav:
-  - Quick start: index.md
-  - A reward from demonstrations: demonstrations.md
-  - Learning from a teacher: teachers.md
-  - A model as a reward: rewards.md
-  - Chat models: chat.md
-  - Training on your own data: data.md
-  - Choosing a method: methods.md
-  - Several GPUs and memory: scaling.md
-  - Reading the logs: logs.md
-  - The mathematics: mathematics.md
-  - Results: results.md
-  - The sources' claims: studies.md
-  - Speed: speed.md
-  - Settings: settings.md
-  - Reference: reference.md
+  - Start here: index.md
+  - Your job:
+      - I have demonstrations: demonstrations.md
+      - I have a larger model: teachers.md
+      - I have a verifier: verifier.md
+      - I have a GRPO or RLOO script: grpo.md
+      - I have eight GPUs: scaling.md
+  - Look-up:
+      - Rewards: rewards.md
+      - The command: command.md
+      - Data: data.md
+      - Chat models: chat.md
+      - Logs and checkpoints: logs.md
+      - How it works: mathematics.md
+      - Glossary: glossary.md
+      - Settings: settings.md
+      - Reference: reference.md
+  - Measurements:
+      - Results: results.md
+      - Speed: speed.md
+      - Studies: studies.md
 exclude_docs: "*.py"
 markdown_extensions: [tables, fenced_code]
 plugins:

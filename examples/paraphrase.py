@@ -34,14 +34,19 @@ def teacher_force(experiment: Experiment, **model):
 def train(experiment: Experiment):
     data, settings = experiment.data, experiment.settings
 
-    # Teacher-force both models on the pairs.
     sft = teacher = teacher_force(experiment)
-    if experiment.options["model_name_or_path"] == STUDENT and sft.model != STUDENT:
-        teacher = teacher_force(experiment, model_name_or_path=TEACHER)
-
-    # Induce a reward from the larger one, and learn from it on the unlabeled prompts.
     stage, run = experiment.begin_second()
     if run is None:
+        # Teacher-force the larger model too, unless this is a checkpoint of a run that had no teacher.
+        if experiment.options["model_name_or_path"] == STUDENT != sft.model:
+            larger = {"model_name_or_path": TEACHER}
+            teacher = (
+                (experiment.begin_first(**larger)[1] or sft)
+                if stage.checkpoint
+                else teacher_force(experiment, **larger)
+            )
+
+        # Induce a reward from it, and learn from that on the unlabeled prompts.
         reward = InducedRewardModel.from_pretrained(teacher.model, **stage.view, **stage.own_loading)
         trainer = SyncedReinforceTrainer(
             sft.model,

@@ -4,13 +4,15 @@ import copy
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, patch_environment
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, gather_object, patch_environment
 from datasets import Dataset
 from peft import LoraConfig
+from stand_in import StandIn
 from tiny import (
     ARCHITECTURES,
     PAIRS,
@@ -38,6 +40,7 @@ from trl_induced_reward import (
     OfflineGOLDConfig,
     OfflineGOLDTrainer,
     PatternReward,
+    ServedRewardModel,
     SyncedReinforceTrainer,
     load_reward,
 )
@@ -151,6 +154,21 @@ def assert_holds_no_whole_base(trainer):
     assert held and not any(held)
 
 
+def on_servers(folder):
+    """An adapter that one server samples and another rewards. The first process holds both."""
+    AcceleratorState._reset_state()
+    with ExitStack() as stack:
+        models = [] if RANK else [saved(tiny_model(seed=seed), folder / f"served-{seed}") for seed in (0, 1)]
+        urls = [stack.enter_context(StandIn(name, adapters=True)).url for name in models]
+        sampler, teacher = gather_object(urls) if WORLD > 1 else urls
+        options = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": sampler, **COMMON, **ENGINE}
+        options |= {"per_device_train_batch_size": 4 // WORLD, "extra": {"peft_config": LoraConfig()}}
+        trainer = synced(folder / "served", reward=ServedRewardModel(teacher), **options, learning_rate=1.0)
+        trainer.train()
+        torch.save(weights(trainer.model), folder / f"served-{RANK}.pt")
+        gather_object([None])
+
+
 def rewards_are_whole(folder):
     """By name or as an object, however the run has `from_pretrained` load its policy."""
     name, expected = (
@@ -246,6 +264,7 @@ if __name__ == "__main__":
         use_fsdp2_on_the_cpu()
         train_and_resume(folder, FSDPModule)
         rewards_are_whole(folder)
+        on_servers(folder)
         fit(folder)
     elif job == "ddp":
         train_and_resume(folder, DistributedDataParallel)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed_jobs import CASES, build, fit, multimodal, survive, weights
+from distributed_jobs import CASES, build, fit, multimodal, on_servers, survive, weights
 from tiny import PAIRS, assert_close, flat
 
 from trl_induced_reward.models.loading import load_model
@@ -90,6 +90,11 @@ def assert_trains_as_one_does(folder, case, tmp_path):
 def test_a_multimodal_model_learns_text_from_another_tokenizer_and_a_verifier_as_in_one_process(ddp, tmp_path):
     multimodal(tmp_path)
     assert_close(torch.load(ddp / "multimodal-1.pt"), torch.load(tmp_path / "multimodal-0.pt"), 2e-5)
+
+
+def test_a_sharded_adapter_learns_from_two_servers_as_in_one_process(fsdp, tmp_path):
+    on_servers(tmp_path)
+    assert_close(torch.load(fsdp / "served-1.pt"), torch.load(tmp_path / "served-0.pt"), 1e-4)
 
 
 def test_one_process_resumes_what_two_saved(ddp, tmp_path):

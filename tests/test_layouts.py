@@ -64,6 +64,9 @@ def load(tmp_path, name, text, **options):
         ({"prompt": "a", "response": "b"}, {"prompt": "a", "completion": "b"}),
         ({"question": "a", "answer": "b", "source": "c"}, {"prompt": "a", "completion": "b"}),
         ({"prompt": "a", "answer": "for a verifier"}, {"prompt": "a"}),
+        ({"prompt": "a", "target": 7}, {"prompt": "a"}),
+        ({"instruction": "Translate.", "source": "a", "target": "b"}, {"prompt": "a", "completion": "b"}),
+        ({"question": "a", "answer": "b", "messages": [ASK, YES]}, {"prompt": "a", "completion": "b"}),
         ({"text": "The sky is blue."}, {"prompt": "", "completion": "The sky is blue."}),
         (
             {"prompt": "a", "completions": ["b", "c", " d"], "labels": [True] * 3},
@@ -99,6 +102,11 @@ def test_what_is_ambiguous_or_missing_is_refused(row, message, tmp_path):
         load(tmp_path, "a.jsonl", json.dumps(row))
 
 
+def test_a_column_that_a_reward_may_read_keeps_its_name(tmp_path):
+    assert load(tmp_path, "a.csv", "prompt,output\na,b\n") == [{"prompt": "a", "completion": "b", "output": "b"}]
+    assert load(tmp_path, "a.csv", "ask,answer\na,b\n", prompt_column="ask") == [{"prompt": "a", "answer": "b"}]
+
+
 def test_one_line_says_which_columns_were_taken_and_which_files_were_not(tmp_path, caplog):
     (tmp_path / "extra.csv").write_text("prompt\na")
     rows = "\n".join([json.dumps({"instruction": "a", "input": "b", "output": "c", "id": 1})] * 3)
@@ -128,7 +136,7 @@ def test_a_gzipped_table(name, tmp_path):
     [
         ("a.tsv", 'prompt\tcompletion\nList.\t"Ages:\nAnn\t31"\nc\td\n', [("List.", "Ages:\nAnn\t31"), ("c", "d")]),
         ("a.tsv", 'prompt\tcompletion\n"Why\tb\nc\td"\n', [('"Why', "b"), ("c", 'd"')]),
-        ("a.csv", "prompt,response\na,b\nc,d\ninput,output\n", [("a", "b"), ("c", "d"), ("input", "output")]),
+        ("a.csv", "prompt,completion\na,b\nc,d\ninput,output\n", [("a", "b"), ("c", "d"), ("input", "output")]),
         ("a.csv", 'prompt\n"x\n| input | output |\n| a | b |"\nc\n', [("x\n| input | output |\n| a | b |",), ("c",)]),
         ("a.csv", "Prompt\n\nprompt;completion\na;b\n", [("a", "b")]),
     ],

@@ -23,7 +23,7 @@ def discounted_returns(credits: Tensor, discount: float) -> Tensor:
 
 
 def centre(credits: Tensor, mask: Tensor) -> Tensor:
-    """Subtract the mean over unmasked tokens, so that an average token earns as much as no token at all."""
+    """Subtract the mean over unmasked tokens, so that an average token gains as much as no token at all."""
     mean = credits.where(mask, 0.0).sum() / mask.sum().clamp(min=1)
     return (credits - mean).where(mask, 0.0)
 
@@ -156,7 +156,7 @@ def reinforce_objective(
 def gold_returns(log_probs: Tensor, reward: str, shift: float, floor: float, window: int | None) -> Tensor:
     """GOLD's `Q_t` for one reference, from the frozen model's `log p` of its tokens.
 
-    A token earns `max(p, floor)` in GOLD-s and `max(log p + shift, floor)` in GOLD-p. `Q_t` sums `window` tokens from
+    A token gets `max(p, floor)` in GOLD-s and `max(log p + shift, floor)` in GOLD-p. `Q_t` sums `window` tokens from
     `t` on, or all that remain. Where the window passes the stop token it counts `p = 1`.
     """
     padded = log_probs if window is None else F.pad(log_probs, (0, window - 1))

@@ -1,4 +1,4 @@
-# The reverse-KL update on translation, less one part at a time. docs/results.md has the scores to expect.
+# The reverse-KL update on translation, less one part at a time. docs/studies.md has the scores to expect.
 # python examples/benchmarks/arms.py --config examples/recipes/multi30k_ablations.yaml --dataset_name DATA/multi30k
 task: translation
 model_name_or_path: google/flan-t5-small
@@ -15,6 +15,8 @@ max_steps: 40
 per_device_train_batch_size: 8
 learning_rate: 5e-4
 entropy_coef: 1.0
+num_generations: 2
+probe_size: 48
 sync_steps: 10
 top_k: 4
 limit_copying: true

@@ -1,4 +1,4 @@
-"""Thesis, tables 4.3 and 4.4: a reward for each token beats the same total paid at the end."""
+"""Thesis, tables 4.3 and 4.4: a reward for each token beats the same total given at the end."""
 
 import study
 

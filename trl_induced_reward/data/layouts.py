@@ -42,18 +42,22 @@ class Layout:
         context: Alpaca's `input`, which follows the instruction.
         duplicate: Quora's label.
         unprompted: Whether the rows are whole texts, as for language modelling.
+        kept: A completion's column that also stays under its own name, by which a reward may read it.
     """
 
     renames: Mapping[str, str]
     context: str | None = None
     duplicate: str | None = None
     unprompted: bool = False
+    kept: str | None = None
 
     def __call__(self, row: Row) -> Row | None:
         """The row with our columns, or None if it is no example."""
         if self.duplicate and not _is_paraphrase(row[self.duplicate]):
             return None
         read = {self.renames.get(name, name): value for name, value in row.items()}
+        if self.kept:
+            read[self.kept] = row[self.kept]
         if "messages" in self.renames.values():
             read["messages"] = as_conversation(read["messages"])
         if self.context:
@@ -125,28 +129,30 @@ class Columns:
             renames[found[name]] = f"original_{name}" if name in renames.values() else name
         context = found.get("input") or found.get("context") if prompt == "instruction" and not self.prompt else None
         duplicate = found.get("isduplicate") or found.get("label") if prompt == "question1" else None
-        return Layout(renames, None if context in renames else context, duplicate, unprompted)
+        kept = (
+            found[completion]
+            if prompt == "prompt" and completion in ("response", "output") and not self.completion
+            else None
+        )
+        return Layout(renames, None if context in renames else context, duplicate, unprompted, kept)
 
     def _pair(self, found: Mapping[str, str], has_conversation: bool) -> tuple[str | None, str | None]:
         prompt, completion = (given and key(given) for given in (self.prompt, self.completion))
         prompts = [name for name in _PROMPTS if name in found and name != completion]
-        if "prompt" in prompts or has_conversation:
-            prompts = [name for name in prompts if name == "prompt"]
-        elif "instruction" in prompts:
-            prompts = [name for name in prompts if name not in ("input", "source")]
-        paired = [name for name in prompts if _PAIRS.get(name) in found]
-        prompt = prompt or _only(
-            paired or [name for name in prompts if name != "source" or ("chosen" not in found and len(prompts) == 1)],
-            "prompt",
+        prompts = (
+            ["prompt"] if "prompt" in prompts else [x for x in prompts if x != "input" or "instruction" not in found]
         )
-        completions = [name for name in _COMPLETIONS if name in found and name != prompt]
-        for usual in ("completion", *(_PAIRS.get(name) for name in (prompt or "", *paired))):
-            completions = [usual] if usual in completions else completions
-        if completions != ["completion"] and (has_conversation or "chosen" in found or "candidates" in found):
-            completions = []
-        if prompt == "prompt":  # beside TRL's own name, an `answer` is for a verifier
-            completions = [name for name in completions if name != "answer"]
-        return prompt, completion or _only(completions, "completion")
+        paired = [name for name in prompts if _PAIRS.get(name) in found]
+        if not paired and prompts != ["prompt"]:  # a source is more often where a row came from
+            prompts = [] if has_conversation else [x for x in prompts if x != "source" or len(found) == 1]
+        prompt = prompt or _only(paired or prompts, "prompt")
+        if "completion" in found or paired:
+            usual = ["completion"] if "completion" in found else [_PAIRS[prompt if prompt in paired else paired[0]]]
+        elif has_conversation or self.prompt or found.keys() & {"chosen", "candidates"}:
+            usual = []
+        else:  # beside TRL's own name for the prompt, an answer or a target is for a verifier
+            usual = ["response", "output"] if prompt == "prompt" else list(_COMPLETIONS)
+        return prompt, completion or _only([name for name in usual if name in found and name != prompt], "completion")
 
 
 def _only(names: list[str], role: str) -> str | None:

@@ -35,8 +35,13 @@ def load_model(name: PathLike, **kwargs: Any) -> Model:
     require_folder(name)
     if kwargs.get("quantization_config") and not kwargs.get("device_map"):
         kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
-    with loading_whole(), reading(name):
-        return _load_model(os.fspath(name), **kwargs)
+    try:
+        with loading_whole(), reading(name):
+            return _load_model(os.fspath(name), **kwargs)
+    except OSError as error:
+        if os.path.isdir(name):
+            raise
+        raise OSError(f"There is no model folder {name}, and the Hub does not give such a model: {error}") from error
 
 
 def require_folder(name: PathLike) -> None:

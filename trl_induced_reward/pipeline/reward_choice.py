@@ -56,7 +56,7 @@ def choose_rewards(stage: Stage, start: str, learned: Callable[[], str]) -> tupl
             models = [ContrastReward(model, weight=settings.contrast_weight) for model in models]
         main = models[0] if len(models) == 1 else AverageReward(models)
     else:
-        main = None  # the trainer induces it from its own copy of the start
+        main = None  # the trainer induces it from its own copy of the SFT model
 
     chosen: list[tuple[Any, float]] = [
         (SparseReward(main) if settings.sparse and hasattr(main, "score") else main, 1.0)

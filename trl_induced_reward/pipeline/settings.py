@@ -74,12 +74,16 @@ class RunSettings:
         None, "'auto' splits the reward model over the GPUs and offloads the rest."
     )
     reward_template: str | None = _setting(None, "The reward's view of the prompt. By default the policy's.")
-    sparse: bool = _setting(False, "Pay the main reward's score whole at the last token.")
+    sparse: bool = _setting(False, "Give the main reward's score whole at the last token.")
     reward_reduction: str | None = _setting(None, "How an induced reward's advantages become that score.")
     contrast_weight: float = _setting(0.0, "Subtract this much of the reward without the prompt.")
-    copy_penalty: float = _setting(0.0, "The cost of a word that completes a run of copy_ngram words of the prompt.")
+    copy_penalty: float = _setting(
+        0.0, "The penalty for a word that completes a run of copy_ngram words of the prompt."
+    )
     copy_ngram: int = _setting(4, "The length of that run.")
-    repetition_penalty: float = _setting(0.0, "The cost of a word that completes a repeated run of repetition_ngram.")
+    repetition_penalty: float = _setting(
+        0.0, "The penalty for each repeated run of repetition_ngram words. Not TRL's: 0 is off."
+    )
     repetition_ngram: int = _setting(3, "The length of that run.")
     regression_steps: int = _setting(300, "Training steps of the regression reward.")
 

@@ -1,1 +1,1 @@
-"""Induced, regression and rule rewards, and the alignment of their credit between tokenizers."""
+"""Induced, regression and rule rewards, and their alignment between tokenizers."""

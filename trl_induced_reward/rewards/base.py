@@ -1,4 +1,4 @@
-"""What a reward is: the protocol for credit on each token, and the saving that our own rewards share."""
+"""What a reward is: the protocol for rewarding each token, and the saving that our own rewards share."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ REWARD_FILE = "reward.json"
 
 @dataclass
 class TokenCredit:
-    """One completion's credit, and the characters that earned it.
+    """One completion's rewards, and the characters that each belongs to.
 
     Attributes:
         credits: A number for each token, word or other piece.
@@ -42,10 +42,10 @@ class TokenCredit:
 
 @runtime_checkable
 class DenseReward(Protocol):
-    """A reward that says which part of a completion earned what. Any object with this method is one."""
+    """A reward that rewards each part of a completion. Any object with this method is one."""
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> Sequence[TokenCredit]:
-        """Credit for each row. `columns` holds the data set's other columns, a list each, and TRL's extra keywords."""
+        """Each row's rewards. `columns` holds the data set's other columns, a list each, and TRL's extra keywords."""
         ...
 
 

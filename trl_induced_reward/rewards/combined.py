@@ -20,11 +20,11 @@ class WeightedSum(Reward):
         super().__init__(name)
         for _, reward in terms:
             if not is_dense(reward):
-                raise ValueError(f"{name_of(reward)} gives no credit for each token. Weigh it with reward_weights.")
+                raise ValueError(f"{name_of(reward)} gives no reward for each token. Weigh it with reward_weights.")
         self._terms = terms
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
-        """Every term's weighted credit, each on its own spans."""
+        """Every term's weighted rewards, each on its own spans."""
         totals = [TokenCredit([], []) for _ in prompts]
         for weight, reward in self._terms:
             for total, part in zip(totals, reward.score(prompts, completions, **columns), strict=True):
@@ -123,7 +123,7 @@ class ReverseReward(Reward):
 
 
 class SparseReward(Reward):
-    """A dense reward's `score`, paid whole at the last token: the thesis's ablation.
+    """A dense reward's `score`, given whole at the last token: the thesis's ablation.
 
     Args:
         reward: The dense reward. Give an induced one `reduction="sum"` to keep the total of its advantages.

@@ -37,7 +37,7 @@ def credits_of(advantages: Tensor, ids: Sequence[int], empty: bool, reduction: R
 
 
 def _balanced(advantages: Tensor, ids: Sequence[int], empty: bool) -> Tensor:
-    """A sum in which a likely token earns a little, so stopping early does not pay, and a repeated one never does."""
+    """A sum in which a likely token gains a little, so that stopping early loses, and a repeated one never does."""
     if empty:
         return torch.full_like(advantages, EMPTY_SCORE / len(advantages))
     repeated = torch.tensor(repeats(ids, REPEAT_LENGTH))

@@ -36,7 +36,7 @@ class PatternReward(_Rule):
 
     Args:
         pattern: A phrase, matched as whole words, or a regular expression if `regex`.
-        value: What a match earns. Negative for a penalty.
+        value: The reward for a match. Negative for a penalty.
         regex: Whether `pattern` is a regular expression.
         ignore_case: Whether letter case is ignored.
     """
@@ -83,7 +83,7 @@ class CopyReward(_NgramRule):
     """A penalty, or a bonus, for each word that completes a run of `n` words from the prompt.
 
     Args:
-        value: What such a word earns.
+        value: The reward for such a word.
         n: The length of the run. Punctuation marks count as words, and letter case is ignored.
     """
 
@@ -100,7 +100,7 @@ class RepetitionReward(_NgramRule):
     """A penalty for each word that completes a run of `n` words that the completion already has.
 
     Args:
-        value: What such a word earns.
+        value: The reward for such a word.
         n: The length of the run.
     """
 
@@ -118,7 +118,7 @@ class LengthReward(Reward):
     A fixed bonus tends to end in silence or in loops. In the synced trainer prefer `target_length`, which adapts.
 
     Args:
-        value: What a word earns.
+        value: The reward for a word.
         target: A length in words.
     """
 

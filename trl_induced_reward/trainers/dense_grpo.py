@@ -1,4 +1,4 @@
-"""GRPO with credit for each token."""
+"""GRPO with a reward for each token."""
 
 from collections.abc import Callable
 from typing import Any

@@ -21,12 +21,12 @@ from .core.guarded import GuardedTrainer
 
 @dataclass
 class OfflineGOLDConfig(GuardedConfig):
-    """The shared settings, and GOLD's. `p` is the starting model's probability of a reference's token."""
+    """The shared settings, and GOLD's. `p` is the initial policy's probability of a reference's token."""
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
-    gold_reward: str = setting("s", "'s' pays a token p; 'p' pays it log p + reward_shift.")
+    gold_reward: str = setting("s", "'s' rewards a token with p; 'p' with log p + reward_shift.")
     reward_shift: float = setting(10.0, "Added to log p in GOLD-p, whose returns would otherwise never be positive.")
-    reward_floor: float = setting(0.0, "The least that a token earns.")
+    reward_floor: float = setting(0.0, "A token's least reward.")
     return_window: int | None = setting(6, "Tokens summed into a return. None or 0: all that remain.")
     weight_floor: float = setting(0.1, "The least importance weight, u.")
     sync_steps: int | None = setting(100, "Optimizer steps between syncs of the lagged copy. None or 0: never.")

@@ -1,4 +1,4 @@
-"""Self-training: the frozen starting model's own outputs, each token with weight 1."""
+"""Self-training: the frozen initial policy's own outputs, each token with weight 1."""
 
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class SelfTrainingConfig(GuardedConfig):
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
     pseudo_labels: str = setting("greedy", "'greedy', 'beam' or 'sample'.")
-    labeler_name_or_path: str | None = setting(None, "A model to write the labels in place of the starting model.")
+    labeler_name_or_path: str | None = setting(None, "A model to write the labels in place of the initial policy.")
     num_beams: int = setting(5, "Beams for 'beam'.")
     temperature: float = setting(1.0, "Temperature for 'sample'.")
     top_k: int | None = setting(0, "Sample from this many likeliest tokens. 0 or None: all.")
@@ -57,7 +57,7 @@ class SelfTrainingConfig(GuardedConfig):
 
 
 class SelfTrainingTrainer(GuardedTrainer):
-    """Teacher forcing on what the starting model writes for unlabeled prompts. Mix in pairs with `labeled_dataset`.
+    """Teacher forcing on what the initial policy writes for unlabeled prompts. Mix in pairs with `labeled_dataset`.
 
     Args:
         reward_funcs: One reward or a list, which chooses among `best_of` samples.

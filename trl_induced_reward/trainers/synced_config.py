@@ -64,13 +64,13 @@ class SyncedReinforceConfig(GuardedConfig):
     reward_weights: list[float] | None = setting(None, "A weight for each reward.")
     reward_scale: float = setting(1.0, "Multiplies every reward.")
     reward_clip: float | None = setting(None, "Bounds each scaled reward on both sides.")
-    baseline: str = setting("centred", "'centred' subtracts V(s) and centres the credit. 'none' pays equation 3.12.")
+    baseline: str = setting("centred", "'centred' subtracts V(s) and centres the rest. 'none' is equation 3.12.")
     exact_term: bool = setting(True, "Sum the current step's advantage over the vocabulary instead of sampling it.")
     divergence: str = adaptive(
         "reverse_kl", "What the full-vocabulary term lowers: 'reverse_kl', 'forward_kl', 'symmetric_kl' or 'jsd'."
     )
     entropy_coef: float | None = setting(None, "The entropy bonus α. By default half the induced rewards' weight.")
-    discount: float = adaptive(0.3, "γ, on later tokens' dense credit. Scalar rewards are not discounted.")
+    discount: float = adaptive(0.3, "γ, on later tokens' dense rewards. Scalar rewards are not discounted.")
     verifier_likelihood: bool = adaptive(
         False, "For rewards of 0 or 1, raise log p of a pass and log(1 − p) of a failure."
     )
@@ -82,7 +82,7 @@ class SyncedReinforceConfig(GuardedConfig):
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
     target_length: str | None = adaptive("none", "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
-    limit_copying: bool = adaptive(False, "Penalise copying the prompt more often than the exact term's reward does.")
+    limit_copying: bool = adaptive(False, "Penalise copying the prompt more often than the reward model does.")
     log_completions: bool = setting(False, "Print some samples with each log.")
     num_completions_to_print: int | None = setting(4, "How many. None: the whole step's.")
 

@@ -37,7 +37,7 @@ class RegressionRewardModel(ModelReward):
     Args:
         model: The teacher-forced model, or its name. It is copied, and its hidden states feed a linear head.
         tokenizer: Its tokenizer. By default, the one saved with the model.
-        dense: Pay each token the change that it makes in the prediction. Otherwise pay the prediction at the end.
+        dense: Reward each token by the change that it makes in the prediction. Otherwise only the last, by all of it.
         template: The model's view of the prompt.
         device: Where to compute. By default, the device of the process that calls it.
         chat_template_kwargs: For the chat template. By default the policy's.
@@ -124,7 +124,7 @@ class RegressionRewardModel(ModelReward):
         return losses
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
-        """Credit that sums to the predicted BLEU."""
+        """Rewards that sum to the predicted BLEU."""
         if not self._fitted:
             raise ValueError("This RegressionRewardModel has not been trained. Call fit(pairs) first.")
         model, rows = self._placed(), self._encode(prompts, completions, columns, locate=True)[1]

@@ -77,12 +77,14 @@ class Policy:
         self.model = LanguageModel(module, self.encoder, autocast)
         if self.model.without_routing:
             logger.warning("output_router_logits has no effect here: the experts' balancing loss is not trained.")
-        if self._sharded or args.deepspeed_plugin:  # which place the model later, or keep it in host memory
+        if self._sharded:  # it is placed later, and may rest in host memory
             self.model.working_device = args.device
+        elif args.deepspeed_plugin and not self.model.is_placed:
+            module.to(args.device)
         self._base = BorrowedBase(module, args.device) if self._sharded and self._has_adapter else None
         self._whole = LaggedCopy(module, self.frozen(offload=True, rounded=False)) if self._sharded else None
         self.lends_base = False  # whether sampling or scoring needs `make_whole`
-        _ = (self.frozen() if args.deepspeed_plugin and not self._sharded else self.readable()).packs  # tried in place
+        _ = self.readable().packs  # tried now, on a model that is whole and in its place
 
     def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
         """A frozen copy of the policy as it is now, in the precision and the place that the config asks for.
