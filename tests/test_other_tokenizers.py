@@ -33,7 +33,9 @@ CPU = torch.device("cpu")
 
 def one_step(folder, teacher, tokenizer):
     policy, reward = tiny_model("phi"), InducedRewardModel(teacher, tokenizer, "logsumexp")
-    trainer = synced(folder, copy.deepcopy(policy), reward, [{"prompt": "a b"}], **ONE_SGD_STEP)
+    trainer = synced(
+        folder, copy.deepcopy(policy), reward, [{"prompt": "a b"}], **ONE_SGD_STEP, divergence="symmetric_kl"
+    )
     fix_samples(trainer, policy, SAMPLES)
     return step_taken(trainer)
 

@@ -89,7 +89,7 @@ def test_a_verifier_raises_the_likelihood_of_its_verdicts(tmp_path):
     a, b, _, d = (plain_log_probs(policy, (3, 4), ids).sum() for ids in SAMPLES)
     likelihood = 3 * (a + (-b.exp()).log1p() + (-d.exp()).log1p()) / sum(map(len, SAMPLES))
     both = one_step(tmp_path, [teacher(), lambda **_: verdicts], reward_weights=[1.0, 3.0])
-    assert_close(both - one_step(tmp_path, teacher()), flat_gradient(likelihood, policy))
+    assert_close(both - one_step(tmp_path, teacher(), divergence="forward_kl"), flat_gradient(likelihood, policy))
 
 
 def test_a_graded_reward_beside_a_teacher_keeps_its_baseline(tmp_path, caplog):

@@ -116,8 +116,7 @@ def exact_term(
 
     For the reverse KL that is `Σ_a π(a | s) · (A(s, a) − α · log π(a | s))`, which is defined at α = 0 too.
     The symmetric KL is the mean of the reverse and the forward. Jensen-Shannon is multiplied by 4, so that all agree
-    near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that
-    multiplies `π` needs no gradient.
+    near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that multiplies `π` needs no gradient.
     """
     if divergence == "reverse_kl":
         return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))

@@ -23,12 +23,14 @@ def defaults_for(rewards: RewardMixture, config: SyncedReinforceConfig, policy: 
     if not (rewards.teacher_weight > 0 and config.exact_term):
         return Defaults("the policy's own reward" if rewards.total("likelihood_weight") else "these rewards", {}, 20)
     forward = config.entropy_coef is None  # an entropy bonus belongs to the reverse KL, so a given one keeps it
-    teacher = rewards.teacher()
-    symmetric = not policy.is_encoder_decoder and (not teacher or SharedVocabulary.of(teacher.encoder, policy))
-    settings: dict[str, Any] = (
-        {"divergence": "symmetric_kl" if symmetric else "forward_kl", "discount": 0.1} if forward else {}
+    teacher, alone = rewards.teacher(), not rewards.total("gives_scalars")
+    # The reverse KL pulls without bound toward a teacher's confident mistake, so no verifier could overrule it.
+    symmetric = (
+        alone and not policy.is_encoder_decoder and (not teacher or SharedVocabulary.of(teacher.encoder, policy))
     )
-    if not rewards.total("gives_scalars"):
+    divergence = "symmetric_kl" if symmetric else "forward_kl"
+    settings: dict[str, Any] = {"divergence": divergence, "discount": 0.1} if forward else {}
+    if alone:
         return Defaults("a teacher", settings | {"num_generations": 1}, 10)
     verified = {"verifier_likelihood": True, "num_generations": 1} if forward else {}
     return Defaults("a teacher and a verifier", settings | verified, 4)
