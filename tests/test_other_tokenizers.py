@@ -31,11 +31,9 @@ SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, 9, 4, 5), (STOP,)]
 CPU = torch.device("cpu")
 
 
-def one_step(folder, teacher, tokenizer):
+def one_step(folder, teacher, tokenizer, **options):
     policy, reward = tiny_model("phi"), InducedRewardModel(teacher, tokenizer, "logsumexp")
-    trainer = synced(
-        folder, copy.deepcopy(policy), reward, [{"prompt": "a b"}], **ONE_SGD_STEP, divergence="symmetric_kl"
-    )
+    trainer = synced(folder, copy.deepcopy(policy), reward, [{"prompt": "a b"}], **ONE_SGD_STEP, **options)
     fix_samples(trainer, policy, SAMPLES)
     return step_taken(trainer)
 
@@ -53,7 +51,10 @@ def test_a_teacher_that_differs_only_in_its_vocabulary_teaches_the_same(differen
         tokenizer.add_special_tokens({"pad_token": "[PAD]"} if difference == "a pad token" else {})
         other.resize_token_embeddings(24, mean_resizing=False)
         other.lm_head.bias.data[16:] = -50
-    assert_close(one_step(tmp_path, other, tokenizer), one_step(tmp_path, teacher, word_tokenizer()))
+    default = "forward_kl" if difference == "other ids" else "symmetric_kl"
+    assert_close(
+        one_step(tmp_path, other, tokenizer), one_step(tmp_path, teacher, word_tokenizer(), divergence=default)
+    )
 
 
 def targets(teacher, teachers, policys, drawn, prompt="x"):
