@@ -46,5 +46,5 @@ def trainer_for(method: str, task: Task, settings: dict):
     return GOLDTrainer(student, load_model(task.teacher), config, **given)
 
 
-# Tried once more at the method's best rate, because the choice of divergence was part of choosing our defaults.
-SECOND_TRY = {"distillation": {"beta": 0.0}, "gold": {"beta": 0.0}}
+# One more try for each peer: the other divergence, since choosing one was part of our defaults, or a lower rate.
+SECOND_TRY = {"distillation": {"beta": 0.0}, "gold": {"beta": 0.0}, "grpo": {"learning_rate": 3e-5}}

@@ -40,6 +40,10 @@ def adapter() -> LoraConfig:
     return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
+def divergences(*names: str) -> dict[str, dict]:
+    return {f"divergence={name!r}": {"divergence": name} for name in names}
+
+
 def same(output: str, reference: str) -> bool:
     return output.split() == reference.split()
 
@@ -87,10 +91,7 @@ def causal(data: Path, work: Path) -> Task:
         200,
     )
     steps = {"ours": 16, "distillation": 12, "outputs": 28}
-    teacher, ablations = (
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
-        {"divergence='forward_kl'": {"divergence": "forward_kl"}},
-    )
+    teacher, ablations = "HuggingFaceTB/SmolLM2-360M-Instruct", divergences("reverse_kl", "forward_kl")
     return Task(SMOL, teacher, *rows, 4, 32, (3e-4, 1e-3, 3e-3), steps, lora=True, ablations=ablations)
 
 
@@ -150,7 +151,7 @@ def codes(data: Path, work: Path, whole_numbers: bool = False) -> Task:
     student, _ = knowing("codes-student", 1, [])
     teacher, rows = knowing(f"codes-{whole_numbers}", 0, [f" {number}" for number in range(100, 1000) if whole_numbers])
     steps = {"ours": 200, "outputs": 400, "gold" if whole_numbers else "distillation": 300}
-    ablations = {f"divergence={name!r}": {"divergence": name} for name in ("reverse_kl", "forward_kl", "jsd")}
+    ablations = divergences("reverse_kl", "forward_kl", "jsd")
     return Task(student, teacher, rows * 8, rows, rows, 16, 8, (1e-3, 3e-3, 1e-2), steps, same, ablations=ablations)
 
 
