@@ -150,9 +150,9 @@ def knowing(folder, rows, tokenizer, seed, steps=80):
     return model
 
 
-def right_after(folder, student, tokenizer, rewards, rows):
+def right_after(folder, student, tokenizer, rewards, rows, **changes):
     options = {"max_steps": 200, "learning_rate": 1e-3, "per_device_train_batch_size": 16, "probe_size": 8}
-    synced(folder, student, rewards, rows, extra={"processing_class": tokenizer}, **options).train()
+    synced(folder, student, rewards, rows, extra={"processing_class": tokenizer}, **options, **changes).train()
     outputs = generate(wrap(student, tokenizer), rows, Decoding(6))
     return sum(ids == (*tokenizer(row["completion"]).input_ids, STOP) for ids, row in zip(outputs, rows, strict=True))
 
@@ -178,7 +178,9 @@ def test_a_verifier_overrules_a_teachers_mistakes(tmp_path):
     def verifier(completions, reference, **_):
         return [float(text == right) for text, right in zip(completions, reference, strict=True)]
 
-    assert right_after(tmp_path, student, tokenizer, [InducedRewardModel(judge, tokenizer), verifier], truth) == 8
+    rewards = [InducedRewardModel(judge, tokenizer), verifier]
+    assert right_after(tmp_path, copy.deepcopy(student), tokenizer, rewards, truth, verifier_likelihood=False) < 8
+    assert right_after(tmp_path, student, tokenizer, rewards, truth) == 8
 
 
 @pytest.mark.parametrize(
