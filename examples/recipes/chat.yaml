@@ -13,8 +13,6 @@ decodings: greedy
 
 use_peft: true
 lora_target_modules: all-linear
-lora_r: 16
-lora_alpha: 32
 reward_model: HuggingFaceTB/SmolLM2-360M-Instruct
 max_steps: 16
 per_device_train_batch_size: 4
