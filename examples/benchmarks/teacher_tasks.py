@@ -40,8 +40,8 @@ def adapter() -> LoraConfig:
     return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def divergences(*names: str) -> dict[str, dict]:
-    return {f"divergence={name!r}": {"divergence": name} for name in names}
+def divergences(*names: str, **settings) -> dict[str, dict]:
+    return {f"divergence={name!r}": {"divergence": name, **settings} for name in names}
 
 
 def same(output: str, reference: str) -> bool:
@@ -91,7 +91,10 @@ def causal(data: Path, work: Path) -> Task:
         200,
     )
     steps = {"ours": 16, "distillation": 12, "outputs": 28}
-    teacher, ablations = "HuggingFaceTB/SmolLM2-360M-Instruct", divergences("reverse_kl", "forward_kl")
+    teacher, ablations = (
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        divergences("symmetric_kl", "reverse_kl", "forward_kl", learning_rate=1e-3),
+    )
     return Task(SMOL, teacher, *rows, 4, 32, (3e-4, 1e-3, 3e-3), steps, lora=True, ablations=ablations)
 
 

@@ -1,5 +1,5 @@
 # Paraphrases: t5-small learns from a larger model that saw the same pairs. Run quora_reward.yaml first.
-# Expect test iBLEU4 to rise from 20.9 to between 21.0 and 21.5, by the seed, and self-BLEU4 to fall by about 1.
+# Expect a small gain in iBLEU4, with self-BLEU4 no higher: see docs/results.md.
 # induced-reward train --config examples/recipes/quora.yaml --dataset_name DATA/quora
 task: paraphrase
 model_name_or_path: google-t5/t5-small
