@@ -64,7 +64,7 @@ def ours(run: Run, **changes) -> dict:
 
 def fastest(run: Run) -> dict:
     """TRL's trainers without their default of computing activations twice."""
-    return settings(run) | {"gradient_checkpointing": False, "dataloader_pin_memory": CUDA}
+    return settings(run) | {"activation_checkpointing": False, "dataloader_pin_memory": CUDA}
 
 
 def distillation(run: Run) -> dict:
