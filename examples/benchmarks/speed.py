@@ -42,7 +42,7 @@ WORKS = {
     },
     "sampler": sides(sampling, SMOL[0], 32, 32, names=("ours", "generate")),
     "cache": sides(sampling, SMALL[0], 16, 512, names=("ours", "stock cache")),
-    "update": sides(update, SMALL[0], names=("ours", "padded", "recomputed head")),
+    "update": sides(update, SMOL[0], names=("ours", "padded", "recomputed head")),
     "scoring": sides(scoring.mixed_rows, names=("ours", "padded and sorted")),
     "candidates": sides(scoring.candidates, names=("ours", "padded")),
     "vocabulary": {"ours": scoring.large_vocabulary},

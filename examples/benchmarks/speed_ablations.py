@@ -57,9 +57,8 @@ def update(name: str, side: str) -> dict:
     weights, _ = torch.ones(len(tokens), device=DEVICE), model.packs
 
     def work() -> int:
-        for _ in range(5):
-            model.loss(batch, lambda logits, c: weighted_likelihood(logits, tokens[c], weights[c]).sum()).backward()
-        return 5 * len(tokens)
+        model.loss(batch, lambda logits, c: weighted_likelihood(logits, tokens[c], weights[c]).sum()).backward()
+        return len(tokens)
 
     without = {
         "padded": patch.object(language_model, "_LEAST_SAVING", 1.0),
