@@ -32,12 +32,12 @@ class Scored(NamedTuple):
 
     def print(self, count: int | None, step: int) -> None:
         shown, extras = self.rollouts[:count], [column for s in self.signals.values() for column in s.extras]
-        totals = torch.tensor(self.scores["reward"])
+        totals = torch.tensor(self.scores.get("reward", [0.0] * len(self.rollouts)))
         print_prompt_completions_sample(
             [printable(plain(rollout.row["prompt"])) for rollout in shown],
             [printable(rollout.text) for rollout in shown],
             {name.removeprefix("rewards/"): column for name, column in self.scores.items() if name != "reward"},
-            (totals - totals.nanmean()).tolist(),  # older versions of TRL require this column
+            (totals - totals.mean()).tolist(),  # older versions of TRL require this column
             step,
             extra={name: [printable(str(value)) for value in column] for name, column in extras},
         )
