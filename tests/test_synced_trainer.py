@@ -109,6 +109,12 @@ def test_chat_prompts_in_a_stream_with_printed_completions(kind, tmp_path, capsy
     assert r"\x1b[2J[bold]" in capsys.readouterr().out
 
 
+def test_a_printed_advantage_is_the_reward_less_the_steps_mean(tmp_path, capsys):
+    options = {"max_steps": 1, "per_device_train_batch_size": 2, "log_completions": True}
+    synced(tmp_path, reward=lambda **_: [10.0, 17.0], **options).train()
+    assert "-3.50" in capsys.readouterr().out
+
+
 def test_an_epoch_uses_every_prompt(tmp_path):
     seen = []
     synced(
