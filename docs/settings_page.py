@@ -11,7 +11,7 @@ from trl_induced_reward import (
     TeacherForcingConfig,
 )
 from trl_induced_reward.pipeline.settings import RunSettings
-from trl_induced_reward.trainers.core.config import GuardedConfig, TokenTrainerConfig
+from trl_induced_reward.trainers.config import GuardedConfig, TokenTrainerConfig
 
 INTRODUCTION = """\
 <!-- Written by settings_page.py. -->

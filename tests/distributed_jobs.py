@@ -45,8 +45,8 @@ from trl_induced_reward import (
     load_reward,
 )
 from trl_induced_reward.models.sharding import whole
-from trl_induced_reward.samplers.local import LaggedCopy
-from trl_induced_reward.trainers.core.checkpoints import last_whole_checkpoint
+from trl_induced_reward.rollouts.local import LaggedCopy
+from trl_induced_reward.trainers.checkpoints import last_whole_checkpoint
 
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))

@@ -26,9 +26,9 @@ from tiny import (
 from transformers import AutoConfig, AutoModelForMaskedLM, LlamaForCausalLM, NllbTokenizer
 
 from trl_induced_reward import InducedRewardModel, TeacherForcingConfig, TeacherForcingTrainer
-from trl_induced_reward.models.decoding import uses_cache
-from trl_induced_reward.models.head import Head
-from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.compute.decoding import uses_cache
+from trl_induced_reward.compute.head import Head
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.protocols import Decoding, Tokens
 
 UNPACKED = {"bloom", "mamba", "lfm2", "bart", "marian", "pegasus", "mbart", "m2m_100"}

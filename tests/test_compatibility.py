@@ -21,7 +21,7 @@ from trl_induced_reward import evaluation, load_reward, pipeline
 from trl_induced_reward.cli.arguments import build_parser
 from trl_induced_reward.evaluation.report import html_report, markdown_table
 from trl_induced_reward.pipeline.settings import RunSettings
-from trl_induced_reward.storage import read_record
+from trl_induced_reward.storage.formats import read_record
 from trl_induced_reward.trl_internals import SUPPORTED_TRL
 
 ROOT = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ import torch
 from tiny import STOP, logs, plain_log_probs, synced, tiny_model, word_tokenizer
 
 from trl_induced_reward import Chunk, InducedRewardModel, Report, Rollout
-from trl_induced_reward.controllers.copying import MAX_PENALTY, CopyLimit
+from trl_induced_reward.callbacks.copying import MAX_PENALTY, CopyLimit
 from trl_induced_reward.protocols import Tokens
 
 

@@ -22,7 +22,7 @@ from tiny import (
 )
 
 from trl_induced_reward import InducedRewardModel, OfflineGOLDConfig, OfflineGOLDTrainer
-from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.protocols import Decoding
 
 pytestmark = pytest.mark.gpu

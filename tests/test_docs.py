@@ -15,7 +15,7 @@ from transformers import Trainer
 from trl_induced_reward.cli import main
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import Experiment
-from trl_induced_reward.storage import read_record
+from trl_induced_reward.storage.formats import read_record
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -24,8 +24,8 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from trl_induced_reward import InducedRewardModel, TeacherForcingConfig, TeacherForcingTrainer
-from trl_induced_reward.models.encoding import Encoder
-from trl_induced_reward.models.spans import moved_spans
+from trl_induced_reward.text.encoding import Encoder
+from trl_induced_reward.text.spans import moved_spans
 
 
 def encoder_of(tokenizer, kind="llama", **options):

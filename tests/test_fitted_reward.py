@@ -39,11 +39,11 @@ from trl_induced_reward import (
     SyncedReinforceTrainer,
     load_reward,
 )
-from trl_induced_reward.controllers.divergence import KLTarget
+from trl_induced_reward.callbacks.divergence import KLTarget
 from trl_induced_reward.data.demonstrations import demonstrations_and_pairs
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.rewards.readout import RIDGE, fit_direction
-from trl_induced_reward.storage import read_record, write_record
+from trl_induced_reward.rewards.fitted.readout import RIDGE, fit_direction
+from trl_induced_reward.storage.formats import read_record, write_record
 
 CALL = {"prompts": ["a b", "c"], "completions": ["d e f", "a a b"]}
 

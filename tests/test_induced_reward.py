@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from trl import SFTConfig, SFTTrainer
 
 from trl_induced_reward import InducedRewardModel, load_reward
-from trl_induced_reward.rewards.information import informative_credits
+from trl_induced_reward.rewards.teacher.information import informative_credits
 
 PROMPTS, COMPLETIONS = ([row[name] for row in PAIRS] for name in ("prompt", "completion"))
 

@@ -25,11 +25,11 @@ from tiny import (
 
 from trl_induced_reward import InducedRewardModel
 from trl_induced_reward.cli import main
-from trl_induced_reward.models import sampling
+from trl_induced_reward.compute import sampling
+from trl_induced_reward.compute.decoding import uses_cache
+from trl_induced_reward.compute.statistics import token_statistics
 from trl_induced_reward.models.copies import checksum, frozen_copy
-from trl_induced_reward.models.decoding import uses_cache
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.models.statistics import token_statistics
 from trl_induced_reward.pipeline.opening import large_model
 from trl_induced_reward.protocols import Decoding, Tokens
 from trl_induced_reward.trainers.core.lookahead import Lookahead

@@ -10,9 +10,9 @@ from datasets import Dataset, DatasetDict
 from openpyxl import Workbook
 
 from trl_induced_reward import load_text_dataset
+from trl_induced_reward.compute.sampling import derive_seed
 from trl_induced_reward.data.readers import read_rows
 from trl_induced_reward.data.writers import write_rows
-from trl_induced_reward.models.sampling import derive_seed
 from trl_induced_reward.pipeline.settings import RunSettings
 from trl_induced_reward.pipeline.splits import digest, load_splits
 

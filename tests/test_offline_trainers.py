@@ -33,8 +33,8 @@ from trl_induced_reward import (
     TeacherForcingConfig,
     TeacherForcingTrainer,
 )
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.models.copies import frozen_copy
-from trl_induced_reward.models.sampling import sample
 from trl_induced_reward.protocols import Decoding
 
 TOKENS = [(ids_of(row["prompt"]), (*ids_of(row["completion"]), STOP)) for row in PAIRS]

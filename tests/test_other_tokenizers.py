@@ -23,7 +23,7 @@ from tiny import (
 )
 
 from trl_induced_reward import InducedRewardModel, Rollout, SelfTrainingConfig, SelfTrainingTrainer, Signals
-from trl_induced_reward.models.inference import generate
+from trl_induced_reward.compute.inference import generate
 from trl_induced_reward.protocols import Decoding, Tokens
 from trl_induced_reward.rewards.scoring import Scoring
 

@@ -22,7 +22,7 @@ from trl_induced_reward import (
     TeacherForcingTrainer,
 )
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.trainers.core.checkpoints import STATE_FILE, last_whole_checkpoint
+from trl_induced_reward.trainers.checkpoints import STATE_FILE, last_whole_checkpoint
 
 SAVING = {"max_steps": 6, "save_strategy": "steps", "save_steps": 1}
 STEERED = {"sync_steps": 3, "steps_per_generation": 2, "probe_steps": 2, "target_length": 3, "beta": 0.1}

@@ -40,7 +40,7 @@ from trl_induced_reward import (
     load_reward,
 )
 from trl_induced_reward.protocols import Rollout, Tokens
-from trl_induced_reward.rewards.alignment import align
+from trl_induced_reward.rewards.adapters.alignment import align
 from trl_induced_reward.rewards.mixture import RewardMixture
 from trl_induced_reward.rewards.scoring import Scoring
 from trl_induced_reward.rewards.signals import selected, weighted_sum

@@ -2,8 +2,8 @@ import pytest
 import torch
 from tiny import PAD, PAIRS, STOP, assert_close, ids_of, plain_logits, tiny_model, word_tokenizer, wrap
 
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.functional import truncate_distribution
-from trl_induced_reward.models.sampling import sample
 from trl_induced_reward.protocols import Decoding
 
 PROMPTS = [ids_of(row["prompt"]) for row in PAIRS]

@@ -6,7 +6,7 @@ import pytest
 from tiny import PAIRS, tiny_model, word_tokenizer
 
 from trl_induced_reward.data.writers import write_rows
-from trl_induced_reward.storage import read_record
+from trl_induced_reward.storage.formats import read_record
 
 STUDIES = Path(__file__).parents[1] / "examples" / "studies"
 

@@ -26,9 +26,9 @@ from tiny import (
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from trl_induced_reward import InducedRewardModel, PatternReward, Report, SyncedReinforceConfig, SyncedReinforceTrainer
-from trl_induced_reward.controllers.guard import CollapseGuard
+from trl_induced_reward.callbacks.guard import CollapseGuard
 from trl_induced_reward.protocols import Probe
-from trl_induced_reward.trainers.core.checkpoints import last_whole_checkpoint
+from trl_induced_reward.trainers.checkpoints import last_whole_checkpoint
 
 
 def watch_samples(trainer):

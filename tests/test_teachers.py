@@ -41,8 +41,8 @@ from trl_induced_reward import (
     TeacherForcingConfig,
     TeacherForcingTrainer,
 )
-from trl_induced_reward.controllers.guard import CollapseGuard
-from trl_induced_reward.models.inference import generate
+from trl_induced_reward.callbacks.guard import CollapseGuard
+from trl_induced_reward.compute.inference import generate
 from trl_induced_reward.pipeline.folders import claim
 from trl_induced_reward.protocols import Decoding, Probe
 

@@ -11,7 +11,7 @@ from trl_induced_reward import (
     SelfTrainingTrainer,
     TeacherForcingTrainer,
 )
-from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.protocols import Decoding
 
 EVALUATING = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}

@@ -23,7 +23,7 @@ from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
 from trl_induced_reward import DenseGRPOTrainer, InducedRewardModel, PatternReward, TokenCredit
-from trl_induced_reward.text import plain
+from trl_induced_reward.text.messages import plain
 
 
 def data(chat):

@@ -24,7 +24,7 @@ from tiny import (
 )
 
 from trl_induced_reward import AverageReward, ContrastReward, InducedRewardModel, PatternReward, SparseReward
-from trl_induced_reward.models.sampling import sample
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.protocols import Decoding
 
 PROMPT, VOCABULARY = (3,), 4

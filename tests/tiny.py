@@ -5,9 +5,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from trl_induced_reward import Sample, SyncedReinforceConfig, SyncedReinforceTrainer
-from trl_induced_reward.models.encoding import Encoder
-from trl_induced_reward.models.language_model import LanguageModel
+from trl_induced_reward.compute.language_model import LanguageModel
 from trl_induced_reward.models.sharding import loading_whole
+from trl_induced_reward.text.encoding import Encoder
 
 PAD, STOP, UNKNOWN = 0, 1, 2
 WORDS = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "user", "assistant", "system", "<end>"]

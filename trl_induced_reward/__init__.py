@@ -7,14 +7,14 @@ if TYPE_CHECKING:
     from .data.loading import load_text_dataset
     from .protocols import Chunk, Controller, Report, Rollout, Sample, Sampler, Scorer, Signals, View
     from .rewards.base import DenseReward, TokenCredit, load_reward
-    from .rewards.baselines.reference import ReferenceReward
-    from .rewards.baselines.regression import RegressionRewardModel
     from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
-    from .rewards.induced import InducedRewardModel
-    from .rewards.ratio import RatioReward
+    from .rewards.fitted.ratio import RatioReward
+    from .rewards.judges.reference import ReferenceReward
+    from .rewards.judges.regression import RegressionRewardModel
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
-    from .rewards.scored import ScoredCompletion
-    from .rewards.served import ServedRewardModel
+    from .rewards.teacher.induced import InducedRewardModel
+    from .rewards.teacher.scored import ScoredCompletion
+    from .rewards.teacher.served import ServedRewardModel
     from .trainers.dense_grpo import DenseGRPOTrainer
     from .trainers.gold import OfflineGOLDConfig, OfflineGOLDTrainer
     from .trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
@@ -31,13 +31,13 @@ _MODULES = {
     "protocols": ["Chunk", "Controller", "Report", "Rollout", "Sample", "Sampler", "Scorer", "Signals", "View"],
     "rewards.base": ["DenseReward", "TokenCredit", "load_reward"],
     "rewards.combined": ["AverageReward", "ContrastReward", "ReverseReward", "SparseReward"],
-    "rewards.induced": ["InducedRewardModel"],
-    "rewards.baselines.reference": ["ReferenceReward"],
-    "rewards.baselines.regression": ["RegressionRewardModel"],
-    "rewards.ratio": ["RatioReward"],
+    "rewards.teacher.induced": ["InducedRewardModel"],
+    "rewards.judges.reference": ["ReferenceReward"],
+    "rewards.judges.regression": ["RegressionRewardModel"],
+    "rewards.fitted.ratio": ["RatioReward"],
     "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
-    "rewards.served": ["ServedRewardModel"],
-    "rewards.scored": ["ScoredCompletion"],
+    "rewards.teacher.served": ["ServedRewardModel"],
+    "rewards.teacher.scored": ["ScoredCompletion"],
     "trainers.dense_grpo": ["DenseGRPOTrainer"],
     "trainers.gold": ["OfflineGOLDConfig", "OfflineGOLDTrainer"],
     "trainers.induced_reward": ["InducedRewardConfig", "InducedRewardTrainer"],

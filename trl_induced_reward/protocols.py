@@ -8,9 +8,12 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from .functional import with_tail
-from .text import Row, Text
 
 Ids = tuple[int, ...]
+Messages = list[dict[str, Any]]
+Text = str | Messages
+Span = tuple[int, int]
+Row = Mapping[str, Any]
 
 
 class Tokens(NamedTuple):
@@ -46,6 +49,22 @@ class Turns(Tokens):
 
     def __hash__(self) -> int:
         return hash(self._turns)
+
+
+@dataclass
+class TokenStatistics:
+    """One completion's tokens under a model. Each field has a value for each token; all but `states` are on the CPU."""
+
+    taken: Tensor  # the token's own logit
+    values: Tensor  # V(s_t)
+    log_probs: Tensor | None = None
+    best: Tensor | None = None  # the model's first choice
+    states: Tensor | None = None  # from which `model.head` gives the logits again
+
+    @property
+    def advantages(self) -> Tensor:
+        """Log-probabilities, if the values are the logits' logsumexp."""
+        return self.taken - self.values
 
 
 class View(Protocol):

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from trl_induced_reward import InducedRewardModel, load_text_dataset
+from trl_induced_reward.compute.sampling import derive_seed
 from trl_induced_reward.evaluation.agreement import accuracy, correlation
-from trl_induced_reward.models.sampling import derive_seed
-from trl_induced_reward.rewards.classifier import ClassifierReward
-from trl_induced_reward.rewards.reductions import NAMES, credits_of
-from trl_induced_reward.storage import write_text
-from trl_induced_reward.text import as_messages
+from trl_induced_reward.rewards.judges.classifier import ClassifierReward
+from trl_induced_reward.rewards.teacher.reductions import NAMES, credits_of
+from trl_induced_reward.storage.files import write_text
+from trl_induced_reward.text.messages import as_messages
 
 FOLDS = 5
 

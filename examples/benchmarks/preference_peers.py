@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_
 from trl import RewardConfig, RewardTrainer
 
 from trl_induced_reward import InducedRewardConfig, InducedRewardTrainer
-from trl_induced_reward.storage import write_text
+from trl_induced_reward.storage.files import write_text
 
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no", "bf16": False}
 LEARNING_RATES = (3e-5, 1e-4, 3e-4)

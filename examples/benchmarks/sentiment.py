@@ -20,11 +20,11 @@ from transformers import pipeline
 from trl import DPOConfig, DPOTrainer, RLOOConfig, RLOOTrainer
 
 import trl_induced_reward as tir
+from trl_induced_reward.compute.inference import generate
+from trl_induced_reward.compute.language_model import frozen_model
+from trl_induced_reward.compute.statistics import token_statistics
 from trl_induced_reward.evaluation.degeneration import distinct
-from trl_induced_reward.models.inference import generate
-from trl_induced_reward.models.language_model import frozen_model
 from trl_induced_reward.models.loading import load_model, load_tokenizer
-from trl_induced_reward.models.statistics import token_statistics
 from trl_induced_reward.protocols import Decoding, Tokens
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"  # which no method sees

@@ -17,7 +17,7 @@ from measuring import CUDA, machine, matmul_rate
 from speed_ablations import sampling, update
 from speed_training import Run, distillation, ours, rloo
 
-from trl_induced_reward.storage import write_record
+from trl_induced_reward.storage.formats import write_record
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL = "random-5M", "random-14M"

@@ -7,12 +7,12 @@ import torch
 from measuring import DEVICE, now, peak_mb, precision
 from speed_models import load, prompts, tokenizer_of
 
+from trl_induced_reward.compute import decoding, language_model
+from trl_induced_reward.compute.head import Head
+from trl_induced_reward.compute.language_model import frozen_model
+from trl_induced_reward.compute.packing import pad, padding_mask
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.functional import weighted_likelihood
-from trl_induced_reward.models import decoding, language_model
-from trl_induced_reward.models.head import Head
-from trl_induced_reward.models.language_model import frozen_model
-from trl_induced_reward.models.packing import pad, padding_mask
-from trl_induced_reward.models.sampling import sample
 from trl_induced_reward.protocols import Decoding, Tokens
 
 

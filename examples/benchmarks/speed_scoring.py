@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from trl_induced_reward import InducedRewardModel
-from trl_induced_reward.models.encoding import Encoder
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.protocols import Rollout, Tokens
-from trl_induced_reward.rewards.alignment import align
-from trl_induced_reward.rewards.chunks import Aligner
+from trl_induced_reward.rewards.adapters.alignment import align
+from trl_induced_reward.rewards.teacher.chunks import Aligner
+from trl_induced_reward.text.encoding import Encoder
 
 CAUSAL, SEQ2SEQ = "distilbert/distilgpt2", "google-t5/t5-small"
 BATCH_SIZES = (16, 64, 256) if CUDA else (1, 4, 16)

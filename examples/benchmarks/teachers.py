@@ -19,13 +19,13 @@ from teacher_methods import SECOND_TRY, trainer_for
 from teacher_tasks import TASKS, Task
 from transformers import PrinterCallback, TrainerCallback
 
+from trl_induced_reward.compute.language_model import LanguageModel
 from trl_induced_reward.evaluation import generation_metrics, paired_bootstrap
 from trl_induced_reward.evaluation.bootstrap import bootstrap
-from trl_induced_reward.models.encoding import Encoder
-from trl_induced_reward.models.language_model import LanguageModel
 from trl_induced_reward.models.loading import load_model, load_tokenizer
 from trl_induced_reward.pipeline.predictions import predict
-from trl_induced_reward.storage import write_text
+from trl_induced_reward.storage.files import write_text
+from trl_induced_reward.text.encoding import Encoder
 
 CURVE_POINTS, CURVE_ROWS = 4, 150
 

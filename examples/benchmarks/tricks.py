@@ -11,7 +11,7 @@ from preference_peers import fitted_reward, scores
 
 from trl_induced_reward import InducedRewardModel, RatioReward, load_text_dataset
 from trl_induced_reward.evaluation.agreement import spoiled
-from trl_induced_reward.text import as_messages
+from trl_induced_reward.text.messages import as_messages
 
 DATA = Path(__file__).parents[1] / "data"
 OPENING, SIGN_OFF = "Thanks for writing in!", "Warm regards, the Help Desk."

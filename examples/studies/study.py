@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from trl_induced_reward.evaluation import paired_bootstrap
 from trl_induced_reward.pipeline import Experiment
 from trl_induced_reward.pipeline.settings import METHODS
-from trl_induced_reward.storage import write_record
+from trl_induced_reward.storage.formats import write_record
 
 # The synced trainer's settings in every study, unless a flag or the study gives others.
 PINNED = {"sync_steps": 20, "target_length": "start", "limit_copying": True}

@@ -23,7 +23,7 @@ from trl_induced_reward import (
 )
 from trl_induced_reward.cli import main
 from trl_induced_reward.models.copies import frozen_copy
-from trl_induced_reward.storage import FORMAT_VERSION
+from trl_induced_reward.storage.formats import FORMAT_VERSION
 
 CALL = {"prompts": ["a b", "c"], "completions": ["a b d", "e"]}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
-from ..text import printable
+from ..text.messages import printable
 from .arguments import build_parser
 
 

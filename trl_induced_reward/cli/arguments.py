@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..pipeline.settings import RunSettings
 from ..pipeline.tasks import TASKS
-from ..text import printable
+from ..text.messages import printable
 
 _TRAINING_HELP = """\
   --model NAME             The model to train. Required.

@@ -19,8 +19,9 @@ from ..data.readers import read_rows
 from ..data.rows import Row
 from ..data.writers import check_output, write_rows
 from ..pipeline.sources import weights_digest
-from ..storage import write_record, write_text
-from ..text import plain, template_fields
+from ..storage.files import write_text
+from ..storage.formats import write_record
+from ..text.messages import plain, template_fields
 from .arguments import READING, given
 
 _SETTINGS = (*READING, "value", "reduction", "tokenizer")
@@ -86,7 +87,7 @@ def show(args: Namespace) -> None:
 
     from rich.console import Console
 
-    from ..rewards.display import html_page, terminal_text
+    from ..rewards.teacher.display import html_page, terminal_text
 
     if args.output:
         write_text(args.output, html_page(f"Tokens as {args.model} judges them", prompts, scored))

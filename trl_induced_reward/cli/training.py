@@ -15,8 +15,8 @@ from ..pipeline.options import parse_options
 from ..pipeline.predictions import open_model, predict
 from ..pipeline.splits import as_chat
 from ..pipeline.tasks import TASKS, parse_decoding
-from ..storage import write_record
-from ..text import answer, plain
+from ..storage.formats import write_record
+from ..text.messages import answer, plain
 from .arguments import READING, given
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from statistics import fmean
 
-from ..text import Text, answer, as_messages
+from ..protocols import Text
+from ..text.messages import answer, as_messages
 from .judged import with_columns
 from .rows import Row
 

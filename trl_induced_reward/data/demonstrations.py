@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from ..text import plain
+from ..text.messages import plain
 from .rows import Row, is_undesirable
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..storage import writing
+from ..storage.files import writing
 from .rows import Row
 
 logger = logging.getLogger(__name__)

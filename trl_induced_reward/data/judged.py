@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..text import plain
+from ..text.messages import plain
 from .layouts import key
 from .lines import kind_of, read_lines
 from .readers import reader_for

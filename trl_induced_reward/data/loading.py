@@ -14,8 +14,8 @@ import pyarrow
 from datasets import Dataset, DatasetDict, Features, load_dataset, load_from_disk
 from datasets.fingerprint import Hasher
 
-from ..storage import PathLike
-from ..text import printable
+from ..storage.files import PathLike
+from ..text.messages import printable
 from .layouts import Columns
 from .lines import kind_of
 from .readers import READERS, convert_rows, is_readable, read_parallel, read_rows

@@ -8,7 +8,7 @@ from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..text import printable
+from ..text.messages import printable
 from .layouts import Columns, Layout
 from .lines import kind_of, read_lines
 from .rows import Placed, Row, check_size

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..text import plain
+from ..text.messages import plain
 from .lines import MAX_ROW_CHARACTERS
 
 Row = dict[str, Any]

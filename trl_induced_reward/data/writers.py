@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..storage import replacing
+from ..storage.files import replacing
 from .lines import read_lines
 from .rows import Row
 

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from scipy.stats import binomtest, rankdata
 
-from ..text import Text, plain, request
+from ..protocols import Text
+from ..text.messages import plain, request
 from .bootstrap import Interval, bootstrap
 
 FOOLED_BELOW = 80  # percent

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..text import ngrams, repeats, words
+from ..text.messages import ngrams, repeats, words
 
 _LOOP_WORDS = 6
 _LOOP_SHARE = 0.3

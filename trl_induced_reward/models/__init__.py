@@ -1,1 +1,1 @@
-"""Encoding, per-token statistics, sampling, and frozen and lagged copies, for both kinds of model."""
+"""Loading, frozen copies, sharding and servers."""

@@ -18,7 +18,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
 
-from ..storage import PathLike, reading
+from ..storage.files import PathLike, reading
 from .sharding import loading_whole, process_device
 
 Model: TypeAlias = PreTrainedModel | PeftModel

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PretrainedConfig
 
-from ..chat_settings import ChatSettings
-from ..protocols import Decoding, Ids, Sample, Tokens, View
-from .encoding import Encoder
+from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics, View
+from ..text.chat_settings import ChatSettings
+from ..text.encoding import Encoder
 from .loading import load_tokenizer
 from .server import Server
-from .statistics import TokenStatistics
 
 
 class ServedModel:

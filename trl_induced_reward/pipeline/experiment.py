@@ -13,13 +13,13 @@ from typing import Any
 from accelerate import PartialState
 from trl import ModelConfig
 
+from ..compute.sampling import derive_seed
 from ..evaluation import generation_metrics
 from ..models.loading import load_model, load_tokenizer, require_folder
-from ..models.sampling import derive_seed
-from ..rewards.baselines.regression import RegressionRewardModel
-from ..storage import read_record
-from ..text import fill
-from ..trainers.core.checkpoints import last_whole_checkpoint
+from ..rewards.judges.regression import RegressionRewardModel
+from ..storage.formats import read_record
+from ..text.messages import fill
+from ..trainers.checkpoints import last_whole_checkpoint
 from .fitting import fit_reward
 from .folders import RUN_FILE, WEIGHTS, Run, check_claim, claim, finish, hold, is_run, let_go, remove_checkpoints
 from .options import Options, check_names, field_names, parse_options, subset

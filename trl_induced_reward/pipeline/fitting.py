@@ -10,7 +10,7 @@ from trl import ModelConfig
 from ..data.loading import load_text_dataset
 from ..data.rows import Row
 from ..data.selection import Selection
-from ..storage import write_record
+from ..storage.formats import write_record
 from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
 from .folders import WEIGHTS, Run, claim, finish, let_go, remove_checkpoints
 from .options import Options, field_names

@@ -11,9 +11,10 @@ from typing import Any
 
 from accelerate import PartialState
 
-from ..models.inference import on_every_process
-from ..storage import read_record, sole_use, write_record
-from ..trainers.core.checkpoints import checkpoints_in, remove
+from ..compute.inference import on_every_process
+from ..storage.files import sole_use
+from ..storage.formats import read_record, write_record
+from ..trainers.checkpoints import checkpoints_in, remove
 from .sources import local_paths
 from .stage import Stage
 

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from ..chat_settings import POLICY_SETTINGS
 from ..data.judged import people_scores, with_columns
 from ..data.rows import Placed, Row, place_of
 from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
 from ..evaluation.bootstrap import Interval
+from ..protocols import Text
 from ..rewards.base import is_dense
-from ..rewards.scored import ScoredCompletion
-from ..text import Text, as_messages, plain
+from ..rewards.teacher.scored import ScoredCompletion
+from ..text.chat_settings import POLICY_SETTINGS
+from ..text.messages import as_messages, plain
 from .opening import open_ratio, open_reward
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from transformers import BitsAndBytesConfig
 from ..models.loading import load_tokenizer
 from ..models.server import is_url
 from ..rewards.base import REWARD_FILE, Reward, load_reward
-from ..rewards.induced import InducedRewardModel
-from ..rewards.ratio import RatioReward, refuse_single_model_settings
-from ..rewards.served import ServedRewardModel
-from ..storage import read_record
+from ..rewards.fitted.ratio import RatioReward, refuse_single_model_settings
+from ..rewards.teacher.induced import InducedRewardModel
+from ..rewards.teacher.served import ServedRewardModel
+from ..storage.formats import read_record
 
 
 def is_saved(name: str) -> bool:

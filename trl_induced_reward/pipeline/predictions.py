@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..chat_settings import chat_settings
-from ..models.inference import generate
-from ..models.language_model import LanguageModel, frozen_model
+from ..compute.inference import generate
+from ..compute.language_model import LanguageModel, frozen_model
 from ..models.loading import load_model, load_tokenizer
 from ..models.sharding import process_device
-from ..protocols import Decoding
-from ..text import Row
-from ..views import TemplateView
+from ..protocols import Decoding, Row
+from ..text.chat_settings import chat_settings
+from ..text.views import TemplateView
 from .tasks import parse_decoding
 
 

@@ -8,13 +8,15 @@ from typing import Any
 
 from accelerate import PartialState
 
+from ..compute.inference import token_losses
+from ..compute.language_model import LanguageModel
+from ..compute.sampling import derive_seed
 from ..evaluation import generation_metrics, paired_bootstrap
 from ..evaluation.report import html_report, markdown_table
-from ..models.inference import token_losses
-from ..models.language_model import LanguageModel
-from ..models.sampling import derive_seed
-from ..storage import read_record, write_record, write_text
-from ..text import Row, plain, printable
+from ..protocols import Row
+from ..storage.files import write_text
+from ..storage.formats import read_record, write_record
+from ..text.messages import plain, printable
 from .folders import Run
 from .predictions import open_model, predict
 from .splits import load_splits

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..models.server import is_url
 from ..rewards.base import load_reward
-from ..rewards.baselines.reference import ReferenceReward
 from ..rewards.combined import AverageReward, ContrastReward, SparseReward
-from ..rewards.ratio import RatioReward
+from ..rewards.fitted.ratio import RatioReward
+from ..rewards.judges.reference import ReferenceReward
 from ..rewards.rules import CopyReward, RepetitionReward
 from .opening import is_saved, open_reward
 from .settings import LEARNED_REWARDS

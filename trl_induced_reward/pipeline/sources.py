@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..storage import reading
+from ..storage.files import reading
 
 _BLOCKS, _BLOCK_BYTES = 4096, 2**14  # of a weights file. A smaller one is read whole
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "reward.json")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..data.loading import load_text_dataset
 from ..data.rows import Row
 from ..data.selection import Selection
-from ..text import as_messages, plain, words
+from ..text.messages import as_messages, plain, words
 from .settings import RunSettings
 
 logger = logging.getLogger(__name__)

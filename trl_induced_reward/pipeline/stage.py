@@ -11,7 +11,7 @@ from typing import Any
 from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from ..trainers.core.checkpoints import last_whole_checkpoint
+from ..trainers.checkpoints import last_whole_checkpoint
 from ..trainers.gold import OfflineGOLDTrainer
 from ..trainers.induced_reward import InducedRewardTrainer
 from ..trainers.self_training import SelfTrainingTrainer

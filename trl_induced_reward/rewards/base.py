@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 from torch import nn
 
 from ..models.copies import checksum
-from ..protocols import Scorer
-from ..storage import PathLike, read_record, reading, write_record, writing
-from ..text import Row, Span, Text
-from .adapters import BoundedScorer, DenseScorer, FunctionScorer
+from ..protocols import Row, Scorer, Span, Text
+from ..storage.files import PathLike, reading, writing
+from ..storage.formats import read_record, write_record
+from .adapters.scorers import BoundedScorer, DenseScorer, FunctionScorer
 from .scoring import Scoring
 
 REWARD_FILE = "reward.json"
@@ -118,7 +118,7 @@ def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     if not (path / REWARD_FILE).is_file():
         raise FileNotFoundError(f"There is no saved reward in {path}: it has no {REWARD_FILE}.")
     record = read_record(path / REWARD_FILE)
-    for module in ("fitted", "served", "combined", "rules", "baselines.reference", "baselines.regression"):
+    for module in ("fitted.reward", "teacher.served", "combined", "rules", "judges.reference", "judges.regression"):
         import_module(f".{module}", __package__)
     if record["kind"] not in Reward._kinds:
         raise ValueError(f"{os.fspath(folder)} holds a reward of the unknown kind {record['kind']!r}.")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ..models.language_model import LanguageModel
-from ..models.statistics import token_statistics
+from ..compute.language_model import LanguageModel
+from ..compute.statistics import token_statistics
 from ..protocols import Rollout, Scorer, Signals
-from .alternatives import HeadTable
 from .scoring import Scoring
+from .teacher.full_vocabulary import HeadTable
 
 KL_PENALTY = "KL penalty"  # its name among the rewards' weights
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from ..models.language_model import LanguageModel
+from ..compute.language_model import LanguageModel
 from ..protocols import Rollout, Scorer, Signals
 from .base import details, fingerprint, name_of, scorer_of
-from .classifier import ClassifierReward
-from .induced import InducedRewardModel
+from .judges.classifier import ClassifierReward
 from .scoring import Scoring
 from .signals import weighted_sum
+from .teacher.induced import InducedRewardModel
 
 
 def listed(rewards: Any) -> list[Any]:

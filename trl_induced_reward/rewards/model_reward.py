@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from ..chat_settings import ChatSettings, chat_settings
+from ..compute.language_model import LanguageModel
 from ..models.copies import frozen_copy
-from ..models.language_model import LanguageModel
 from ..models.sharding import available_device, process_device
-from ..protocols import Tokens
-from ..text import Row, Span, Text, template_fields
+from ..protocols import Row, Span, Text, Tokens
+from ..text.chat_settings import ChatSettings, chat_settings
+from ..text.messages import template_fields
+from .adapters.samples import read_sample, with_policy_settings
 from .base import Reward, check_rows, rows_of
-from .samples import read_sample, with_policy_settings
 from .scoring import Scoring
 
 

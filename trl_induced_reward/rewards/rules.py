@@ -6,7 +6,8 @@ from typing import Any
 
 import regex as interruptible
 
-from ..text import Span, Text, answer, ngrams, plain, repeats, words
+from ..protocols import Span, Text
+from ..text.messages import answer, ngrams, plain, repeats, words
 from .base import Reward, TokenCredit, check_rows
 
 _MATCH_SECONDS = 2

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.encoding import Encoder
+from ..text.encoding import Encoder
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
 
 from .. import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
-from ..chat_settings import POLICY_SETTINGS, chat_settings, settings_for
+from ..callbacks.sample_guard import SampleGuard
 from ..functional import discounted_returns
-from ..models.encoding import Encoder
-from ..rewards.alignment import align
+from ..protocols import Span
+from ..rewards.adapters.alignment import align
+from ..rewards.adapters.calling import call_dense, reference_columns
+from ..rewards.adapters.samples import own_turns, trainer_settings, turn_spans
 from ..rewards.base import TokenCredit, is_dense, name_of
-from ..rewards.calling import call_dense, reference_columns
-from ..rewards.classifier import require_classifier
+from ..rewards.judges.classifier import require_classifier
 from ..rewards.mixture import listed
-from ..rewards.samples import own_turns, trainer_settings, turn_spans
-from ..text import Span
-from .core.sample_guard import SampleGuard
+from ..text.chat_settings import POLICY_SETTINGS, chat_settings, settings_for
+from ..text.encoding import Encoder
 
 _MAX_SHIFT = 10.0
 

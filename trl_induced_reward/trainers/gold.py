@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compute.inference import shared_out
+from ..compute.statistics import token_statistics
 from ..functional import gold_returns
-from ..models.inference import shared_out
-from ..models.statistics import token_statistics
 from ..protocols import Tokens
-from ..samplers.local import LaggedCopy
-from .core.base import Example, TokenTrainer
-from .core.config import GuardedConfig, setting
+from ..rollouts.local import LaggedCopy
+from .base import Example, TokenTrainer
+from .config import GuardedConfig, setting
 from .core.guarded import GuardedTrainer
 
 

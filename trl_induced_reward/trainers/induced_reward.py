@@ -16,21 +16,20 @@ from peft import PeftConfig, PeftModel
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
+from ..compute.inference import generate, shared_out, token_losses
+from ..compute.language_model import LanguageModel
+from ..compute.statistics import token_statistics
 from ..data.demonstrations import demonstrations_and_pairs
 from ..evaluation.agreement import accuracy
-from ..models.inference import generate, shared_out, token_losses
-from ..models.language_model import LanguageModel
 from ..models.loading import Model
-from ..models.statistics import token_statistics
-from ..protocols import Decoding, Ids, Tokens
+from ..protocols import Decoding, Ids, Row, Tokens
 from ..rewards.base import Reward
-from ..rewards.fitted import FittedReward
-from ..rewards.resemblance import Fit, fit_resemblance
-from ..storage import PathLike
-from ..text import Row
-from .core.base import PAIR, Example, TokenTrainer
-from .core.config import TokenTrainerConfig, adaptive, setting
-from .core.feed import check_dataset
+from ..rewards.fitted.resemblance import Fit, fit_resemblance
+from ..rewards.fitted.reward import FittedReward
+from ..storage.files import PathLike
+from .base import PAIR, Example, TokenTrainer
+from .config import TokenTrainerConfig, adaptive, setting
+from .feed import check_dataset
 
 _LEAST_STEPS = 12
 _ADAPTER_LEARNING_RATE = 1e-3

@@ -9,17 +9,16 @@ import torch
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from ..models.language_model import LanguageModel, frozen_model
+from ..compute.language_model import LanguageModel, frozen_model
+from ..compute.sampling import derive_seed, sample
 from ..models.loading import Model, load_model, load_tokenizer
-from ..models.sampling import derive_seed, sample
-from ..models.vocabularies import SharedVocabulary
-from ..protocols import Decoding, Rollout, Tokens
+from ..protocols import Decoding, Rollout, Row, Tokens
 from ..rewards.mixture import RewardMixture
 from ..rewards.scoring import Scoring
-from ..storage import PathLike
-from ..text import Row
-from .core.base import Example
-from .core.config import GuardedConfig, setting
+from ..storage.files import PathLike
+from ..text.vocabularies import SharedVocabulary
+from .base import Example
+from .config import GuardedConfig, setting
 from .core.guarded import GuardedTrainer
 from .core.lookahead import Lookahead
 from .core.rollouts import RolloutSource

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..functional import reinforce_objective
 from ..rewards.signals import weighted_sum
-from .core.base import Loss
+from .base import Loss
 from .core.episodes import Episode, States, episodes_of
 from .core.verifier import take_verdicts
 from .synced_setup import SyncedSetup

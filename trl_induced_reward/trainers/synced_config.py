@@ -8,7 +8,7 @@ import torch
 
 from ..models.server import Server
 from ..protocols import Decoding
-from .core.config import GuardedConfig, adaptive, setting
+from .config import GuardedConfig, adaptive, setting
 
 logger = logging.getLogger(__name__)
 

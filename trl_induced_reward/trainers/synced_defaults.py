@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from ..models.encoding import Encoder
-from ..models.vocabularies import SharedVocabulary
 from ..rewards.mixture import RewardMixture
+from ..text.encoding import Encoder
+from ..text.vocabularies import SharedVocabulary
 from .synced_config import SyncedReinforceConfig
 
 RATIO_TARGET_KL = 6.0

@@ -13,25 +13,24 @@ import torch
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from ..controllers.copying import CopyLimit
-from ..controllers.divergence import KLTarget
-from ..controllers.guard import REMEDIES
-from ..controllers.length import LengthTarget
-from ..controllers.probe import typical_length
+from ..callbacks.copying import CopyLimit
+from ..callbacks.divergence import KLTarget
+from ..callbacks.guard import REMEDIES
+from ..callbacks.length import LengthTarget
+from ..callbacks.probe import typical_length
+from ..compute.language_model import LanguageModel
+from ..compute.sampling import derive_seed
 from ..models.copies import checksum
-from ..models.language_model import LanguageModel
 from ..models.loading import Model
-from ..models.sampling import derive_seed
-from ..protocols import Controller, Sampler
-from ..rewards.induced import InducedRewardModel
+from ..protocols import Controller, Row, Sampler
 from ..rewards.kl import KL_PENALTY, KLScorer
 from ..rewards.mixture import RewardMixture, listed
 from ..rewards.scoring import Scoring
-from ..samplers.local import LaggedCopy
-from ..samplers.vllm import VLLMSampler
-from ..samplers.vllm_engines import ColocatedEngine, ServerEngine
-from ..storage import PathLike
-from ..text import Row
+from ..rewards.teacher.induced import InducedRewardModel
+from ..rollouts.local import LaggedCopy
+from ..rollouts.vllm import VLLMSampler
+from ..rollouts.vllm_engines import ColocatedEngine, ServerEngine
+from ..storage.files import PathLike
 from .core.guarded import GuardedTrainer
 from .core.lookahead import Lookahead
 from .core.rollouts import RolloutSource, Scored

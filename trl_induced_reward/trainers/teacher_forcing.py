@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .core.base import Example, TokenTrainer
-from .core.config import TokenTrainerConfig, setting
+from .base import Example, TokenTrainer
+from .config import TokenTrainerConfig, setting
 
 
 @dataclass

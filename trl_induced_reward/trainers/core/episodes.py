@@ -8,8 +8,8 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...compute.statistics import completion_tokens
 from ...functional import token_returns
-from ...models.statistics import completion_tokens
 from ...protocols import Chunk, Controller, Rollout, Signals, Tokens
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers.trainer_utils import PredictionOutput
 
-from ...models.inference import generate, on_every_process, own_share, token_losses
-from ...models.packing import pad
-from ...protocols import Decoding, Ids
-from ...text import Row, answer, plain
-from .feed import check_dataset
-from .meter import Meter
-from .policy import Policy
+from ...callbacks.meter import Meter
+from ...compute.inference import generate, on_every_process, own_share, token_losses
+from ...compute.packing import pad
+from ...protocols import Decoding, Ids, Row
+from ...text.messages import answer, plain
+from ..feed import check_dataset
+from ..policy import Policy
 from .resuming import ResumableTrainer
 from .rollouts import RolloutSource
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from ...controllers.guard import CollapseGuard
+from ...callbacks.guard import CollapseGuard
+from ...callbacks.meter import Meter
 from ...protocols import Controller, Probe, Report
-from .checkpoints import last_whole_checkpoint
-from .meter import Meter
+from ..checkpoints import last_whole_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...chat_settings import POLICY_SETTINGS
-from ...controllers.guard import CollapseGuard
-from ...controllers.probe import probe
-from ...models.language_model import LanguageModel
+from ...callbacks.guard import CollapseGuard
+from ...callbacks.probe import probe
+from ...compute.language_model import LanguageModel
 from ...protocols import Controller
-from .base import TokenTrainer
+from ...text.chat_settings import POLICY_SETTINGS
+from ..base import TokenTrainer
 from .feedback import Feedback
 
 _PROBES_IN_A_RUN = 8

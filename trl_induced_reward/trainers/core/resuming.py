@@ -13,11 +13,12 @@ from typing import Any
 import torch.distributed
 from accelerate.utils import gather_object
 
-from ...models.inference import on_every_process
+from ...compute.inference import on_every_process
 from ...protocols import Controller, Sampler
-from ...storage import PathLike, read_record, sole_use, write_record, writing
+from ...storage.files import PathLike, sole_use, writing
+from ...storage.formats import read_record, write_record
 from ...trl_internals import BaseTrainer
-from .checkpoints import STATE_FILE, last_whole_checkpoint, protect, require_resumable, rotate
+from ..checkpoints import STATE_FILE, last_whole_checkpoint, protect, require_resumable, rotate
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainerState
 
-from ...chat_settings import POLICY_SETTINGS
-from ...models.encoding import Encoder
-from ...models.inference import on_every_process
-from ...protocols import Decoding, Ids, Rollout, Sample, Signals, Tokens
+from ...compute.inference import on_every_process
+from ...protocols import Decoding, Ids, Rollout, Row, Sample, Signals, Tokens
 from ...rewards.mixture import RewardMixture
 from ...rewards.signals import selected
-from ...text import Row, plain, printable
+from ...text.chat_settings import POLICY_SETTINGS
+from ...text.encoding import Encoder
+from ...text.messages import plain, printable
 from ...trl_internals import print_prompt_completions_sample
 from .lookahead import Lookahead
 

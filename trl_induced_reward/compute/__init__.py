@@ -1,0 +1,1 @@
+"""Forward passes made fast: the output head, packing, decoding and memory budgets."""

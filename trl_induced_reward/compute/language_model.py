@@ -1,0 +1,288 @@
+"""A causal or encoder-decoder model as one thing: completion tokens in, a hidden state for each of them out."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+from ..models.copies import checksum, frozen_copy
+from ..models.loading import Model, base_of, load_tokenizer, require_generative
+from ..models.modes import evaluating
+from ..protocols import Tokens, View
+from ..text.chat_settings import ChatSettings
+from ..text.encoding import Encoder
+from . import packing
+from .head import ChunkLoss, Head
+
+logger = logging.getLogger(__name__)
+
+_MAX_PACKED_ROW = 2048
+_LEAST_SAVING = 0.1  # of the padded tokens. A packed row's mask rules out FlashAttention, so it must pay
+_EXACT, _ROUNDED = 1e-3, 0.08  # the error allowed in a log-probability, for each unit of the logits' spread
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "original_max_position_embeddings")
+
+
+class LanguageModel:
+    """A model with its encoder. Each fast path is tried once against the plain computation, and used if they agree."""
+
+    def __init__(self, module: Model, encoder: Encoder, autocast: torch.dtype | None = None) -> None:
+        require_generative(module)
+        self.module = module
+        self.encoder = encoder
+        self.autocast = autocast
+        self.resting_device: torch.device | None = None  # where the weights wait between uses, if elsewhere
+        self.working_device: torch.device | None = None
+        self.comes_and_goes = False  # whether the weights are on the device only while they are used
+        self.origin: str | None = None  # the checksum of the weights that these were cast from
+        self._fast_paths: dict[tuple[str, str], bool] = {}  # copies share what was found on each kind of device
+
+    @property
+    def base(self) -> Any:
+        return base_of(self.module)
+
+    @property
+    def config(self) -> Any:
+        return self.base.config.get_text_config(decoder=True)
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. The weights may wait elsewhere."""
+        embeddings = self.base.get_input_embeddings()
+        mapped = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+        return self.working_device or (embeddings.weight.device if mapped is None else torch.device(mapped))
+
+    @property
+    def name(self) -> str:
+        return self.module.config._name_or_path
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def checksum(self) -> str:
+        return self.origin or checksum(self.module)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether its weights must stay where they were loaded."""
+        return hasattr(self.base, "hf_device_map") or getattr(self.base, "is_quantized", False)
+
+    @property
+    def head(self) -> Head:
+        return Head(self.base, self.separates_head)
+
+    @property
+    def has_virtual_tokens(self) -> bool:
+        return isinstance(self.module, PeftModel) and self.module.active_peft_config.is_prompt_learning
+
+    @cached_property
+    def window(self) -> int | None:
+        """The length past which attention or positions follow rules that a mask of ours would override."""
+        return min(filter(None, (getattr(self.config, name, None) for name in _WINDOW_SETTINGS)), default=None)
+
+    def frozen(self, dtype: torch.dtype | None = None, device: torch.device | None = None, **more: Any) -> Self:
+        """A frozen copy, which shares the weights that do not train. `more` is for `frozen_copy`."""
+        copied = copy.copy(self)
+        copied.module = frozen_copy(self.module, True, dtype, device, **more)
+        copied.origin = self.checksum if more.get("autocast") else self.origin
+        copied.working_device = self.working_device if self.resting_device else None
+        copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
+        return copied
+
+    def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "LanguageModel":
+        """The same weights, not a copy of them, reading rows another way."""
+        other = copy.copy(self)
+        other.encoder = self.encoder.with_view(view, chat_settings)
+        return other
+
+    def rest_on_cpu(self, working_device: torch.device) -> None:
+        """Keep the weights in host memory, and bring them to the device only while they are used."""
+        if self.is_placed:
+            raise ValueError("offload_frozen cannot move a model that is quantised or has a device_map.")
+        self.resting_device, self.working_device, self.comes_and_goes = torch.device("cpu"), working_device, True
+        self.module.to(self.resting_device)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradient, no dropout, the training run's precision, and the weights on their working device."""
+        resting = self.resting_device is not None and next(self.module.parameters()).device == self.resting_device
+        if resting:
+            self.module.to(self.working_device)
+        try:
+            with torch.no_grad(), evaluating(self.module), self.precision():
+                yield
+        finally:
+            if resting:
+                self.module.to(self.resting_device)
+
+    def states(self, batch: Sequence[Tokens]) -> Tensor:
+        """`[completion tokens, width]` in one pass: for each token in order, the state that `head` predicts it from."""
+        return self._consume_states(batch, lambda states: states)
+
+    def loss(self, batch: Sequence[Tokens], chunk_loss: ChunkLoss, keep: Tensor | None = None) -> Tensor:
+        """The sum of `chunk_loss` over the logits of the batch's completion tokens, or of those indexed by `keep`."""
+        head = self.head
+        return self._consume_states(
+            batch, lambda states: head.loss(states if keep is None else states[keep], chunk_loss)
+        )
+
+    def _consume_states(self, batch: Sequence[Tokens], consume: Callable[[Tensor], Tensor]) -> Tensor:
+        batch = [turn for row in batch for turn in row.turns]
+        if not self.separates_head:
+            return consume(torch.cat([self.plain_logits(row) for row in batch]))
+        longest = max(len(row.prompt) + len(row.completion) for row in batch)
+        layout = self._layout(batch, pack=False)
+        if self.packs and len(batch) > 1 and longest <= self._row_limit:
+            packed = self._layout(batch, pack=True)
+            layout = packed if packed.size < (1 - _LEAST_SAVING) * layout.size else layout
+        return self._run(layout, consume)
+
+    def plain_logits(self, row: Tokens) -> Tensor:
+        """The model's own logits for one completion: the computation that every fast path must equal."""
+        prompt, completion = row
+        inputs = {"input_ids": prompt + completion[:-1]}
+        if self.encoder.is_encoder_decoder:
+            inputs = {"input_ids": prompt, "decoder_input_ids": self.encoder.decoder_prefix + completion[:-1]}
+        tensors = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
+        mask = torch.ones_like(tensors["input_ids"])
+        forward = self.module if self.has_virtual_tokens else self.forward
+        return forward(**tensors, attention_mask=mask, use_cache=False).logits[0, -len(completion) :]
+
+    def forward(self, **inputs: Any) -> Any:
+        """The class's own `forward`: trainers replace the instance's with one that wants labels or casts outputs."""
+        return type(self.base).forward(self.base, **inputs, **self.without_routing, return_dict=True)
+
+    @property
+    def without_routing(self) -> dict[str, bool]:
+        """A config that asks for router logits makes the model compute a balancing loss, which fails on our masks."""
+        return {"output_router_logits": False} if getattr(self.config, "output_router_logits", False) else {}
+
+    def attention_mask(self, mask: Tensor | None) -> Tensor | None:
+        """A padding mask as it is, and a `[rows, queries, keys]` mask as the model's attention wants it."""
+        if mask is None or mask.ndim == 2:
+            return mask
+        if self.config._attn_implementation == "sdpa":
+            return mask[:, None]
+        dtype = self.autocast or self.base.dtype
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)[:, None]
+
+    @property
+    def separates_head(self) -> bool:
+        """Whether `Head` reproduces the model's logits. Large states are injected, so that a soft cap shows."""
+        injected: list[Tensor] = []
+
+        def inject(states: Tensor) -> Tensor:
+            injected.append(100 * torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states))
+            return injected[-1]
+
+        def both() -> tuple[Tensor, Tensor]:
+            if self.has_virtual_tokens or (head := Head(self.base)).layer is None:
+                raise NotImplementedError("it has virtual tokens, or no output layer")
+            with head.intercept(inject):
+                logits = self.plain_logits(self.examples()[0])
+            return head(injected[0])[0, -len(logits) :], logits
+
+        return self.agree("head", both, "reads one row at a time, without a cache")
+
+    @property
+    def packs(self) -> bool:
+        """Whether sequences can share a row: all mixing between tokens obeys our mask and our positions."""
+        if self.encoder.is_encoder_decoder:
+            positions_follow = hasattr(self.config, "relative_attention_num_buckets")
+        else:
+            positions_follow = "position_ids" in inspect.signature(type(self.base).forward).parameters
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        attends_only = kinds <= {"full_attention", "sliding_attention"}
+        takes_masks = self.config._attn_implementation in ("sdpa", "eager")
+        if not (self.separates_head and positions_follow and attends_only and takes_masks):
+            return False
+
+        def both() -> tuple[Tensor, Tensor]:
+            rows = self.examples()
+            return self._run(self._layout(rows, True), self.head), torch.cat([self.plain_logits(row) for row in rows])
+
+        return self.agree("packing", both)
+
+    def examples(self) -> list[Tokens]:
+        """A few rows of unequal lengths, two of them with one prompt, on which to try a fast path."""
+        size = self.config.vocab_size
+        a, b, c, d, e = (size * share // 10 for share in (5, 6, 7, 8, 9))
+        return [Tokens((a, b, c), (d, e, a)), Tokens((a, b, c), (e, c)), Tokens((c,), (b, a, d))]
+
+    def agree(self, path: str, both: Callable[[], tuple[Tensor, Tensor]], otherwise: str | None = None) -> bool:
+        """Whether a fast computation of logits matches the plain one. `otherwise` is the warning if it does not."""
+        if (key := (path, self.device.type)) not in self._fast_paths:
+            fault = self._fault_of(both)
+            self._fast_paths[key] = fault is None
+            if fault and otherwise:
+                logger.warning(f"{type(self.base).__name__} {otherwise}, which is slow: {fault}.")
+        return self._fast_paths[key]
+
+    def _fault_of(self, both: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
+        with self.inference():
+            device = self.device.type
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
+            try:
+                fast, plain = (logits.float().to(self.device) for logits in both())
+                error = (fast.log_softmax(-1) - plain.log_softmax(-1)).square().mean().sqrt()
+            except torch.OutOfMemoryError:
+                raise
+            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as failure:
+                return f"{failure!s:.200}".rstrip(".")
+        exact = dtype == torch.float32 and device == "cpu" and not getattr(self.base, "is_quantized", False)
+        allowed = (_EXACT if exact else _ROUNDED) * plain.std(-1).mean() + torch.finfo(dtype).eps * plain.abs().mean()
+        return None if error <= allowed else f"the faster way's log-probabilities are off by {error:.2g}"
+
+    @property
+    def _row_limit(self) -> int:
+        return min(_MAX_PACKED_ROW, self.window or _MAX_PACKED_ROW, self.encoder.max_length)
+
+    def _layout(self, batch: Sequence[Tokens], pack: bool) -> packing.Layout:
+        prefix, pad_id = self.encoder.decoder_prefix, self.encoder.pad_id
+        if not pack:
+            return packing.padded(batch, prefix, pad_id, self.device)
+        if self.encoder.is_encoder_decoder:
+            width = self.config.hidden_size
+            return packing.packed_encoder_decoder(batch, prefix, width, self._row_limit, pad_id, self.device)
+        return packing.packed_causal(batch, self.config.hidden_size, self._row_limit, pad_id, self.device)
+
+    def _run(self, layout: packing.Layout, consume: Callable[[Tensor], Tensor]) -> Tensor:
+        inputs: dict[str, Any] = {"input_ids": layout.ids, "attention_mask": self.attention_mask(layout.mask)}
+        if layout.positions is not None:
+            inputs["position_ids"] = layout.positions
+        if layout.encoder_ids is not None:
+            encoded = self.base.get_encoder()(
+                input_ids=layout.encoder_ids, attention_mask=self.attention_mask(layout.encoder_mask)
+            )[0]
+            inputs = {
+                "encoder_outputs": BaseModelOutput(
+                    encoded if layout.encoder_rows is None else encoded[layout.encoder_rows.to(encoded.device)]
+                ),
+                "attention_mask": self.attention_mask(layout.cross_mask),
+                "decoder_input_ids": layout.ids,
+                "decoder_attention_mask": self.attention_mask(layout.mask),
+            }
+        return self.head.divert(
+            lambda: self.forward(**inputs, use_cache=False),
+            lambda states: consume(states.flatten(0, 1).to(layout.picks.device).index_select(0, layout.picks)),
+        )
+
+
+def frozen_model(
+    module: Model, tokenizer: Any = None, view: View | None = None, max_length: int | None = None
+) -> LanguageModel:
+    """Freezes a module that nothing else will use."""
+    tokenizer = tokenizer or load_tokenizer(module.config._name_or_path)
+    return LanguageModel(module.requires_grad_(False).eval(), Encoder(module, tokenizer, view, max_length))

@@ -1,0 +1,79 @@
+"""What a frozen model makes of each completion token, for any number of rows, in bounded memory."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..functional import pick
+from ..protocols import Tokens, TokenStatistics
+from .head import Head
+from .language_model import LanguageModel
+
+
+def token_statistics(
+    model: LanguageModel,
+    rows: Sequence[Tokens],
+    value: str = "logsumexp",
+    max_batch_tokens: int | None = None,
+    first_choices: bool = False,
+    keep_states: bool = False,
+    temperature: float = 1.0,
+    log_probs: bool = False,
+) -> list[TokenStatistics]:
+    def reduce(head: Head, states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+        # Allocated first: small results made between chunks would keep the allocator from reusing the logits' memory.
+        names = ["taken", "values"] + ["log_probs"] * log_probs
+        fields = {name: torch.empty_like(tokens, dtype=torch.float32) for name in names}
+        if first_choices:
+            fields["best"] = torch.empty_like(tokens)
+        for chunk in head.chunks(states):
+            logits = head(states[chunk]) if temperature == 1 else head(states[chunk]) / temperature
+            fields["taken"][chunk] = pick(logits, tokens[chunk])
+            fields["values"][chunk] = logits.amax(-1) if value == "max" else logits.logsumexp(-1)
+            if log_probs:
+                fields["log_probs"][chunk] = fields["taken"][chunk] - logits.logsumexp(-1)
+            if first_choices:
+                fields["best"][chunk] = logits.argmax(-1)
+            del logits
+        return fields
+
+    results: dict[int, TokenStatistics] = {}
+    with model.inference():
+        head = model.head
+        for indices in batches(model, rows, max_batch_tokens):
+            batch = [rows[i] for i in indices]
+            states = model.states(batch)
+            lengths = [len(row.completion) for row in batch]
+            reduced = reduce(head, states, completion_tokens(batch, states.device))
+            fields = {name: column.cpu().split(lengths) for name, column in reduced.items()}
+            if keep_states:
+                fields["states"] = states.split(lengths)
+            for row, index in enumerate(indices):
+                results[index] = TokenStatistics(**{name: column[row] for name, column in fields.items()})
+    return [results[i] for i in range(len(rows))]
+
+
+def completion_tokens(batch: Sequence[Tokens], device: torch.device) -> Tensor:
+    return torch.tensor([token for row in batch for token in row.completion], dtype=torch.long, device=device)
+
+
+def batches(model: LanguageModel, rows: Sequence[Tokens], max_tokens: int | None = None) -> Iterator[list[int]]:
+    """Indices of rows that go well together: a prompt's candidates side by side, and otherwise similar lengths."""
+    budget = (max_tokens or (1536 if model.device.type == "cpu" else 16384)) if model.separates_head else 0
+
+    def length(i: int) -> int:
+        return sum(len(prompt) + len(completion) for prompt, completion in rows[i].turns)
+
+    order = sorted(range(len(rows)), key=(lambda i: (len(rows[i].prompt), rows[i].prompt)) if model.packs else length)
+    batch: list[int] = []
+    size = 0
+    for i in order:
+        shares_prompt = model.packs and batch and rows[batch[-1]].prompt == rows[i].prompt
+        size += length(i) - (len(rows[i].prompt) if shares_prompt else 0)
+        if batch and size > budget:
+            yield batch
+            batch, size = [], length(i)
+        batch.append(i)
+    if batch:
+        yield batch

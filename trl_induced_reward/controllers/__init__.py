@@ -1,1 +1,0 @@
-"""Feedback on a run: length, copying, the guard, and the probe that they read."""

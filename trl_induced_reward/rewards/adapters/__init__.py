@@ -1,0 +1,1 @@
+"""TRL's reward functions and dense rewards, as the trainers call them."""

@@ -1,0 +1,86 @@
+"""TRL reward functions and dense rewards as scorers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from ...protocols import Rollout, Scorer, Signals
+from ..scoring import Scoring
+from ..signals import mapped
+from .alignment import align
+from .calling import call, call_dense, keywords, require_finite
+
+
+class _Calls:
+    """A call for each step among the rollouts, with that step's `trainer_state`. What it logs stays with the step."""
+
+    def __init__(self, rollouts: Sequence[Rollout]) -> None:
+        self._metrics: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in rollouts])
+        self._extras: dict[str, list[Any]] = defaultdict(lambda: [None] * len(rollouts))
+        steps = [list(step) for _, step in groupby(range(len(rollouts)), lambda i: id(rollouts[i].trainer_state))]
+        self.calls = [self._call([rollouts[i] for i in step], step) for step in steps]
+
+    def _call(self, rollouts: list[Rollout], places: list[int]) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            self._metrics[name][places[0]] += torch.as_tensor(value).flatten().tolist()
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for place, value in zip(places, values, strict=False):
+                self._extras[column][place] = value
+
+        state = rollouts[0].trainer_state
+        return {**keywords(rollouts), "trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
+
+    def signals(self, **fields: Any) -> Signals:
+        return Signals(**fields, metrics=tuple(self._metrics.items()), extras=tuple(self._extras.items()))
+
+
+class FunctionScorer(Scorer):
+    gives_scalars = True
+
+    def __init__(self, name: str, reward: Any, scoring: Scoring) -> None:
+        self._name, self._reward, self._scoring = name, reward, scoring
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        steps = _Calls(rollouts)
+        results = call(self._name, self._reward, steps.calls)
+        require_finite(self._name, (score for score in results if score is not None))
+        scores = torch.tensor([math.nan if score is None else float(score) for score in results], dtype=torch.float64)
+        return steps.signals(scores=scores, scalars=self._scoring.bounded(scores).float())
+
+
+class DenseScorer(FunctionScorer):
+    """Carries each row's `field` to the policy's tokens through the characters."""
+
+    field, gives_scalars = "credits", False
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        steps, sampled = _Calls(rollouts), []
+        rows = call_dense(self._name, self._reward, steps.calls)
+        for row, rollout in zip(rows, rollouts, strict=True):
+            credits = self._scoring.bounded(torch.tensor(getattr(row, self.field))).tolist()
+            sampled += align(credits, row.spans, self._scoring.encoder.spans(rollout.tokens.completion, rollout.text))
+        scores = torch.tensor([row.score for row in rows], dtype=torch.float64)
+        return steps.signals(scores=scores, sampled=torch.tensor(sampled))
+
+
+class BoundedScorer(Scorer):
+    """Another scorer under the run's `reward_scale` and `reward_clip`."""
+
+    def __init__(self, name: str, scorer: Scorer, scoring: Scoring) -> None:
+        self._name, self._scorer, self._scoring = name, scorer, scoring
+        self.likelihood_weight, self.state_width = scoring.scale * scorer.likelihood_weight, scorer.state_width
+        self.ratio_weight, self.own_weight = scoring.scale * scorer.ratio_weight, scoring.scale * scorer.own_weight
+        self.gives_scalars = scorer.gives_scalars
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        signals = self._scorer.signals(rollouts)
+        for rewards in (signals.sampled, signals.taken):
+            require_finite(self._name, () if rewards is None else rewards.tolist())
+        if signals.alternatives and not self._scoring.exact:
+            raise ValueError(f"The reward {self._name!r} gives alternatives, which need exact_term=True.")
+        return mapped(signals, self._scoring.bounded)

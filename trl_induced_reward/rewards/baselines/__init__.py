@@ -1,1 +1,0 @@
-"""The rewards that the thesis and GOLD compare with."""

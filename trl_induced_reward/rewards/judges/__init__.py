@@ -1,0 +1,1 @@
+"""Rewards that grade a completion: classifiers, references and a regression."""

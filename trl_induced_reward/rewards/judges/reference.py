@@ -1,0 +1,36 @@
+"""A sequence metric against references as a reward: the online baseline of GOLD (Pang and He)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...evaluation.sentences import sentence_metric
+from ...protocols import Text
+from ...text.messages import answer
+from ..base import Reward
+
+_METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rougeL")
+
+
+class ReferenceReward(Reward):
+    """Sentence BLEU, chrF or ROUGE against a column of references, from 0 to 1. A scalar.
+
+    Args:
+        metric: `"bleu"`, `"chrf"`, `"rouge1"`, `"rouge2"` or `"rougeL"`.
+        column: The references' column. Our trainers pass a data set's `completion` under the name `reference`; TRL's
+            drop it, so rename it for them.
+    """
+
+    def __init__(self, metric: str = "bleu", column: str = "reference") -> None:
+        if metric not in _METRICS:
+            raise ValueError(f"metric must be one of {', '.join(_METRICS)}, not {metric!r}.")
+        super().__init__(metric)
+        self.metric, self.column = metric, column
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        if self.column not in columns:
+            raise ValueError(f"ReferenceReward needs references in a column named {self.column!r}.")
+        measure = sentence_metric(self.metric)
+        return [measure(answer(c), answer(r)) for c, r in zip(completions, columns[self.column], strict=True)]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"metric": self.metric, "column": self.column}

@@ -1,0 +1,122 @@
+"""An induced reward on a policy with another tokenizer. It gives the teacher's log-probability of every policy's token.
+
+The teacher reads each sample in its own tokens. At a boundary of both, its whole distribution crosses the `Bridge`.
+Inside one of its tokens, so do those of its tokens that begin alike. Inside one of the policy's, its later states
+divide the policy's tokens that begin alike. Where the two split a stretch otherwise than the bridge does, the tokens
+drawn share that chunk's log-probability, as they share the behavior policy's.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...compute.language_model import LanguageModel
+from ...functional import LEAST_LOG_PROB, with_tail
+from ...protocols import Rollout, Scorer, Signals, Tokens, TokenStatistics
+from ..scoring import Scoring
+from .bridge import ENDS_HERE, Bridge
+from .chunks import Aligner, State
+from .full_vocabulary import table_of
+
+_TINY = 1e-30
+
+
+class _Next(NamedTuple):
+    """The teacher's probabilities at one of its states."""
+
+    tokens: Tensor
+    groups: Tensor
+
+
+class BridgedScorer(Scorer):
+    likelihood_weight = 1.0
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        statistics: Callable[..., list[TokenStatistics]],
+        credits: Callable[..., list[list[float]]],
+        scoring: Scoring,
+    ) -> None:
+        self._teacher, self._policy = model.encoder, scoring.encoder
+        self._statistics, self._credits, self._table = statistics, credits, table_of(model, scoring)
+        self._aligner = Aligner(self._teacher, self._policy)
+        self.state_width = 2 * self._table.state_width  # the teacher may need more tokens
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        tokens, aligner = [self._read(rollout) for rollout in rollouts], self._aligner
+        rows = self._statistics(tokens, keep_states=True, log_probs=True)
+        credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
+        states, offset, teacher = [], 0, self._table.advantages(rows)
+        for rollout, (_, ids), row in zip(rollouts, tokens, rows, strict=True):
+            assert row.log_probs is not None
+            states += aligner.states(rollout, ids, row.log_probs.tolist(), offset)
+            offset += len(ids)
+
+        def alternatives(numbers: Tensor, log_probs: Tensor) -> Tensor:
+            chosen, table = [states[number] for number in numbers.tolist()], torch.empty_like(log_probs)
+            for bridge, first in ((aligner.first_bridge, True), (aligner.bridge, False)):
+                if part := [i for i, state in enumerate(chosen) if state.first == first]:
+                    table[part] = _target([chosen[i] for i in part], log_probs[part], bridge, teacher)
+            return table
+
+        scores = [sum(shares[:-1] if r.truncated else shares) for shares, r in zip(credits, rollouts, strict=True)]
+        taken = torch.tensor([state.log_prob for state in states])
+        return Signals(torch.tensor(scores, dtype=torch.float64), alternatives=alternatives, taken=taken)
+
+    def _read(self, rollout: Rollout) -> Tokens:
+        """Always with a stop token, for the state at the text's end. A policy that cannot think skips thinking."""
+        lead_in = "" if self._policy.lead_in(rollout.row) else self._teacher.lead_in(rollout.row)
+        return self._teacher.continued(rollout.row, rollout.text, lead_in=lead_in)[0]
+
+
+def _target(states: Sequence[State], log_probs: Tensor, bridge: Bridge, teacher: Callable[[Tensor], Tensor]) -> Tensor:
+    """The teacher's log-probabilities in the policy's vocabulary. Where it is silent, the policy's own stand."""
+    numbers = sorted({path.state for state in states for path in (*state.paths, *state.splits)} or {0})
+    probs = teacher(torch.tensor(numbers)).softmax(-1)
+    known = dict(zip(numbers, map(_Next, probs, bridge.of_teacher(probs)), strict=True))
+    masses = bridge.of_student(log_probs.exp()).clamp_(min=_TINY)
+    parts = [_groups(state, own, bridge, known) for state, own in zip(states, masses, strict=True)]
+    told, unread = (torch.stack(side) for side in zip(*parts, strict=True))
+    wanted = bridge.within_families(told, masses) + unread[:, None] * masses
+    gaps = (wanted / wanted.sum(-1, keepdim=True)).log_().clamp_(min=LEAST_LOG_PROB) - masses.log_()
+    target = log_probs + gaps[:, bridge.groups_of(log_probs)]
+    for state, row in zip(states, target, strict=True):
+        for split in state.splits:
+            _divide(row, *bridge.members(split.written, state.drawn), known[split.state].groups)
+    if fixed := [i for i, state in enumerate(states) if state.corrected]:
+        drawn, shares = ([[getattr(states[i], name)] for i in fixed] for name in ("drawn", "log_prob"))
+        target[fixed] = with_tail(target[fixed], torch.tensor(drawn, device=target.device), target.new_tensor(shares))
+    return target
+
+
+def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next]) -> tuple[Tensor, Tensor]:
+    """Each group's mass, summed over the teacher's paths to the state, and that of paths it never read."""
+    total, unread = torch.zeros_like(own), own.new_tensor(_TINY**0.5)
+    for path in state.paths:
+        following, weight = known[path.state], math.exp(path.log_prob - state.paths[-1].log_prob)
+        if not path.written:
+            total.add_(following.groups, alpha=weight)
+            continue
+        longer, groups = torch.tensor(bridge.rests[path.written], device=own.device).T
+        total.index_add_(0, groups, following.tokens[longer], alpha=weight)
+        if path.may_end and (ended := bridge.teacher_tokens.get(path.written)) is not None:
+            unread += weight * following.tokens[ended]
+    return total, unread
+
+
+def _divide(target: Tensor, members: Tensor, rests: Tensor, following: Tensor) -> None:
+    """Tokens that begin alike share their mass as the teacher would go on. One that ends there takes the rest."""
+    members, rests = members.to(target.device), rests.to(target.device)
+    total, shares = target[members].logsumexp(-1), target[members].softmax(-1).clamp(min=_TINY)
+    wanted = following.clone()
+    wanted[ENDS_HERE] = (1 - following[rests[rests != ENDS_HERE].unique()].sum()).clamp(min=0)
+    divided = (
+        wanted[rests].clamp(min=math.exp(LEAST_LOG_PROB))
+        * shares
+        / torch.zeros_like(wanted).index_add_(0, rests, shares)[rests]
+    )
+    target[members] = total + divided.clamp(min=_TINY).log().log_softmax(-1)

@@ -1,0 +1,97 @@
+"""Scored tokens for the eye, as HTML and in a terminal. A figure goes with every colour."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import NamedTuple, Protocol
+
+from rich.text import Text as StyledText
+
+from ...protocols import Span
+from ...text.messages import printable
+
+
+class Scored(Protocol):
+    text: str
+    tokens: list[str]
+    spans: list[Span]
+    advantages: list[float]
+    first_choices: list[str]
+
+    @property
+    def score(self) -> float: ...
+
+
+# The least cost of each shade, in logits, with its background.
+_SHADES = [(6.0, "#f59a8c"), (3.0, "#fcc58f"), (0.5, "#fdf0b5"), (0.0, "#e9f1ec")]
+LEGEND = (
+    "Under each token is its advantage: 0 for the reward model's own first choice, lower for worse tokens. "
+    "Below that is what the model would have written instead."
+)
+_PAGE_STYLE = (
+    "body{font:16px/1.45 system-ui,sans-serif;max-width:62rem;margin:1.5rem auto;padding:0 1rem;color:#1c2024}"
+    "h1{font-size:1.4rem;margin:0}section{border-top:1px solid #d5d9de;padding:.7rem 0}"
+    "p{margin:.3rem 0;white-space:pre-wrap;overflow-wrap:anywhere}"
+)
+
+
+class _Piece(NamedTuple):
+    text: str
+    advantage: float
+    instead: str
+    colour: str
+
+
+def _pieces(scored: Scored) -> Iterator[_Piece]:
+    """Tokens that hold bytes of one character are shown as one piece."""
+    merged: list[tuple[str, float, str]] = []
+    shown = 0
+    for token, (start, end), advantage, choice in zip(
+        scored.tokens, scored.spans, scored.advantages, scored.first_choices, strict=True
+    ):
+        if merged and start < end <= shown:
+            merged[-1] = (merged[-1][0], merged[-1][1] + advantage, merged[-1][2])
+            continue
+        merged.append((scored.text[shown:end] if end > start else token, advantage, choice))
+        shown = max(shown, end)
+    for text, advantage, choice in merged:
+        colour = next((colour for cost, colour in _SHADES if -advantage >= cost), _SHADES[-1][1])
+        instead = printable(choice).strip() or "␣"
+        differs = advantage < -0.05 and instead != text.strip()
+        yield _Piece(printable(text), advantage, instead if differs else "", colour)
+
+
+def _figure(advantage: float) -> str:
+    return f"{advantage:.1f}".replace("-0.0", "0").replace("0.0", "0") if advantage > -10 else f"{advantage:.0f}"
+
+
+def html_fragment(scored: Scored) -> str:
+    cells = "".join(
+        f'<span style="background:{piece.colour};color:#1c2024;padding:2px 5px;border-radius:4px;text-align:center">'
+        f'<span style="display:block;white-space:pre">{escape(piece.text.strip() or "␣")}</span>'
+        f'<small style="display:block">{_figure(piece.advantage)}</small>'
+        f'<small style="display:block;font-style:italic;min-height:1.4em">{escape(piece.instead)}</small></span>'
+        for piece in _pieces(scored)
+    )
+    return f'<div style="display:flex;flex-wrap:wrap;gap:3px">{cells}</div><p>Score <b>{scored.score:.2f}</b></p>'
+
+
+def html_page(title: str, prompts: Sequence[str], rows: Sequence[Scored]) -> str:
+    sections = "".join(
+        f"<section><p><b>Prompt</b> {escape(prompt)}</p>{html_fragment(scored)}</section>"
+        for prompt, scored in zip(prompts, rows, strict=True)
+    )
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{escape(title)}</title><style>{_PAGE_STYLE}</style>"
+        f"<h1>{escape(title)}</h1><p>{LEGEND}</p>{sections}</html>\n"
+    )
+
+
+def terminal_text(prompt: str, scored: Scored) -> StyledText:
+    """Each costly token is followed by `[advantage → first choice]`."""
+    line = StyledText.assemble(("Prompt ", "bold"), printable(prompt), "\n")
+    for piece in _pieces(scored):
+        line.append(piece.text, f"#000000 on {piece.colour}")
+        if piece.advantage < -0.05:
+            line.append(f"[{_figure(piece.advantage)}{piece.instead and ' → '}{piece.instead}]", "dim")
+    return line.append(f"\nScore {scored.score:.2f}\n", "bold")

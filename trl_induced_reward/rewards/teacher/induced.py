@@ -1,0 +1,197 @@
+"""The reward that a teacher-forced language model holds in its logits."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ...compute.language_model import LanguageModel, frozen_model
+from ...compute.statistics import token_statistics
+from ...functional import induced_rewards
+from ...models.copies import frozen_copy
+from ...models.loading import Model, find_file, load_model, load_tokenizer, require_generative
+from ...models.served import ServedModel
+from ...models.server import is_url
+from ...models.sharding import fill_from_first_rank
+from ...protocols import Row, Scorer, Text, Tokens, TokenStatistics, View
+from ...storage.files import PathLike
+from ...storage.formats import read_record
+from ...text.messages import answer
+from ...text.views import TemplateView
+from ...text.vocabularies import SharedVocabulary
+from ..adapters.scorers import BoundedScorer, DenseScorer
+from ..base import REWARD_FILE, Reward, name_of
+from ..model_reward import ModelReward
+from ..scoring import Scoring
+from .bridged_scorer import BridgedScorer
+from .information import informative_credits, prompt_gains
+from .reductions import Reduction, check_reduction, credits_of
+from .scored import ScoredCompletion
+from .scorer import InducedScorer
+
+_READING = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
+_OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_READING)
+
+
+class InducedRewardModel(ModelReward):
+    """A frozen causal or encoder-decoder model as a reward for each token, and as a TRL reward function.
+
+    Args:
+        model: A model, a PEFT model, or a name or folder. An object is copied, so nothing that later happens to it
+            changes this reward. `from_pretrained` takes loading arguments too.
+        tokenizer: Its tokenizer. By default, the one saved with the model.
+        value: `V(s)`: the `"max"` of the logits, as in the thesis, or their `"logsumexp"`, which makes each advantage
+            a log-probability.
+        template: The reward's own view of the prompt, such as `"Translate: {prompt}"`. It may name other columns.
+        system_prompt: A system message in place of the prompt's own. It may name columns too.
+        reduction: How tokens become one score: `"informative"`, `"balanced"`, `"sum"`, `"mean"`, `"discounted"`, or
+            a function of a completion's advantages (a tensor). The synced trainer reads the advantages themselves.
+        discount: The factor of the `"discounted"` sum.
+        max_length: The most tokens that a row may have, if fewer than the model's own limit.
+        max_batch_tokens: The most tokens in one forward pass. By default 1,536 on a CPU and 16,384 elsewhere.
+        device: Where to compute. By default, the device of the process that calls it.
+        view: In place of the two templates, a function from a row to the text or messages that the model reads.
+        chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`. By default the policy's.
+        tools: Functions or their JSON schemas, for the chat template. By default the policy's.
+    """
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        value: Literal["max", "logsumexp"] = "max",
+        template: str | None = None,
+        system_prompt: str | None = None,
+        reduction: Reduction = "informative",
+        *,
+        discount: float = 0.9,
+        max_length: int | None = None,
+        max_batch_tokens: int | None = None,
+        device: str | torch.device | None = None,
+        view: View | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
+    ) -> None:
+        if value not in ("max", "logsumexp"):
+            raise ValueError(f"value must be 'max' or 'logsumexp', not {value!r}.")
+        check_reduction(reduction, discount)
+        self.value, self.reduction, self.discount = value, reduction, discount
+        self.max_length, self.max_batch_tokens = max_length, max_batch_tokens
+        self.template, self.system_prompt, self.view = template, system_prompt, view
+        chat = self._read_chat_with(chat_template_kwargs, tools)
+        if view is not None and (template, system_prompt) != (None, None):
+            raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
+        if is_url(model):
+            raise ValueError(f"{model} is a server's address. Use ServedRewardModel.")
+        if not isinstance(model, LanguageModel | ServedModel):  # which the package has already frozen
+            if isinstance(model, str | os.PathLike):
+                module, tokenizer = load_model(model), tokenizer or load_tokenizer(model)
+            else:
+                require_generative(model)
+                fill_from_first_rank(module := frozen_copy(model))
+            model = frozen_model(module, tokenizer, max_length=max_length)
+        name = Path(model.name).name or "induced"
+        super().__init__(name, model.with_view(view or TemplateView(template, system_prompt), chat), device)
+
+    @classmethod
+    def from_pretrained(cls, name: PathLike, **kwargs: Any) -> "InducedRewardModel":
+        """Load a model by name or folder, or a reward that `save_pretrained` wrote, with its settings.
+
+        `kwargs` are the constructor's settings and transformers' loading arguments, such as `quantization_config` and
+        `device_map`. `dtype` is float32 by default.
+        """
+        own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device", "view") if key in kwargs}
+        tokenizer = kwargs.pop("tokenizer", None)
+        model = load_model(name, **kwargs)
+        saved = find_file(name, REWARD_FILE, **kwargs)
+        record = read_record(saved) if saved else {}
+        settings = record["settings"] if record.get("kind") == "InducedRewardModel" else {}
+        settings |= own
+        tokenizer = tokenizer or load_tokenizer(name, **kwargs)
+        return cls(frozen_model(model, tokenizer, max_length=settings.get("max_length")), **settings)
+
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
+        """Score each token of each completion. Rows are text or chat messages; `columns` fill the templates."""
+        read, rows = self._encode(prompts, completions, columns, locate=True)
+        tokenizer, results, batch = self._model.encoder.tokenizer, [], [tokens for tokens, _ in rows]
+        statistics = self._statistics(batch, first_choices=True)
+        credits = self._credits(read, batch, statistics)
+        for (tokens, spans), row, shares, completion in zip(rows, statistics, credits, completions, strict=True):
+            assert row.best is not None
+            scored = ScoredCompletion(
+                credits=shares,
+                spans=spans,
+                token_ids=list(tokens.completion),
+                tokens=tokenizer.convert_ids_to_tokens(list(tokens.completion)),
+                rewards=induced_rewards(row.taken, row.values).tolist(),
+                advantages=row.advantages.tolist(),
+                first_choices=tokenizer.batch_decode(row.best[:, None].tolist()),
+                text=answer(completion),
+            )
+            results.append(scored)
+        return results
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+        """Each row's `score`, as TRL's trainers ask for it."""
+        read, rows = self._encode(prompts, completions, columns, locate=False)
+        batch = [tokens for tokens, _ in rows]
+        return [sum(shares) for shares in self._credits(read, batch, self._statistics(batch))]
+
+    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
+        self._place(scoring)
+        only_logged = self.reduction == "informative" and not scoring.ranks  # which is not worth a second pass
+        reward = self.variant(reduction="balanced") if only_logged else self
+        parts = reward._placed(), reward._statistics, reward._credits, scoring
+        if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
+            scorer, ours, theirs = InducedScorer(*parts, vocabulary), self._model.encoder, scoring.encoder
+            scorer.own_weight = float(ours.view == theirs.view and self._model.checksum in scoring.initial)
+            return BoundedScorer(name, scorer, scoring)
+        if scoring.exact:
+            return BoundedScorer(name, BridgedScorer(*parts), scoring)
+        aligned = DenseScorer(name, reward, scoring)
+        aligned.field, aligned.likelihood_weight = "rewards" if scoring.raw else "advantages", scoring.scale
+        return aligned
+
+    def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
+        """The same weights, not a copy of them, with other settings or with a function of this one's view."""
+        other = object.__new__(type(self))  # `copy.copy` would go through pickling, which leaves the device
+        vars(other).update(vars(self), **settings)
+        if view is not None:
+            other.view = view(self._model.encoder.view)
+            other._model = self._model.with_view(other.view)
+        return other
+
+    def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
+        options = {"value": self.value, "log_probs": self.reduction == "informative", **options}
+        return token_statistics(self._placed(), batch, max_batch_tokens=self.max_batch_tokens, **options)
+
+    def _credits(self, rows: Sequence[Row], batch: Sequence[Tokens], statistics: Sequence[Any]) -> list[list[float]]:
+        encoder, credits, gains = self._model.encoder, [], None
+        if self.reduction == "informative":
+            bare = partial(self._statistics, value="logsumexp", log_probs=False)
+            gains = prompt_gains(encoder, bare, rows, batch, [row.log_probs for row in statistics])
+        for i, ((_, ids), row) in enumerate(zip(batch, statistics, strict=True)):
+            advantages, empty = row.advantages.double(), encoder.says_nothing(rows[i], ids)
+            if gains and not empty:
+                credits.append(informative_credits(gains[i], advantages, ids, not encoder.is_truncated(ids)).tolist())
+            else:
+                credits.append(credits_of(advantages, ids, empty, self.reduction, self.discount).tolist())
+        return credits
+
+    def _details(self) -> object:
+        reduction = name_of(self.reduction) if callable(self.reduction) else self.reduction
+        return reduction, self.discount, self.max_length, self.view and name_of(self.view)
+
+    def _settings(self) -> dict[str, Any]:
+        for name, given in (("reduction", callable(self.reduction)), ("view", self.view)):
+            if given:
+                raise ValueError(f"A reward whose {name} is a function cannot be saved. Pass it when loading.")
+        return {key: getattr(self, key) for key in _OWN_ARGUMENTS}
+
+    @classmethod
+    def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
+        return cls.from_pretrained(folder, **kwargs)

@@ -1,0 +1,57 @@
+"""The informative score: how much a completion owes to its prompt, less how unlikely its words are.
+
+Likelihood alone measures how ordinary a text is, so counting, refusals and echoes win it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ...protocols import Ids, Row, Tokens, TokenStatistics, Turns
+from ...text.encoding import Encoder
+from ...text.messages import plain, repeats
+from ...text.views import Unfilled
+
+# In nats. The gain and the cost both saturate, so that a long answer neither wins nor loses by its length.
+MAX_GAIN = 20.0
+MAX_COST = 12.0
+COST_WEIGHT = 0.3
+LOOP_LENGTH = 8
+FREE_LOOP_SHARE = 0.25  # code and tables repeat long runs too, but not for most of their length
+
+
+def prompt_gains(
+    encoder: Encoder,
+    statistics: Callable[[Sequence[Tokens]], Sequence[TokenStatistics]],
+    rows: Sequence[Row],
+    tokens: Sequence[Tokens],
+    log_probs: Sequence[Tensor],
+) -> list[Tensor]:
+    """Each token's `log p` less its `log p` after an empty prompt. A pair of tokens seen before gains nothing."""
+    encoder = encoder.with_view(Unfilled(encoder.view))
+    bare = [
+        Turns.of([Tokens(encoder.prompt(row, len(ids)), ids) for _, ids in completion.turns])
+        for row, completion in zip(rows, tokens, strict=True)
+    ]
+    unprompted, gains = statistics(bare), []
+    for row, (_, ids), prompted, alone in zip(rows, tokens, log_probs, unprompted, strict=True):
+        asked, gain = (
+            set(pairwise(encoder.ids(encoder.shortened(plain(row["prompt"]))))),
+            (prompted - alone.advantages).double(),
+        )
+        seen = torch.tensor(repeats(ids, 2)) | torch.tensor([False, *(pair in asked for pair in pairwise(ids))])
+        gains.append(gain.where(~seen, gain.clamp(max=0)))
+    return gains
+
+
+def informative_credits(gains: Tensor, advantages: Tensor, ids: Ids, stopped: bool) -> Tensor:
+    """Shares that add up to the score. The cost of stopping does not saturate: it is what shows a cut answer."""
+    looping = torch.tensor(repeats(ids, LOOP_LENGTH))
+    costs = COST_WEIGHT * ((looping & (looping.cumsum(0) > FREE_LOOP_SHARE * len(ids))).double() - advantages)
+    words = torch.arange(len(ids)) < len(ids) - stopped
+    gain, cost = gains.sum().item(), costs[words].sum().item()
+    kept = MAX_GAIN * math.tanh(gain / MAX_GAIN) / gain if gain > 0 else 1.0
+    return kept * gains - costs.where(~words, costs * MAX_COST / (MAX_COST + cost))

@@ -1,0 +1,31 @@
+"""A completion as an induced reward sees it."""
+
+from dataclasses import dataclass
+
+from ..base import TokenCredit
+from .display import html_fragment
+
+
+@dataclass
+class ScoredCompletion(TokenCredit):
+    """Every list has an entry for each token of the completion, its stop token included. A notebook draws it.
+
+    Attributes:
+        credits: The shares of `score`, by the reward's `reduction`.
+        token_ids: The completion in the reward's vocabulary.
+        tokens: The same, as the tokenizer names them.
+        rewards: `r_t = f(s_t, a_t) − V(s_{t+1})`, equation 3.12 of the thesis.
+        advantages: `f(s_t, a_t) − V(s_t)`: the same reward without the logits' offset. Never positive.
+        first_choices: The text of the token that the reward model itself would have written.
+        text: The completion's text, which `spans` index.
+    """
+
+    token_ids: list[int]
+    tokens: list[str]
+    rewards: list[float]
+    advantages: list[float]
+    first_choices: list[str]
+    text: str
+
+    def _repr_html_(self) -> str:
+        return html_fragment(self)

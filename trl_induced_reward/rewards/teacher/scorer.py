@@ -1,0 +1,41 @@
+"""An induced reward on a policy with its vocabulary: it reads the very ids that were drawn."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ...compute.language_model import LanguageModel
+from ...functional import induced_rewards
+from ...protocols import Rollout, Scorer, Signals, Tokens, TokenStatistics
+from ...text.vocabularies import SharedVocabulary
+from ..scoring import Scoring
+from .full_vocabulary import table_of
+
+
+class InducedScorer(Scorer):
+    likelihood_weight = 1.0
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        statistics: Callable[..., list[TokenStatistics]],
+        credits: Callable[..., list[list[float]]],
+        scoring: Scoring,
+        vocabulary: SharedVocabulary,
+    ) -> None:
+        self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
+        self._vocabulary = vocabulary
+        self._table = table_of(model, scoring) if scoring.exact else None
+        self.state_width = self._table.state_width if self._table else 0
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        size = self._model.vocabulary_size
+        drawn = [self._vocabulary.read(rollout.row, rollout.tokens.completion, size) for rollout in rollouts]
+        tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
+        rows = self._statistics(tokens, keep_states=bool(self._table))
+        credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
+        scores = torch.tensor([sum(shares) for shares in credits], dtype=torch.float64)
+        rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
+        if self._table is None:
+            return Signals(scores, sampled=rewards)
+        return Signals(scores, alternatives=self._table.over(rows, self._vocabulary), taken=rewards)

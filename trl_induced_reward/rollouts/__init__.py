@@ -1,0 +1,1 @@
+"""Samplers, the buffer of their rollouts, and the batch that the loss reads."""

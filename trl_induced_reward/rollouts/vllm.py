@@ -1,0 +1,82 @@
+"""The behavior policy in vLLM. A lagged copy here holds its weights, for checkpoints and to check each sync."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from ..compute.inference import on_every_process
+from ..compute.language_model import LanguageModel
+from ..compute.statistics import token_statistics
+from ..protocols import Decoding, Ids, Sample, Tokens
+from .local import LaggedCopy
+
+_TEXT = "A model that holds the same weights finds each word as likely as the policy does."
+_CHECKED_PROMPTS, _CHECKED = 8, Decoding(12, temperature=1.0)
+# Mean gaps in log-probability. The first sync shows what the two sides' rounding is worth.
+_MOST_FIRST_GAP, _LEAST_TOLERANCE, _GAPS_TOLERATED = 0.25, 0.02, 3
+
+
+class Engine(Protocol):
+    """Every process calls each method."""
+
+    def receive(self, model: LanguageModel) -> None: ...
+    def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]: ...
+
+
+class VLLMSampler:
+    def __init__(self, lagged: LaggedCopy, engine: Engine, decoding: Decoding, make_whole: Callable[[], None]) -> None:
+        self._lagged, self._engine, self._decoding, self._make_whole = lagged, engine, decoding, make_whole
+        opening = lagged.model.encoder.ids(_TEXT)
+        self._fixed, self._recent = [opening[: i + 1] for i in range(_CHECKED_PROMPTS)], list[Ids]()
+        self._tolerance: float | None = None
+
+    def sync(self, policy: nn.Module) -> None:
+        self._lagged.sync(policy)
+        self._send()
+
+    def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
+        self._recent = list(prompts[:_CHECKED_PROMPTS])
+        return self._engine.sample(prompts, decoding, seeds)
+
+    def save(self, folder: Path) -> None:
+        self._lagged.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self._lagged.load(folder)
+        self._send()
+
+    def _send(self) -> None:
+        self._make_whole()
+        with self._lagged.model.inference():
+            on_every_process(lambda: self._engine.receive(self._lagged.model))
+            on_every_process(self._verify)
+
+    def _verify(self) -> None:
+        """An engine can accept weights and go on with its old ones."""
+        prompts, limit = self._fixed + self._recent, min(_CHECKED.max_new_tokens, self._decoding.max_new_tokens)
+        samples = self._engine.sample(prompts, replace(_CHECKED, max_new_tokens=limit), range(len(prompts)))
+        own = token_statistics(self._lagged.model, [Tokens(p, x.ids) for p, x in zip(prompts, samples, strict=True)])
+        gap = torch.cat([x.log_probs - row.advantages for x, row in zip(samples, own, strict=True)]).abs().mean()
+        if not gap <= (self._tolerance or _MOST_FIRST_GAP):
+            raise ConnectionError(
+                f"vLLM does not hold the policy's weights after a sync: its log-probabilities are off by {gap:.3f}. "
+                "It must serve the policy's own model, unquantised. docs/scaling.md has each way to send weights."
+            )
+        if self._tolerance is None:
+            self._tolerance = _LEAST_TOLERANCE + _GAPS_TOLERATED * gap.item()
+            self._require_sampled_log_probs()
+
+    def _require_sampled_log_probs(self) -> None:
+        """The only token that `top_k=1` leaves has a log-probability of 0, unless the engine reports the model's."""
+        if self._decoding == Decoding(self._decoding.max_new_tokens, temperature=1.0):
+            return
+        [sample] = self._engine.sample(self._fixed[:1], replace(self._decoding, max_new_tokens=4, top_k=1), [0])
+        if sample.log_probs.abs().max() > 1e-6:
+            raise ValueError(
+                "With a temperature, top_k or top_p, the server must report the probabilities that it samples with. "
+                "Start it with --logprobs-mode processed_logprobs."
+            )

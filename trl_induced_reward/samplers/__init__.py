@@ -1,1 +1,0 @@
-"""Where the behavior policy lives."""

@@ -1,0 +1,1 @@
+"""Files that are written whole, and the versioned formats of our records."""

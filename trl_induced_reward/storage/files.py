@@ -1,0 +1,97 @@
+"""Our own files: written whole or not at all."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+_FULL_BELOW = 2**20  # bytes
+_LOCK_FILE = "_running.lock"  # the Trainer pushes no name that begins with an underscore
+_LOADED_JSON = ("config.json", "index.json", "state.json", "tokenizer.json", "vocab.json", "tokens_map.json")
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block finishes."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        with writing(target):
+            yield scratch
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Each library reports a full disk in its own way, and none says where."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        place = next(folder for folder in (Path(path), *Path(path).absolute().parents) if folder.exists())
+        if "No space left" in str(error) or shutil.disk_usage(place).free < _FULL_BELOW:
+            raise OSError(errno.ENOSPC, f"No space left on the disk for {path}") from error
+        if isinstance(error, SafetensorError) or re.search("unexpected pos|write failed|too large", str(error)):
+            raise OSError(f"{path} could not be written: {error}") from error
+        raise
+
+
+@contextmanager
+def reading(folder: PathLike) -> Iterator[None]:
+    """If the block fails, a damaged file in the folder is named in place of a library's error."""
+    try:
+        yield
+    except Exception:
+        check_files(folder)
+        raise
+
+
+def check_files(folder: PathLike) -> None:
+    for path in sorted(Path(folder).glob("*.*")):
+        try:
+            if path.suffix == ".json" and path.name.endswith(_LOADED_JSON):
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                safe_open(path, "numpy")
+            elif path.suffix in (".pt", ".pth", ".bin"):
+                with path.open("rb") as file:
+                    if file.read(1) != b"\x80":  # torch's old format is a bare pickle
+                        zipfile.ZipFile(file)
+        except (ValueError, SafetensorError, zipfile.BadZipFile):
+            raise _damaged(path) from None
+
+
+def _damaged(path: PathLike) -> ValueError:
+    return ValueError(f"{path} is cut short or damaged. Copy or download it again.")
+
+
+@contextmanager
+def sole_use(folder: PathLike) -> Iterator[None]:
+    """Refuses a folder that another process is using. The lock ends with this one, however it dies."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(Path(folder).resolve() / _LOCK_FILE, is_singleton=True, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"Another run is using {folder}. Wait for it, or choose another place.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,48 @@
+"""Our records on disk, and the migration of each earlier format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .files import PathLike, write_text
+
+FORMAT_VERSION = 2
+
+# What a checkpoint's run had, wherever its script gave nothing.
+_FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
+
+
+def write_record(path: PathLike, record: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_record(path: PathLike) -> dict[str, Any]:
+    try:
+        record = json.loads(Path(path).read_bytes())
+    except ValueError:
+        raise ValueError(f"{path} is cut short or damaged. Copy or download it again.") from None
+    version = record.pop("format_version", None) if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} has no format_version, so trl-induced-reward did not write it.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade trl-induced-reward."
+        )
+    return _from_format_1(record) if version == 1 else record
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    if record.get("kind") == "ContrastReward" and record["parts"] == 1:
+        record["settings"]["keeps_turns"] = True
+    if "num_generations" in record.get("identity", {}):
+        probe = record["state"]["probe"]
+        began = {name: record["identity"][name] for name in ("sync_steps", "num_generations")}
+        record["settings"] = _FORMAT_1_DEFAULTS | began
+        steering = probe["steering"] or {"target": None, "integral": 0.0, "bonus": 0.0}
+        record["state"] = {
+            "LengthTarget": {"started": probe["start"] is not None, "held": steering.pop("target"), **steering},
+            "CopyLimit": dict(zip(("integral", "penalty"), record["state"]["copy_limit"], strict=True)),
+            "CollapseGuard": {"start": probe["start"]},
+        }
+    return record

@@ -1,0 +1,182 @@
+"""A conversation as its chat template writes it: what the model reads before a reply, and what it then writes."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import product, takewhile
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from ..protocols import Messages
+from .chat_settings import ChatSettings
+from .messages import plain
+
+Message = Mapping[str, Any]
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_MARK = "MARKED"
+_QUESTION = {"role": "user", "content": "ASKED"}
+_REPLY = {"role": "assistant", "content": _MARK}
+_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"x": _MARK}}}
+_CALLING = {"role": "assistant", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": "1"}
+
+
+class _Dialect(NamedTuple):
+    """The form in which a template wants its messages."""
+
+    parts: bool = False  # content as a list of parts
+    no_content: str | None = ""
+    json_arguments: bool = False
+    calls: bool = False  # whether it writes tool calls at all
+
+
+class Chat:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, warn: Callable[[str], None]) -> None:
+        self._tokenizer, self._warn, self._added = tokenizer, warn, tokenizer.added_tokens_decoder
+
+    def opening(self, messages: Messages, settings: ChatSettings) -> str:
+        """All that the model reads before it writes."""
+        begun = self.continues(messages, settings)
+        options = {**settings, "add_generation_prompt": not begun, "continue_final_message": begun}
+        text = self._render(messages, options)
+        if (tools := settings.get("tools")) and str(tools[0].get("function", tools[0]).get("name", "")) not in text:
+            self._warn("The chat template leaves out the tools, so the model does not see them.")
+        return text
+
+    @staticmethod
+    def continues(messages: Messages, settings: ChatSettings) -> bool:
+        """Whether the last message is a reply that the model is to go on with."""
+        return messages[-1]["role"] == "assistant" and not settings.get("add_generation_prompt")
+
+    def turn(self, messages: Messages, reply: Message, settings: ChatSettings) -> tuple[str, str]:
+        """What the model reads, and what it writes for this reply, with whatever the template puts after it."""
+        opening, content = self.opening(messages, settings), plain([dict(reply)])
+        if self.continues(messages, settings):
+            if reply.get("tool_calls") or reasoning_of(reply):
+                raise ValueError("The prompt ends in a begun reply, which only text can continue.")
+            return opening, content + self.closing
+        whole = self._render([*messages, reply], {**settings, "add_generation_prompt": False})
+        if whole.startswith(opening):
+            written = whole[len(opening) :]
+        else:
+            opening, written = self._reconciled(opening, reply, settings)
+        if (tag := re.match(r"\s*(<[^<>]+>)", content)) and written.count(tag[1]) > content.count(tag[1]):
+            written = content + self.closing  # a think block that was cut short, before which the template put another
+        if _thought(reply) not in written:
+            self._warn("The chat template leaves out a reply's reasoning, so it is not scored or trained on.")
+        return opening, written
+
+    def lead_in(self, settings: ChatSettings) -> str:
+        """What the model writes before a plain answer, such as an empty think block or a channel's name."""
+        return self.turn([_QUESTION], _REPLY, settings)[1].partition(_MARK)[0]
+
+    @cached_property
+    def closing(self) -> str:
+        """What follows a plain answer."""
+        return self._tried([_QUESTION, _REPLY]).rpartition(_MARK)[2]
+
+    @cached_property
+    def closers(self) -> tuple[int | None, int | None]:
+        """The tokens that end a plain reply and a tool call, where the template has such."""
+        opener = self.tags(self._tried([_QUESTION]).removeprefix(self._tokenizer.bos_token or ""))[:1]
+
+        def closer(reply: Message, following: Message) -> int | None:
+            last, earlier = (
+                self.tags(self._tried([_QUESTION, reply, *more]).partition(_MARK)[2]) for more in ([], [following])
+            )
+            if not self.closing.strip():  # the next role's tag ends a turn
+                return next(iter(earlier[len(last) :]), None)
+            always = list(takewhile(lambda tag: tag not in opener, commonprefix([last, earlier])))
+            return next(reversed(always or last[:1]), None)
+
+        return closer(_REPLY, _QUESTION), closer(_CALLING, _RESULT) if self._dialect.calls else None
+
+    @cached_property
+    def role_tags(self) -> list[int]:
+        """The tokens that frame a user's message."""
+        return self.tags(self._tried([_QUESTION]))
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through the template already."""
+        return any(self._added[tag].content in text for tag in self.role_tags)
+
+    def tags(self, text: str) -> list[int]:
+        """The added tokens in a text, other than spaces."""
+        added, unknown = self._added, self._tokenizer.unk_token
+        ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return [
+            i
+            for i in ids
+            if i in added and added[i].content.strip() and (unknown != added[i].content or unknown in text)
+        ]
+
+    def _reconciled(self, opening: str, reply: Message, settings: ChatSettings) -> tuple[str, str]:
+        """For a template that writes a past turn otherwise than it asks for a new one."""
+        asked = self.opening([_QUESTION], settings)
+        whole = self._render([_QUESTION, reply], {**settings, "add_generation_prompt": False})
+        shared = re.sub(r"<[^<>\s]*$", "", commonprefix([asked, whole]))
+        unmatched, written = asked[len(shared) :], whole[len(shared) :]
+        if opened := re.fullmatch(r"<(\w+)>\s*", unmatched):  # a think block, which the model must close
+            close, thought = f"</{opened[1]}>", _thought(reply).removeprefix(opened[0].strip()).lstrip()
+            return opening, written if close in written else f"{thought}\n{close}\n\n{written.lstrip()}"
+        if (thought := _thought(reply)) and thought in written:  # reasoning, though the opening turns it off
+            return opening.removesuffix(unmatched), written
+        return opening, written
+
+    @cached_property
+    def _dialect(self) -> _Dialect:
+        parts = _MARK not in self._tried([_QUESTION, _REPLY], _Dialect())
+        parts = parts and _MARK in self._tried([_QUESTION, _REPLY], _Dialect(True))
+        forms = (_Dialect(parts, empty, dumps, True) for dumps, empty in product((False, True), ("", None)))
+        return next((form for form in forms if _MARK in self._tried([_QUESTION, _CALLING], form)), _Dialect(parts))
+
+    def _tried(self, messages: list[Any], dialect: _Dialect | None = None) -> str:
+        try:
+            return self._render(messages, {}, dialect)
+        except ValueError:
+            return ""
+
+    def _render(self, messages: list[Any], options: ChatSettings, dialect: _Dialect | None = None) -> str:
+        spoken = [_in_dialect(message, dialect or self._dialect) for message in messages]
+        if isinstance(stand_ins := options.get("chat_template"), Mapping):  # a trainer's, for its policy's template
+            options = {**options, "chat_template": stand_ins.get(str(self._tokenizer.chat_template))}
+        try:
+            return self._tokenizer.apply_chat_template(spoken, tokenize=False, **options)
+        except (TemplateError, TypeError) as error:
+            roles = ", ".join(str(message.get("role")) for message in messages)
+            raise ValueError(f"The chat template refuses a conversation of {roles}: {error}") from None
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[name].strip() for name in REASONING_FIELDS if isinstance(message.get(name), str)), "")
+
+
+def _thought(reply: Message) -> str:
+    return reasoning_of(reply) or plain([dict(reply)]).rpartition("</think>")[0].strip().removeprefix("<think>").strip()
+
+
+def _in_dialect(message: Message, dialect: _Dialect) -> dict[str, Any]:
+    """Templates test for a key's presence, so those that Arrow filled with None must go."""
+    spoken = {name: value for name, value in message.items() if value is not None and value != []}
+    content: Any = plain([spoken])
+    if calls := spoken.get("tool_calls"):
+        if not dialect.calls:
+            raise ValueError("A message holds a tool call, which this model's chat template cannot write.")
+        spoken["tool_calls"] = [_call_in_dialect(call, dialect) for call in calls]
+        content = content or dialect.no_content
+    return {**spoken, "content": [{"type": "text", "text": content}] if dialect.parts else content}
+
+
+def _call_in_dialect(call: Message, dialect: _Dialect) -> dict[str, Any]:
+    function = call.get("function") or call
+    arguments: Any = function.get("arguments") or {}
+    if isinstance(arguments, str) != dialect.json_arguments:
+        arguments = json.dumps(arguments, ensure_ascii=False) if dialect.json_arguments else json.loads(arguments)
+    function = {**function, "arguments": arguments}
+    return {**{name: value for name, value in call.items() if value is not None}, "function": function}

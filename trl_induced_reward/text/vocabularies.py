@@ -1,0 +1,56 @@
+"""Whether two models share a vocabulary, and what each of the policy's ids is to the other model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..protocols import Ids, Row
+from .encoding import Encoder
+
+
+class SharedVocabulary(NamedTuple):
+    """Two vocabularies that differ at most in added tags, padding and stop tokens."""
+
+    reader: Encoder
+    policy: Encoder
+    renamed: dict[int, int | None]  # the reader's id, if it has one, wherever that is not the policy's
+
+    @staticmethod
+    def of(reader: Encoder, policy: Encoder) -> "SharedVocabulary | None":
+        ours, theirs = reader.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
+        added = {*reader.tokenizer.get_added_vocab(), *policy.tokenizer.get_added_vocab()}
+        differing = {token for token, _ in ours.items() ^ theirs.items()}
+        # An added word changes how ordinary text is split.
+        words = any(token.strip().isalnum() for token in differing if token not in ours or token not in theirs)
+        if words or differing - added or reader.opening != policy.opening:
+            return None
+        return SharedVocabulary(reader, policy, {theirs[t]: ours.get(t) for t in differing if t in theirs})
+
+    @property
+    def stop_alike(self) -> bool:
+        return self.reader.stop_ids == self.policy.stop_ids and not self.renamed.keys() & self.policy.stop_ids
+
+    def read(self, row: Row, ids: Ids, size: int) -> Ids:
+        """A sample for the reader, whose head has `size` rows. Its last row stands in for a token that it lacks."""
+        read = [size - 1 if (own := self.renamed.get(token, token)) is None else min(own, size - 1) for token in ids]
+        if not (self.stop_alike or self.policy.is_truncated(ids)):
+            read[-1] = self.reader.stop_for(row)
+        return tuple(read)
+
+    def table(self, values: Tensor, log_probs: Tensor) -> Tensor:
+        """The reader's logits as the policy's columns. A token that it lacks gets the least of them."""
+        width = log_probs.shape[-1]
+        if not self.renamed and self.stop_alike and values.shape[-1] >= width:
+            return values[:, :width]
+        least, stops = values.amin(-1, True), list(self.policy.stop_ids)
+        table = torch.cat([values[:, :width], least.expand(-1, max(width - values.shape[-1], 0))], -1)
+        ends = () if self.stop_alike else self.reader.stop_ids
+        moved = {token: own for token, own in ({end: end for end in ends} | self.renamed).items() if token < width}
+        kept = {token: own for token, own in moved.items() if own is not None and own not in ends}
+        table[:, list(moved)] = least
+        table[:, list(kept)] = values[:, list(kept.values())]
+        if not self.stop_alike:  # the reader says whether to stop, and the policy with which token
+            stopping = values[:, list(self.reader.stop_ids)].logsumexp(-1, True)
+            table[:, stops] = stopping + log_probs[:, stops].log_softmax(-1)
+        return table

@@ -1,0 +1,171 @@
+"""Settings that all our trainers share."""
+
+import logging
+import os
+from collections import UserString
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+from ..text.chat_settings import ChatSettings, chat_settings
+from ..text.views import TemplateView
+from ..trl_internals import BaseConfig
+
+logger = logging.getLogger(__name__)
+
+# The Trainer's settings that have nothing to act on here, by the start of their names. These would change a result.
+_REFUSED = ("auto_find_batch_size", "ignore_data_skip", "include_for_metrics", "batch_eval_metrics", "label_names")
+_REFUSED += ("bf16_full_eval", "fp16_full_eval", "average_tokens_across_devices", "eval_do_concat_batches")  # type: ignore[assignment]
+_IDLE = ("dataloader_", "eval_accumulation_steps", "eval_use_gather_object", "remove_unused_columns", "length_column")
+
+
+def setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+class _Int(int): ...
+
+
+class _Float(float): ...
+
+
+class _Bool(int):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_MARKED: dict[type, Any] = {int: _Int, float: _Float, bool: _Bool, str: UserString}
+
+
+def adaptive(default: Any, description: str) -> Any:
+    """A setting that a trainer may fit to the run. The default's class shows that the user did not give it."""
+    return setting(_MARKED[type(default)](default), description)
+
+
+@dataclass
+class TokenTrainerConfig(BaseConfig):
+    """TRL's training arguments, with defaults that work untouched on a CPU and on a GPU.
+
+    bf16 is on only where a GPU supports it, and activation checkpointing is off.
+    """
+
+    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
+
+    per_device_train_batch_size: int = setting(16, "Completions in a batch on each device.")
+    per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once, if they fit.")
+    remove_unused_columns: bool = setting(False, "Templates and rewards may read any column, so none is removed.")
+    model_init_kwargs: dict | str | None = setting(None, "Loading arguments for a model given by name.")
+    template: str | None = setting(None, "The policy's view of the prompt, such as 'paraphrase: {prompt}'.")
+    system_prompt: str | None = setting(None, "A system message for the policy, in place of the prompt's own.")
+    chat_template_kwargs: dict | str | None = setting(None, "For the chat template, such as enable_thinking.")
+    tools: Any = setting(None, "Functions or their JSON schemas, for the chat template.")
+    max_length: int | None = setting(None, "The most tokens in a row, if fewer than the model's own limit.")
+    max_completion_length: int = setting(64, "The most tokens generated for a prompt.")
+    disable_dropout: bool = setting(False, "Train without dropout.")
+    labeled_weight: float = setting(1.0, "The weight of teacher forcing on `labeled_dataset`, where one is given.")
+    frozen_dtype: str | None = setting(
+        None, "The frozen and lagged copies' 'bfloat16' or 'float16'. By default autocast's."
+    )
+    offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
+
+    def __post_init__(self) -> None:
+        plain_types = {marked: plain for plain, marked in _MARKED.items()}
+        left_alone = {name: plain_types[type(x)](x) for name, x in vars(self).items() if type(x) in plain_types}
+        self.__dict__.update(left_alone)
+        self._check()
+        self._defaults = {name: getattr(self, name) for name in left_alone}
+        self._chosen = dict(self._defaults)
+        deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not deepspeed:
+            self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
+        if self.bf16 is None:  # type: ignore[has-type]
+            on_gpu = torch.cuda.is_available() and not self.use_cpu
+            self.bf16 = on_gpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
+        if not hasattr(self, "activation_checkpointing"):
+            self.gradient_checkpointing = bool(self.gradient_checkpointing)  # type: ignore[has-type]
+        elif self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
+            self.activation_checkpointing = False
+        super().__post_init__()
+
+    def adapt(self, **values: Any) -> None:
+        """Give these values to those of the settings that the user left alone. Any other returns to its default."""
+        for name in self.chosen:
+            self._chosen[name] = values.get(name, self._defaults[name])
+            setattr(self, name, self._chosen[name])
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The adaptive settings that the user left alone."""
+        chosen = vars(self).get("_chosen", {})  # a config pickled in format 1 has none
+        return {name: value for name, value in chosen.items() if getattr(self, name) == value}
+
+    @property
+    def adaptive_settings(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if type(f.default) in _MARKED.values()}
+
+    @property
+    def chat_settings(self) -> ChatSettings:
+        return chat_settings(self.chat_template_kwargs, self.tools)
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """How the policy reads a row, as the arguments of an induced reward."""
+        return {name: getattr(self, name) for name in ("template", "system_prompt", "chat_template_kwargs", "tools")}
+
+    @property
+    def completions_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    @property
+    def prompts_per_step(self) -> int:
+        return self.completions_per_step
+
+    @property
+    def own_places(self) -> range:
+        """Which of a step's completions this process trains on."""
+        size = self.completions_per_step // self.world_size
+        return range(self.process_index * size, (self.process_index + 1) * size)
+
+    def _check(self) -> None:
+        for name in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], None)):
+            if name in _REFUSED:
+                raise ValueError(f"{name}={getattr(self, name)!r} is not supported by this trainer. Leave it out.")
+            if name.startswith(_IDLE) and name != "dataloader_drop_last":
+                logger.warning(f"{name} has no effect on this trainer, which reads whole rows without a data loader.")
+        self._choose("train_sampling_strategy", "random", "sequential")
+        self._require("at least 1", lambda x: x >= 1, "per_device_train_batch_size", "gradient_accumulation_steps")
+        self._require(
+            "at least 1", lambda x: x >= 1, "max_completion_length", "max_length", "per_device_eval_batch_size"
+        )
+        self._require("0 or more", lambda x: x >= 0, "labeled_weight", "learning_rate")
+        self._require("in [0, 1)", lambda x: 0 <= x < 1, "label_smoothing_factor")
+        self._choose("frozen_dtype", None, "bfloat16", "float16")
+        TemplateView(self.template, self.system_prompt)
+        self.tools = self.chat_settings.get("tools")
+
+    def _require(self, wording: str, holds: Any, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, str) or not holds(value)):
+                raise ValueError(f"{name} must be {wording}, not {value!r}.")
+
+    def _choose(self, name: str, *choices: object) -> None:
+        if getattr(self, name) not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}.")
+
+
+@dataclass
+class GuardedConfig(TokenTrainerConfig):
+    """The shared settings, and those of the guard, for a trainer whose policy can collapse."""
+
+    collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
+    probe_steps: int = adaptive(20, "Steps between the greedy probes that the guard and a length target read.")
+    probe_size: int = adaptive(48, "Prompts in a probe.")
+
+    def _check(self) -> None:
+        super()._check()
+        self._require("at least 1", lambda x: x >= 1, "probe_steps", "probe_size")
+        self._choose("collapse_guard", "warn", "stop", "off")
+        if self.collapse_guard == "stop" and self.save_total_limit is None:  # type: ignore[has-type]
+            self.save_total_limit = 2  # it saves at every healthy probe

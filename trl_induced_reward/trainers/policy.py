@@ -1,0 +1,163 @@
+"""The model to train, from what a user passes to a trainer, and its frozen copies."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from ..compute.language_model import LanguageModel
+from ..models.copies import frozen_copy
+from ..models.loading import Model, load_model, load_tokenizer, require_generative
+from ..models.sharding import BorrowedBase, fill_from_first_rank
+from ..rollouts.local import LaggedCopy
+from ..storage.files import PathLike
+from ..text.encoding import Encoder
+from ..text.views import TemplateView
+from .config import TokenTrainerConfig
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_policy(
+    model: Model | PathLike,
+    tokenizer: PreTrainedTokenizerBase | None,
+    peft_config: PeftConfig | None,
+    args: TokenTrainerConfig,
+) -> tuple[Model, PreTrainedTokenizerBase]:
+    set_seed(args.seed)  # before an adapter is initialised
+    loading: dict[str, Any] = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    if isinstance(model, str | os.PathLike):
+        model, tokenizer = load_model(model, **loading), tokenizer or load_tokenizer(model, **loading)
+    else:
+        require_generative(model)
+        fill_from_first_rank(model)
+        if loading:
+            logger.warning("model_init_kwargs has no effect on a model that is already loaded.")
+    module: Any = model
+    tokenizer = tokenizer or load_tokenizer(module.config._name_or_path, **loading)
+    if peft_config is not None:
+        if isinstance(module, PeftModel):
+            raise ValueError("The model already has an adapter. Leave out peft_config to train that one further.")
+        # TRL's scripts ask for CAUSAL_LM whatever the model is.
+        peft_config.task_type = "SEQ_2_SEQ_LM" if module.config.is_encoder_decoder else "CAUSAL_LM"
+        module = get_peft_model(module, peft_config)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise ValueError("No weight of the model requires a gradient. Load an adapter with is_trainable=True.")
+    halved = [weight for weight in module.parameters() if weight.requires_grad and weight.dtype == torch.float16]
+    if halved and not args.deepspeed_plugin:  # which keeps a float32 copy
+        logger.warning("float16 weights would overflow in the optimizer, so those that train are held in float32.")
+        for weight in halved:
+            weight.data = weight.data.float()
+    return module, tokenizer
+
+
+def declare_stops(module: Model, encoder: Encoder) -> None:
+    """A plain `generate` must stop where training taught the model to."""
+    config = module.generation_config
+    declared = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if set(encoder.stop_ids) - set(declared):
+        config.eos_token_id = list(encoder.stop_ids)
+
+
+class Policy:
+    """Under FSDP and ZeRO-3 only the update runs on the sharded model. Whatever else reads it gets a whole copy."""
+
+    def __init__(self, module: Model, tokenizer: Any, args: TokenTrainerConfig, accelerator: Accelerator) -> None:
+        self._args, self._sharded, self._has_adapter = args, _shards(accelerator, module), isinstance(module, PeftModel)
+        view = TemplateView(args.template, args.system_prompt)
+        self.encoder = Encoder(module, tokenizer, view, args.max_length, args.chat_settings)
+        declare_stops(module, self.encoder)
+        autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
+        self.model = LanguageModel(module, self.encoder, autocast)
+        if self.model.without_routing:
+            logger.warning("output_router_logits has no effect here: the experts' balancing loss is not trained.")
+        if self._sharded:  # it is placed later, and may rest in host memory
+            self.model.working_device = args.device
+        elif args.deepspeed_plugin and not self.model.is_placed:
+            module.to(args.device)
+        self._base = BorrowedBase(module, args.device) if self._sharded and self._has_adapter else None
+        self._whole = LaggedCopy(module, self.frozen(offload=True, rounded=False)) if self._sharded else None
+        self.lends_base = False  # whether sampling or scoring needs `make_whole`
+        _ = self.readable().packs  # tried now, on a model that is whole and in its place
+
+    def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
+        """A frozen copy of the policy as it is now, in the precision and the place that the config asks for.
+
+        Unless it is to be saved, its matrices are `rounded` once as autocast would round them in every pass.
+        """
+        args, device = self._args, device or self.model.working_device
+        dtype = getattr(torch, args.frozen_dtype) if args.frozen_dtype else None
+        autocast = self.model.autocast if dtype is None and rounded else None
+        if (offload or args.offload_frozen) and not self._has_adapter:  # whose copies share the policy's weights
+            copied = self.model.frozen(dtype, torch.device("cpu"), autocast=autocast)
+            copied.rest_on_cpu(device or args.device)
+            return copied
+        if self._base is None or device != args.device:
+            return self.model.frozen(dtype, device, autocast=autocast)
+        self.make_whole()
+        copied = self.model.frozen(dtype, device, autocast=autocast, stand_ins=self._base.stand_ins)
+        copied.comes_and_goes = self.lends_base = True
+        return copied
+
+    def make_whole(self) -> None:
+        """Give the frozen copies their base weights until the next update. All processes must call it."""
+        if self._base:
+            self._base.gather()
+
+    def make_room(self) -> None:
+        if self._base:
+            self._base.release()
+
+    def snapshot(self) -> LanguageModel:
+        """A whole frozen copy, also of a policy that has been sharded."""
+        if self._whole is None:
+            return self.frozen(rounded=False)
+        copied = self.readable().frozen()
+        copied.module = frozen_copy(copied.module)  # the next sync would change any weights that the two shared
+        return copied
+
+    def readable(self) -> LanguageModel:
+        """The policy, such that each process can decode with it at its own pace. All processes must call it."""
+        if self._whole is None:
+            return self.model
+        self.make_whole()
+        self._whole.sync(self.model.module)
+        return self._whole.model
+
+
+def _shards(accelerator: Accelerator, module: Model) -> bool:
+    fsdp, deepspeed = getattr(accelerator.state, "fsdp_plugin", None), accelerator.state.deepspeed_plugin
+    if fsdp is not None and fsdp.fsdp_version != 2:
+        raise ValueError("FSDP1 is not supported. Use fsdp_version 2: examples/accelerate/fsdp2.yaml.")
+    if (split := accelerator.parallelism_config) is not None and split.non_data_parallel_size > 1:
+        raise ValueError("parallelism_config: tensor, context and sequence parallelism are not supported.")
+    if deepspeed and deepspeed.hf_ds_config.get_value("tensor_parallel.autotp_size", 0) > 1:
+        raise ValueError("DeepSpeed's tensor parallelism is not supported.")
+    if not (deepspeed and deepspeed.zero_stage == 3):
+        return fsdp is not None
+    if getattr(module, "is_quantized", False):
+        raise ValueError("ZeRO-3 cannot share a quantised model with its frozen copies. Use ZeRO-2, FSDP2 or DDP.")
+    if not deepspeed.hf_ds_config.get_value("zero_optimization.stage3_gather_16bit_weights_on_model_save"):
+        raise ValueError("ZeRO-3 would save no model. Set zero3_save_16bit_model: examples/accelerate/zero3.yaml.")
+    return True
+
+
+@contextmanager
+def embeddings_in_root(model: Model) -> Iterator[None]:
+    """Hide an encoder-decoder's embeddings while Accelerate shards it, so that they stay in FSDP's root group.
+
+    Accelerate would group two of the four modules that share them, which FSDP2 refuses.
+    """
+    hidden = ("get_input_embeddings", "get_output_embeddings") if model.config.is_encoder_decoder else ()
+    vars(model).update(dict.fromkeys(hidden, lambda: None))
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del vars(model)[name]
