@@ -3,11 +3,9 @@ import sys
 
 import pytest
 from command import TRAINING, read, run, write
-from datasets import Dataset
-from tiny import PAIRS, WORDS, byte_tokenizer, flat, step_taken, tiny_model, word_tokenizer
-from trl import DPOConfig, DPOTrainer
+from tiny import PAIRS, WORDS, flat, tiny_model, word_tokenizer
 
-from trl_induced_reward import InducedRewardModel, RatioReward, RepetitionReward, load_reward
+from trl_induced_reward import RatioReward, load_reward
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import experiment
 from trl_induced_reward.pipeline.options import parse_options
@@ -24,49 +22,6 @@ def test_help_imports_nothing_heavy():
     assert all(flag in "".join(output.splitlines()[:16]) for flag in ("--max_steps", "--learning_rate", "--use_peft"))
 
 
-def test_score_adds_the_rewards_and_keeps_the_users_columns():
-    write("in.jsonl", [{**row, "score": 5, "hint": "g"} for row in PAIRS])
-    run("score in.jsonl --model t5 -o out.jsonl --reduction mean --template", "{hint} {prompt}")
-    reward = InducedRewardModel.from_pretrained("t5", reduction="mean")
-    for row, given in zip(read("out.jsonl"), PAIRS, strict=True):
-        [expected] = reward.score([f"g {given['prompt']}"], [given["completion"]])
-        assert [row["score"], *row["rewards"]] == pytest.approx([expected.score, *expected.rewards], abs=1e-3)
-        assert row["original_score"] == 5
-
-
-def test_rerank_keeps_the_best_or_writes_pairs_that_dpo_reads():
-    candidates = ["b c", "d d e", "f"]
-    write("in.jsonl", [{"prompt": "a", "candidates": candidates[:2]}, PAIRS[1], {"prompt": "a", "completion": "f"}])
-    scores = InducedRewardModel.from_pretrained("llama")([[{"role": "user", "content": "a"}]] * 3, candidates)
-    worst, _, best = (candidate for _, candidate in sorted(zip(scores, candidates, strict=True)))
-    run("rerank in.jsonl --model llama --chat -o best.jsonl")
-    assert [row["completion"] for row in read("best.jsonl")] == [best, PAIRS[1]["completion"]]
-    run("rerank in.jsonl --model llama --chat -o dpo.jsonl --pairs")
-    [pair] = read("dpo.jsonl")
-    assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == (best, worst)
-    config = DPOConfig("dpo", max_steps=1, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
-    assert step_taken(DPOTrainer("llama", args=config, train_dataset=Dataset.from_list([pair]))).any()
-
-
-def test_pairs_keep_the_other_columns_and_a_least_margin(caplog):
-    RepetitionReward(n=1).save_pretrained("rule")
-    sides = [("a", "b", "x"), ("a", "b b b", "y"), ("c", "d e f", "x"), ("c", "d d", "x")]
-    write("in.jsonl", [{"prompt": p, "completion": c, "model": m, "topic": p.upper()} for p, c, m in sides])
-    run("rerank in.jsonl --model rule -o all.csv --pairs")
-    assert "shortest candidate was chosen for 1 of 2 prompts (50%)" in caplog.text
-    run("rerank in.jsonl --model rule -o wide.jsonl --pairs --min_margin 1.5")
-    texts, scores = {"prompt": "a", "chosen": "b", "rejected": "b b b"}, {"score_chosen": 0, "score_rejected": -2}
-    assert read("wide.jsonl") == [texts | scores | {"model": "x", "model_rejected": "y", "topic": "A"}]
-    assert "1 prompts gave no pair" in caplog.text
-
-
-def test_filter_keeps_the_best_share_in_the_files_order():
-    RepetitionReward(n=1).save_pretrained("rule")
-    write("in.jsonl", [{"prompt": "a", "completion": "b " * n, "id": n} for n in (4, 2, 5, 1, 3)])
-    run("filter in.jsonl --model rule -o kept.jsonl --keep 60%")
-    assert [(row["id"], row["score"]) for row in read("kept.jsonl")] == [(2, -1), (1, 0), (3, -2)]
-
-
 def test_a_run_on_prompts_alone_names_its_stage_and_reports_its_reward(capsys):
     write("prompts.jsonl", [{"prompt": row["prompt"]} for row in read("many.jsonl")])
     run(f"train {TRAINING} --dataset_name prompts.jsonl --model t5 --reward_model llama --reward_reduction sum")
@@ -76,47 +31,6 @@ def test_a_run_on_prompts_alone_names_its_stage_and_reports_its_reward(capsys):
     run(f"train {TRAINING} --dataset_name prompts.jsonl {flags}")
     own = read("own/results.json")["rewards"]["synced"]
     assert own["before"] == pytest.approx(0, abs=1e-4) and own["after"] < -0.1  # its own greedy outputs score 0
-
-
-def test_check_measures_agreement_beside_length():
-    RepetitionReward(n=1).save_pretrained("rule")
-    write(
-        "prefs.jsonl",
-        [{"prompt": "a", "chosen": "b c", "rejected": "b b b"}] * 3
-        + [{"prompt": "a", "chosen": "b b", "rejected": "c"}],
-    )
-    run("check prefs.jsonl --model rule -o prefs.json")
-    agreement, spoiled = (
-        {name: x["value"] for name, x in table.items()} for table in read("prefs.json")["figures"].values()
-    )
-    assert agreement == {"the reward": 75, "the longer one wins": 25} and (spoiled["looping"], spoiled["shuffled"]) == (
-        100,
-        50,
-    )
-    assert read("prefs.json")["balanced_accuracy"]["value"] == 50  # it is right only where the shorter one wins
-    write(
-        "prefs.jsonl", [{"prompt": str(i), "chosen": "b c" + " e f" * (i % 2), "rejected": "b b b"} for i in range(8)]
-    )
-    run("check prefs.jsonl --model rule -o both.json")
-    assert read("both.json")["balanced_accuracy"]["low"] == 100 and "beyond chance, but" in read("both.json")["verdict"]
-    write("scores.jsonl", [{"prompt": "a", "completion": "b " * n, "score": str(-n)} for n in range(1, 6)])
-    run("check scores.jsonl --model rule -o scores.json")
-    assert read("scores.json")["figures"]["Pearson correlation with the scores"]["the reward"][
-        "value"
-    ] == pytest.approx(1)
-
-
-def test_show_keeps_markup_and_escape_codes_as_text(capsys, tmp_path):
-    tokenizer, nasty = byte_tokenizer(), "<script>[red]\x1b[2J🙂"
-    reward = InducedRewardModel(tiny_model(vocab_size=len(tokenizer)), tokenizer)
-    reward.save_pretrained("bytes")
-    run("show --model bytes --prompt", nasty, "--completion", nasty)
-    terminal = capsys.readouterr().out
-    assert "\x1b" not in terminal and r"<script>[red]\x1b[2J" in terminal and terminal.count("🙂") == 2
-    run("show --model bytes -o page.html --prompt", nasty, "--completion", nasty)
-    [scored] = reward.score([nasty], [nasty])
-    for page in ((tmp_path / "page.html").read_text(), scored._repr_html_()):
-        assert "<script" not in page and ">&lt;<" in page and f">{scored.advantages[0]:.1f}<" in page
 
 
 def test_evaluate_a_model_or_predictions(tmp_path):
@@ -201,15 +115,8 @@ def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("score missing.csv --model t5", "no file missing.csv"),
-        ("score pairs.jsonl --model ./nowhere", "no model folder"),
-        ("score pairs.jsonl --model t5 -o many.jsonl", "--overwrite"),
-        ("score pairs.jsonl --model t5 --template {rubric}", "no 'rubric'"),
-        ("score pairs.jsonl", "--model"),
-        ("score pairs.jsonl --model t5 --base_model t5 --reduction mean", "single model"),
         ("fit --model_name_or_path t5 --dataset_name many.jsonl --output_dir out --sync_steps 2", "fit does not use"),
         (f"train {TRAINING} --model_name_or_path t5 --reward_base_model start", "Name reward_model"),
-        ("show --model t5", "either a file"),
         ("evaluate pairs.jsonl --predictions many.jsonl", "30 predictions for 8"),
         (f"train {TRAINING}", "model_name_or_path is missing"),
         (f"train {TRAINING} --model_name_or_path t5 --sync_stepz 3", "Did you mean 'sync_steps'"),

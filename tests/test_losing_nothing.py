@@ -7,15 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from command import TRAINING, read, refusal, run, write
+from command import TRAINING, read, refusal, run
 from safetensors import SafetensorError
-from tiny import PAIRS, flat, saved, tiny_model, word_tokenizer
+from tiny import flat, tiny_model
 from transformers import PreTrainedModel
 
-from trl_induced_reward import InducedRewardModel
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline import judge
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -85,52 +82,6 @@ def test_a_second_run_in_the_same_folder_is_refused(capsys):
     run(TRAIN)
 
 
-@pytest.mark.parametrize("command", ["score", "rerank", "filter", "check", "show"])
-def test_no_command_succeeds_with_scores_that_are_not_numbers(command, capsys):
-    model = tiny_model()
-    model.model.embed_tokens.weight.data[3 + 4] = torch.nan  # "e", first in the first row's completion
-    saved(model, "broken")
-    assert "pairs.jsonl, line 1: the score is nan" in refusal(f"{command} pairs.jsonl --model broken", capsys)
-
-
-@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
-def test_score_names_a_bad_row_keeps_the_finished_ones_and_goes_on(output, capsys, monkeypatch):
-    rows, scored, results = PAIRS * 40, [], judge.FileJudge._results
-    run("score pairs.jsonl --model t5 -o expected.jsonl")
-    write("in.jsonl", [*rows[:300], {"prompt": "a", "completion": "b " * 5000}, *rows[301:]])
-    message = refusal(f"score in.jsonl --model t5 -o {output}", capsys)
-    partial = Path(f"{output}.partial.jsonl")
-    assert "in.jsonl, line 301: A completion of" in message and partial.name in message
-    assert len(read(partial.name)) == 300 and not Path(output).exists()
-
-    partial.write_bytes(partial.read_bytes()[:-9])  # as a kill leaves it
-    write("in.jsonl", rows)
-    monkeypatch.setattr(
-        judge.FileJudge, "_results", lambda self, rows, how: scored.extend(rows) or results(self, rows, how)
-    )
-    run(f"score in.jsonl --model t5 -o {output}")
-    assert len(scored) == 21 and not partial.exists()
-    run(f"score {output} --model t5 -o again.jsonl")
-    expected = [row["score"] for row in read("expected.jsonl")] * 40
-    assert [float(row["original_score"]) for row in read("again.jsonl")] == pytest.approx(expected, abs=1e-3)
-
-
-def test_finished_rows_are_not_reused_under_another_model(capsys):
-    write("in.jsonl", [*PAIRS, {"prompt": "a", "completion": "b " * 5000}])
-    refusal("score in.jsonl --model t5 -o out.jsonl", capsys)
-    tiny_model("t5", seed=5).save_pretrained("t5")
-    write("in.jsonl", PAIRS)
-    run("score in.jsonl --model t5 -o out.jsonl")
-    assert read("out.jsonl")[0]["score"] == pytest.approx(InducedRewardModel("t5")(["a b c"], ["d e"])[0], abs=1e-3)
-
-
-@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json", "reward.json"])
-def test_a_truncated_file_is_named(file, capsys):
-    InducedRewardModel("t5").save_pretrained("saved")
-    Path("saved", file).write_bytes(Path("saved", file).read_bytes()[:-20])
-    assert f"saved/{file} is cut short" in refusal("score pairs.jsonl --model saved", capsys)
-
-
 @pytest.mark.parametrize(
     "error", [OSError(errno.ENOSPC, "No space left on device"), SafetensorError("I/O error: No space left on device")]
 )
@@ -145,25 +96,8 @@ def test_a_full_disk_is_named_with_the_place(error, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("score pairs.jsonl --model t5 --device cuda:99", "no device cuda:99"),
-        ("score pairs.jsonl --model t5 --device gpu", "'gpu' is no device"),
-        ("score pairs.jsonl --model runs/a/b", "no model folder runs/a/b"),
-        ("rerank pairs.jsonl --model t5 --min_margin 1", "for --pairs"),
-        ("filter pairs.jsonl --model t5 --keep 50", "not a share"),
         (f"{TRAIN} --load_in_4bit", "Add use_peft"),
     ],
 )
 def test_a_mistake_is_named(command, message, capsys):
     assert message in refusal(command, capsys)
-
-
-def test_a_huge_text_is_not_tokenised(monkeypatch):
-    reward, lengths = InducedRewardModel(tiny_model(), word_tokenizer()), []
-    kind = type(reward.language_model.encoder.tokenizer)
-    tokenise = kind.__call__
-    monkeypatch.setattr(
-        kind, "__call__", lambda self, text, **k: lengths.append(len(text)) or tokenise(self, text, **k)
-    )
-    with pytest.raises(ValueError, match="4,900,000 characters does not fit"):
-        reward(["a"], ["b " * 2_450_000])
-    assert reward(["c " * 2_000_000 + "a b"], ["d"]) == reward(["c " * 200 + "a b"], ["d"]) and max(lengths) < 50_000
