@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
 from torch import Tensor
 from transformers import (
@@ -18,8 +19,8 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
 
-from ..storage.files import PathLike, reading
-from .sharding import loading_whole, process_device
+from ..storage.files import PathLike
+from .sharding import available_device, loading_whole, process_device
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -36,12 +37,24 @@ def load_model(name: PathLike, **kwargs: Any) -> Model:
     if kwargs.get("quantization_config") and not kwargs.get("device_map"):
         kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
     try:
-        with loading_whole(), reading(name):
+        with loading_whole():
             return _load_model(os.fspath(name), **kwargs)
     except OSError as error:
         if os.path.isdir(name):
             raise
         raise OSError(f"There is no model folder {name}, and the Hub does not give such a model: {error}") from error
+
+
+def load_frozen(name: PathLike, device: str | torch.device | None = None, **kwargs: Any) -> Model:
+    """A model that will not train, on `device` or else this process's.
+
+    An accelerator gets it directly, in its checkpoint's precision or quantisation. A CPU gets it in float32, which is
+    faster there. `dtype` and `device_map` override both.
+    """
+    place = process_device() if device is None else available_device(device)
+    given = {key: value for key, value in kwargs.items() if value is not None}
+    precision = "float32" if place.type == "cpu" else "auto"
+    return load_model(name, **{"dtype": precision, "device_map": {"": place}, **given}).requires_grad_(False).eval()
 
 
 def require_folder(name: PathLike) -> None:
@@ -59,7 +72,8 @@ def _is_on_hub(name: str) -> bool:
 
 
 def _load_model(name: str, **kwargs: Any) -> Model:
-    kwargs = {"dtype": kwargs.pop("torch_dtype", "float32"), "trust_remote_code": False, **kwargs}
+    kwargs = {"dtype": "float32", "trust_remote_code": False, **kwargs}
+    kwargs["dtype"] = kwargs.pop("torch_dtype", None) or kwargs["dtype"]
     hub = hub_arguments(kwargs)
     if find_adapter_config_file(name, **hub):
         base_name = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
@@ -98,8 +112,7 @@ def load_tokenizer(name: PathLike, **kwargs: Any) -> PreTrainedTokenizerBase:
     hub = hub_arguments(kwargs)
     if find_adapter_config_file(name, **hub) and not find_file(name, "tokenizer_config.json", **hub):
         name, hub = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path, {}
-    with reading(name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
 
 
 def find_file(name: PathLike, filename: str, **kwargs: Any) -> str | None:
