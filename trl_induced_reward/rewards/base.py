@@ -1,9 +1,9 @@
 """What a reward is: the protocol for rewarding each token, and the saving that our own rewards share."""
 
 import hashlib
+import json
 import math
-import os
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +13,30 @@ from torch import nn
 
 from ..models.copies import checksum
 from ..protocols import Row, Scorer, Span, Text
-from ..storage.files import PathLike, reading, writing
+from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
 from .adapters.scorers import BoundedScorer, DenseScorer, FunctionScorer
 from .scoring import Scoring
 
 REWARD_FILE = "reward.json"
+
+# The key under which each class is stored, and the class's place in this folder. A class may move, and its key stays.
+STORED_CLASSES = {
+    "AverageReward": "combined.AverageReward",
+    "ContrastReward": "combined.ContrastReward",
+    "ReverseReward": "combined.ReverseReward",
+    "SparseReward": "combined.SparseReward",
+    "FittedReward": "fitted.reward.FittedReward",
+    "RatioReward": "fitted.ratio.RatioReward",
+    "ReferenceReward": "judges.reference.ReferenceReward",
+    "RegressionRewardModel": "judges.regression.RegressionRewardModel",
+    "CopyReward": "rules.CopyReward",
+    "LengthReward": "rules.LengthReward",
+    "PatternReward": "rules.PatternReward",
+    "RepetitionReward": "rules.RepetitionReward",
+    "InducedRewardModel": "teacher.induced.InducedRewardModel",
+    "ServedRewardModel": "teacher.served.ServedRewardModel",
+}
 
 
 @dataclass
@@ -44,8 +62,11 @@ class TokenCredit:
 class DenseReward(Protocol):
     """A reward that rewards each part of a completion. Any object with this method is one."""
 
-    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> Sequence[TokenCredit]:
-        """Each row's rewards. `columns` holds the data set's other columns, a list each, and TRL's extra keywords."""
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> Sequence[Any]:
+        """A `TokenCredit` for each row, or None for one that it does not judge.
+
+        `columns` holds the data set's other columns, a list each, and TRL's extra keywords.
+        """
         ...
 
 
@@ -56,29 +77,33 @@ def is_dense(reward: object) -> bool:
 class Reward:
     """A TRL reward function that can be saved. Subclasses define `score` if they are dense, or else `__call__`."""
 
-    _kinds: ClassVar[dict[str, type["Reward"]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        Reward._kinds.setdefault(cls.__name__, cls)
+    _read_only: ClassVar[tuple[str, ...]] = ()  # settings that the constructor builds something from
+    _incidental: ClassVar[tuple[str, ...]] = ("max_batch_tokens",)  # settings that change no score
 
     def __init__(self, name: str) -> None:
         self.__name__ = name  # TRL logs a reward under this
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        """One score for each row, as TRL's trainers ask for it."""
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Such an assignment would change the saved reward and not the live one.
+        if name in self._read_only and name in vars(self) and value != getattr(self, name):
+            raise AttributeError(f"{name} cannot be changed. Make another {type(self).__name__} with the new value.")
+        super().__setattr__(name, value)
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
+        """One score for each row, as TRL's trainers ask for it. It is None for a row that the reward does not judge."""
         assert isinstance(self, DenseReward)
-        return [row.score for row in self.score(prompts, completions, **columns)]
+        return [None if row is None else row.score for row in self.score(prompts, completions, **columns)]
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Save the reward with its settings and weights, for `load_reward`."""
+        for part in _with_parts(self):
+            _require_storable(part)
         path, parts = Path(folder), self._parts()
-        record = {"kind": type(self).__name__, "name": self.__name__, "settings": self._settings(), "parts": len(parts)}
+        (path / REWARD_FILE).unlink(missing_ok=True)  # an interrupted save must not load as a mix of two rewards
         for index, part in enumerate(parts):
-            if not isinstance(part, Reward):
-                raise ValueError(f"{name_of(part)} is not one of this package's rewards, so it cannot be saved.")
             part.save_pretrained(path / f"part-{index}")
-        with writing(path):
-            self._save_weights(path)
+        self._save_weights(path)
+        record = {**_class_record(self), "name": self.__name__, "settings": self._settings(), "parts": len(parts)}
         write_record(path / REWARD_FILE, record)
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
@@ -92,14 +117,12 @@ class Reward:
                 part._place(scoring)
 
     def _settings(self) -> dict[str, Any]:
+        """The JSON values from which `_restore` makes this reward again."""
         return {}
 
-    def _identity(self) -> object:
-        """What must be the same for a run to resume."""
-        return self._settings()
-
-    def _details(self) -> object:
-        """More that must be the same, which a checkpoint in format 1 did not record."""
+    def _checksums(self) -> Sequence[str]:
+        """Digests of whatever else decides the scores, such as weights and tokenizers."""
+        return ()
 
     def _parts(self) -> Sequence[Any]:
         return ()
@@ -118,15 +141,62 @@ def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     if not (path / REWARD_FILE).is_file():
         raise FileNotFoundError(f"There is no saved reward in {path}: it has no {REWARD_FILE}.")
     record = read_record(path / REWARD_FILE)
-    for module in ("fitted.reward", "teacher.served", "combined", "rules", "judges.reference", "judges.regression"):
-        import_module(f".{module}", __package__)
-    if record["kind"] not in Reward._kinds:
-        raise ValueError(f"{os.fspath(folder)} holds a reward of the unknown kind {record['kind']!r}.")
+    stored = _class_of(record, path)
     parts = [load_reward(path / f"part-{index}", **kwargs) for index in range(record["parts"])]
-    with reading(path):
-        reward = Reward._kinds[record["kind"]]._restore(path, parts, record["settings"], **kwargs)
+    reward = stored._restore(path, parts, record["settings"], **kwargs)
     reward.__name__ = record["name"]
     return reward
+
+
+def _key(cls: type) -> str | None:
+    place = f"{cls.__module__}.{cls.__qualname__}".removeprefix(f"{__package__}.")
+    return next((key for key, stored in STORED_CLASSES.items() if stored == place), None)
+
+
+def _class_record(reward: Reward) -> dict[str, Any]:
+    """The key of the reward's class. A user's subclass has its parent's key, and its own name."""
+    key = next(filter(None, map(_key, type(reward).__mro__)), None)
+    return {"kind": key} if _key(type(reward)) else {"kind": key, "subclass": type(reward).__name__}
+
+
+def _class_of(record: dict[str, Any], folder: Path) -> type[Reward]:
+    """A user's subclass is found among those already defined: a file never chooses what is imported."""
+    parent, subclass = Reward, record["kind"]  # formats 1 and 2 stored a subclass's name as the key
+    if record["kind"] in STORED_CLASSES:
+        module, _, name = STORED_CLASSES[record["kind"]].rpartition(".")
+        parent, subclass = getattr(import_module(f".{module}", __package__), name), record.get("subclass")
+    if subclass is None:
+        return parent
+    found = [cls for cls in _subclasses(parent) if cls.__name__ == subclass]
+    if not found:
+        raise ValueError(
+            f"{folder} holds a reward of the unknown kind {subclass!r}. Define or import that class first."
+        )
+    if len(modules := {cls.__module__ for cls in found}) > 1:
+        raise ValueError(f"{folder} holds a {subclass}, and {' and '.join(sorted(modules))} each define one.")
+    return found[-1]  # the newest, when a notebook's cell has run twice
+
+
+def _subclasses(cls: type[Reward]) -> Iterator[type[Reward]]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _require_storable(reward: Any) -> None:
+    if not isinstance(reward, Reward) or _class_record(reward)["kind"] is None:
+        raise ValueError(f"{name_of(reward)} is not one of this package's rewards, so it cannot be saved.")
+    lineage = type(reward).__mro__
+    stored = next(cls for cls in lineage if _key(cls))
+    added = {name for cls in lineage if cls not in stored.__mro__ for name in vars(cls)}
+    if own := sorted(added & {"__init__", *vars(reward)} - reward._settings().keys()):
+        raise ValueError(
+            f"{type(reward).__name__} cannot be saved: it has its own {own[0]}, and only the settings of "
+            f"{stored.__name__} are stored. Make its own settings class attributes, or build it again in your script."
+        )
+    for name, value in reward._settings().items():
+        if callable(value):
+            raise ValueError(f"A reward whose {name} is a function cannot be saved. Pass it when loading.")
 
 
 def scorer_of(name: str, reward: Any, scoring: Scoring) -> Scorer:
@@ -147,24 +217,26 @@ def name_of(reward: Any) -> str:
     return getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__)
 
 
-def _parts_within(reward: Any) -> list[Any]:
+def _with_parts(reward: Any) -> list[Any]:
     """The reward, and every reward that it is made of."""
     parts = reward._parts() if isinstance(reward, Reward) else ()
-    return [reward, *(inner for part in parts for inner in _parts_within(part))]
+    return [reward, *(inner for part in parts for inner in _with_parts(part))]
 
 
 def fingerprint(reward: Any) -> str:
-    """Changes with the settings and weights of our own rewards. Any other is known by its name."""
-    parts = [(type(p).__name__, p._identity()) if isinstance(p, Reward) else name_of(p) for p in _parts_within(reward)]
-    kind = type(reward).__name__ if isinstance(reward, Reward) else name_of(reward)
-    return f"{kind} {hashlib.blake2b(repr(parts).encode(), digest_size=4).hexdigest()}"
+    """Changes with a reward's settings, weights, tokenizer and chat template. A function is known by its name."""
+    if isinstance(reward, Reward):
+        settings = {name: value for name, value in reward._settings().items() if name not in reward._incidental}
+        kind = _class_record(reward)
+        name, content = kind["kind"], [kind, settings, reward._checksums(), [*map(fingerprint, reward._parts())]]
+    else:
+        model = getattr(reward, "model", None)
+        name, content = name_of(reward), [checksum(model)] if isinstance(model, nn.Module) else []
+    text = json.dumps(content, sort_keys=True, default=name_of)
+    return f"{name} {hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}"
 
 
-def details(reward: Any) -> str:
-    """Changes with what `fingerprint` leaves out: a reduction, a head's or a classifier's weights."""
-    parts = [part._details() for part in _parts_within(reward) if isinstance(part, Reward)]
-    weights = checksum(reward.model) if isinstance(getattr(reward, "model", None), nn.Module) else None
-    return ", ".join(map(str, filter(None, [*parts, weights])))
+details = fingerprint
 
 
 def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:
@@ -181,7 +253,7 @@ def rows_of(prompts: Sequence[Text], columns: dict[str, Any], needed: Collection
         for name, column in columns.items()
         if isinstance(column, Sized) and not isinstance(column, str | Mapping) and len(column) == len(prompts)
     }
-    for name in (columns.keys() - whole.keys()) & set(needed):
-        raise ValueError(f"The column {name!r} must be a list with a value for each of the {len(prompts)} rows.")
+    if bad := sorted((columns.keys() - whole.keys()) & set(needed)):
+        raise ValueError(f"The column {bad[0]!r} must be a list with a value for each of the {len(prompts)} rows.")
     names, values = [*whole, "prompt"], [*whole.values(), prompts]
     return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]  # type: ignore[call-overload]

@@ -22,6 +22,7 @@ from .scoring import Scoring
 class ModelReward(Reward):
     template: str | None = None
     system_prompt: str | None = None
+    _read_only = ("template", "system_prompt", "view", "chat_template_kwargs", "tools", "max_length")
 
     def __init__(self, name: str, model: Any, device: str | torch.device | None) -> None:
         super().__init__(name)
@@ -70,9 +71,8 @@ class ModelReward(Reward):
         rows = with_policy_settings(rows_of(prompts, columns, named), columns, encoder)
         return rows, [read_sample(encoder, row, text, locate) for row, text in zip(rows, completions, strict=True)]
 
-    def _identity(self) -> object:
-        reading = self.template, self.system_prompt, getattr(self, "value", None), self._model.checksum
-        return (*reading, chat) if (chat := self._model.encoder.chat_settings) else reading
+    def _checksums(self) -> Sequence[str]:
+        return [self._model.checksum, self._model.encoder.checksum]
 
     def _save_weights(self, folder: Path) -> None:
         """An adapter is merged where it can be, so that the saved reward does not depend on its base model."""

@@ -15,6 +15,8 @@ _MAY_BACKTRACK = re.compile(r"[*+?{|].*[*+?{|]", re.DOTALL)  # one repeat or cho
 
 
 class _Rule(Reward):
+    _read_only = ("pattern", "regex", "ignore_case")
+
     def __init__(self, name: str, value: float) -> None:
         super().__init__(name)
         self.value = value

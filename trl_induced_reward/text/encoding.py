@@ -1,6 +1,7 @@
 """The one way from prompts and completions to token ids, and back."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Sequence
 from functools import cached_property
@@ -184,6 +185,14 @@ class Encoder:
     @cached_property
     def size(self) -> int:
         return len(self.tokenizer)
+
+    @property
+    def checksum(self) -> str:
+        """A digest of the vocabulary, the chat template, the stop tokens and how a sample text is tokenised."""
+        sample = self.tokenizer("A  Sample\ttext: 1234 caf\u00e9s.\n").input_ids
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        content = vocabulary, sample, self.tokenizer.chat_template, self.stop_ids, self.decoder_prefix
+        return hashlib.blake2b(repr(content).encode(), digest_size=4).hexdigest()
 
     def _read(self, row: Row) -> Text:
         """Messages if a chat template is to write them, and otherwise text."""

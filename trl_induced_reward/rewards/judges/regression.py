@@ -146,8 +146,8 @@ class RegressionRewardModel(ModelReward):
         values = self._head.to(states.device)(nn.functional.layer_norm(states, states.shape[-1:]))[:, 0].float()
         return [row[1:] for row in values.split([len(row.completion) for row in extended])]
 
-    def _details(self) -> object:
-        return self.dense, checksum(self._head)
+    def _checksums(self) -> Sequence[str]:
+        return [*super()._checksums(), checksum(self._head)]
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SETTINGS}

@@ -24,7 +24,7 @@ from ...text.messages import answer
 from ...text.views import TemplateView
 from ...text.vocabularies import SharedVocabulary
 from ..adapters.scorers import BoundedScorer, DenseScorer
-from ..base import REWARD_FILE, Reward, name_of
+from ..base import REWARD_FILE, Reward
 from ..model_reward import ModelReward
 from ..scoring import Scoring
 from .bridged_scorer import BridgedScorer
@@ -159,10 +159,12 @@ class InducedRewardModel(ModelReward):
     def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
         """The same weights, not a copy of them, with other settings or with a function of this one's view."""
         other = object.__new__(type(self))  # `copy.copy` would go through pickling, which leaves the device
-        vars(other).update(vars(self), **settings)
+        vars(other).update(vars(self))
+        for name, value in settings.items():
+            setattr(other, name, value)
         if view is not None:
-            other.view = view(self._model.encoder.view)
-            other._model = self._model.with_view(other.view)
+            vars(other)["view"] = view(self._model.encoder.view)
+            other._model = self._model.with_view(vars(other)["view"])
         return other
 
     def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
@@ -182,16 +184,9 @@ class InducedRewardModel(ModelReward):
                 credits.append(credits_of(advantages, ids, empty, self.reduction, self.discount).tolist())
         return credits
 
-    def _details(self) -> object:
-        reduction = name_of(self.reduction) if callable(self.reduction) else self.reduction
-        return reduction, self.discount, self.max_length, self.view and name_of(self.view)
-
     def _settings(self) -> dict[str, Any]:
-        for name, given in (("reduction", callable(self.reduction)), ("view", self.view)):
-            if given:
-                raise ValueError(f"A reward whose {name} is a function cannot be saved. Pass it when loading.")
-        return {key: getattr(self, key) for key in _OWN_ARGUMENTS}
+        return {key: getattr(self, key) for key in _OWN_ARGUMENTS} | ({"view": self.view} if self.view else {})
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        return cls.from_pretrained(folder, **kwargs)
+        return cls.from_pretrained(folder, **settings | kwargs)
