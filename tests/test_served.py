@@ -36,7 +36,7 @@ SAVING = {"max_steps": 6, "sync_steps": 3, "save_strategy": "steps", "save_steps
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(http, "PAUSES", (0, 0))
+    monkeypatch.setattr(http, "RETRY", http.RETRY.new(backoff_factor=0))
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
@@ -84,7 +84,7 @@ def test_a_served_ratio_is_saved_without_its_key_and_serves_the_command(teacher,
     stored = [path.read_bytes() for path in (tmp_path / "saved").rglob("*.*")]
     assert not any(b"sesame" in data for data in [*stored, pickle.dumps(ratio)])
     monkeypatch.setenv("VLLM_API_KEY", "sesame")
-    for copied in (load_reward(tmp_path / "saved"), pickle.loads(pickle.dumps(ratio))):
+    for copied in (load_reward(tmp_path / "saved", url=teacher.url), pickle.loads(pickle.dumps(ratio))):
         assert_close(copied(*ROWS), expected)
 
     monkeypatch.chdir(tmp_path)

@@ -15,14 +15,21 @@ if not SpecifierSet(SUPPORTED_TRL).contains(version("trl"), prereleases=True):
 
 from trl.trainer.base_config import _BaseConfig as BaseConfig
 from trl.trainer.base_trainer import _BaseTrainer as BaseTrainer
-from trl.trainer.utils import print_prompt_completions_sample
+from trl.trainer.utils import ensure_master_addr_port, print_prompt_completions_sample
 
-__all__ = ["BaseConfig", "BaseTrainer", "print_prompt_completions_sample", "vllm_parts"]
+__all__ = ["BaseConfig", "BaseTrainer", "ensure_master_addr_port", "nccl_client", "print_prompt_completions_sample"]
 
 
-def vllm_parts() -> tuple[Any, Any]:
-    """TRL's engine and its client. Importing them imports vLLM, if that is installed."""
-    from trl.generation.vllm_client import VLLMClient
-    from trl.generation.vllm_generation import VLLMGeneration
+def nccl_client(url: str, session: Any, group_port: int) -> Any:
+    """TRL's client on our `session`, which has the API key. None if this TRL's client does not know `vllm serve`."""
+    from trl.generation.vllm_client import VLLMClient  # which imports vLLM
 
-    return VLLMGeneration, VLLMClient
+    if not hasattr(VLLMClient, "update_named_params"):
+        return None
+
+    class Client(VLLMClient):
+        def check_server(self, *_: Any) -> None:
+            """The constructor calls this between making its own session and its first request."""
+            self.session = session
+
+    return Client(base_url=url, group_port=group_port)

@@ -1,44 +1,129 @@
 """A causal model on a server, in the place of a frozen one in this process."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from transformers import GenerationConfig, PretrainedConfig
 
 from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics, View
+from ..storage.formats import read_record, write_record
 from ..text.chat_settings import ChatSettings
 from ..text.encoding import Encoder
 from .loading import load_tokenizer
-from .server import Server
+from .server import Server, ServerError, base_url, loading_saved
+
+SIGNATURE_FILE = "served_model.json"
+
+_SIGNATURE_TEXT = (
+    "Question: why do lakes freeze from the top? Answer: cold water rises below 4 degrees, I think. Sorry, no idea! "
+    "def mean(xs): return sum(xs) / len(xs) Guten Morgen, wie geht es dir? Paint a quiet harbor in seven words."
+)
+# Median gaps in log-probability. A server in bfloat16 differs from itself by rounding, and a moved copy need not.
+_ROUNDING_GAP, _MOVED_GAP = 0.05, 1e-3
 
 
 class ServedModel:
-    """Its logits are log-probabilities, and it knows only the given token's and the `top_k` likeliest."""
+    """Its logits are log-probabilities, and it knows only the given token's and the `top_k` likeliest.
 
-    def __init__(self, server: Server, name: str | None, tokenizer: Any, top_k: int, max_length: int | None) -> None:
-        card = server.card(name)
-        self.server, self.name, self.top_k, self.checksum = server, card["id"], top_k, f"{card['id']} {card['root']}"
+    A server does not show its weights, so `signature` holds the log-probabilities that they give to a fixed text.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        tokenizer: Any = None,
+        top_k: int = 20,
+        max_length: int | None = None,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        if top_k < 1:
+            raise ValueError(f"top_k must be at least 1, not {top_k}.")
+        self.server, self.top_k = Server(url, api_key, timeout), top_k
+        card = self.server.card(urlsplit(url).fragment)
+        self.name, self.url = card.name, f"{self.server.url}#{card.name}"
         if tokenizer is None or isinstance(tokenizer, str):
             try:
-                tokenizer = load_tokenizer(tokenizer or card["root"])
+                tokenizer = load_tokenizer(tokenizer or card.root)
             except (OSError, ValueError) as error:
-                raise ValueError(f"The tokenizer of {tokenizer or card['root']} is not here. Pass one.") from error
+                raise ValueError(f"The tokenizer of {tokenizer or card.root} is not here. Pass one.") from error
         self.generation_config = GenerationConfig()
         with suppress(OSError, ValueError):  # it only adds stop tokens to the tokenizer's and the template's
             self.generation_config = GenerationConfig.from_pretrained(tokenizer.name_or_path)
-        room = card["max_model_len"] and card["max_model_len"] - 1  # the server must generate a token
+        room = card.max_length and card.max_length - 1  # the server must generate a token
         config = PretrainedConfig(is_encoder_decoder=False, max_position_embeddings=room)
         described = SimpleNamespace(config=config, generation_config=self.generation_config)
         self.encoder = Encoder(described, tokenizer, max_length=max_length)
-        self.statistics([Tokens(self.encoder.stop_ids[:1], self.encoder.stop_ids[:1])], keep_states=True)  # or refuses
+        self._id_limit = 2 * self.encoder.size + 4096  # a model's vocabulary may be padded past its tokenizer's
+
+        stop = self.encoder.stop_ids[:1]
+        ids = (stop + self.encoder.ids(_SIGNATURE_TEXT) + stop)[: self.encoder.max_length]
+        self.signature = {
+            "model": [card.name, card.root],
+            "max_length": self.encoder.max_length,
+            "ids": list(ids),
+            "log_probs": self._read(ids, top_k).tolist(),  # which fails if the server allows fewer than `top_k`
+        }
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: Path,
+        saved_url: str,
+        url: str | dict[str, str] | None = None,
+        *,
+        tokenizer: Any = None,
+        max_length: int | None = None,
+        **options: Any,
+    ) -> "ServedModel":
+        """What `save_pretrained` wrote, if the server still holds that model. `url` is the user's, and gets the key."""
+        moved = {base_url(a): b for a, b in url.items()}.get(base_url(saved_url)) if isinstance(url, dict) else url
+        address, saved_name = moved or saved_url, urlsplit(saved_url).fragment
+        saved = read_record(folder / SIGNATURE_FILE) if (folder / SIGNATURE_FILE).is_file() else None  # from format 3
+        with loading_saved(url):
+            connection = {name: options[name] for name in ("api_key", "timeout") if name in options}
+            if not urlsplit(address).fragment and saved_name in Server(address, **connection).cards():
+                address = f"{base_url(address)}#{saved_name}"
+            limit = max_length or (saved and saved["max_length"])
+            model = cls(address, tokenizer or str(folder), max_length=limit or None, **options)
+        if saved:
+            if model.encoder.max_length < min(limit or 0, saved["max_length"]):
+                raise ValueError(
+                    f"The server at {model.server.url} takes {model.encoder.max_length} tokens, and {folder} read "
+                    f"{saved['max_length']}. Raise its --max-model-len, or pass max_length to cut prompts shorter."
+                )
+            if not model.has_weights_of(saved):
+                raise ValueError(
+                    f"The server at {model.server.url} does not hold the weights that {folder} was saved with, those "
+                    f"of {saved['model'][1]!r}. Serve them again, or make a new reward from the address."
+                )
+        return model
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.encoder.tokenizer.save_pretrained(folder)
+        self.generation_config.save_pretrained(folder)
+        write_record(folder / SIGNATURE_FILE, self.signature)
 
     @property
     def vocabulary_size(self) -> int:
         return self.encoder.size
+
+    @property
+    def checksum(self) -> str:
+        """What can be compared exactly. `has_weights_of` compares the rest."""
+        return f"{self.signature['model']} {self.encoder.max_length}"
+
+    def has_weights_of(self, signature: Mapping[str, Any]) -> bool:
+        """Whether the server now gives that signature's log-probabilities, in one of three tries."""
+        tolerance = _ROUNDING_GAP if signature["model"] == self.signature["model"] else _MOVED_GAP
+        ids, expected = tuple(signature["ids"]), torch.tensor(signature["log_probs"])
+        return any((self._read(ids) - expected).abs().quantile(0.5) <= tolerance for _ in range(3))
 
     def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "ServedModel":
         other = copy.copy(self)
@@ -46,24 +131,37 @@ class ServedModel:
         return other
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
-        return self.server.sample(self.name, prompts, decoding, seeds, self.encoder.stop_ids)
+        samples = self.server.sample(self.name, prompts, decoding, seeds, self.encoder.stop_ids, self._id_limit)
+        self._require_same_weights()
+        return samples
+
+    def next_token_log_probs(self, prompts: Sequence[Ids]) -> list[dict[int, float]]:
+        """The `top_k` likeliest tokens after each prompt. The server computes a prefix that prompts share only once."""
+        tables = self.server.next_log_probs(self.name, prompts, self.top_k, self._id_limit)
+        self._require_same_weights()
+        return tables
 
     def statistics(
         self, rows: Sequence[Tokens], value: str = "logsumexp", keep_states: bool = False, **_: Any
     ) -> list[TokenStatistics]:
         """As `token_statistics`. A state is `[2, top_k + 1]`: ids, and their log-probabilities, the given one first."""
         top_k, turns = self.top_k if keep_states else 1, [turn for row in rows for turn in row.turns]
-        replies, results = iter(self.server.log_probs(self.name, [p + c for p, c in turns], top_k)), []
+        tables, results = iter(self.server.log_probs(self.name, turns, top_k, self._id_limit)), []
+        self._require_same_weights()
         for row in rows:
-            places = [place for _, ids in row.turns for place in next(replies)[-len(ids) :]]
-            listed = [
-                [token, *(x for x in place if x != token), *[token] * top_k][: top_k + 1]
-                for token, place in zip(row.completion, places, strict=True)
-            ]
-            ids = torch.tensor(listed)
-            known = torch.tensor([[place[x] for x in own] for own, place in zip(listed, places, strict=True)])
-            most, best = known.max(-1)
-            values, first = most if value == "max" else torch.zeros_like(most), ids.gather(-1, best[:, None])[:, 0]
-            states = torch.stack([ids.float(), known], 1) if keep_states else None
-            results.append(TokenStatistics(known[:, 0], values, known[:, 0], first, states))
+            ids, log_probs = map(torch.cat, zip(*(next(tables) for _ in row.turns), strict=True))
+            highest, column = log_probs.max(-1)
+            values = highest if value == "max" else torch.zeros_like(highest)
+            best, own = ids.gather(-1, column[:, None])[:, 0], log_probs[:, 0]
+            states = torch.stack([ids.float(), log_probs], 1) if keep_states else None
+            results.append(TokenStatistics(own, values, own, best, states))
         return results
+
+    def _read(self, ids: Ids, top_k: int = 1) -> torch.Tensor:
+        [(_, log_probs)] = self.server.log_probs(self.name, [Tokens(ids[:1], ids[1:])], top_k, self._id_limit)
+        return log_probs[:, 0]
+
+    def _require_same_weights(self) -> None:
+        """A server may be restarted with another model, or be sent weights, between two requests."""
+        if not self.has_weights_of(self.signature):
+            raise ServerError(f"The server at {self.server.url} no longer holds the weights that it began with.")

@@ -1,136 +1,356 @@
-"""A vLLM server's HTTP interface: several requests at once, each tried again if it may help."""
+"""A vLLM server's HTTP interface. Every reply is checked, and every wait is bounded."""
 
+import hmac
+import json
+import multiprocessing
 import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import chain
+from multiprocessing.pool import ThreadPool
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
 import requests
 import torch
+from requests.adapters import HTTPAdapter
+from torch import Tensor
+from urllib3 import Retry
 
-from ..protocols import Decoding, Ids, Sample
+from ..protocols import Decoding, Ids, Sample, Tokens
 
 T = TypeVar("T")
-R = TypeVar("R")
 
-API_KEY_VARIABLE = "VLLM_API_KEY"
-PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)  # in seconds, before each further try
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+KEY_VARIABLE, TRUSTED_VARIABLE = "VLLM_API_KEY", "VLLM_API_KEY_URLS"
+RETRY = Retry(  # five more tries, over 15 seconds
+    total=5,
+    backoff_factor=0.5,
+    status_forcelist=(408, 429, 500, 502, 503, 504),
+    allowed_methods=None,
+    raise_on_status=False,
+    respect_retry_after_header=False,
+)
 _CONNECT_SECONDS = 10.0
-_ROWS_IN_A_REQUEST, _SCORING_REQUESTS, _SAMPLING_REQUESTS = 16, 8, 256
+_MAX_REPLY_BYTES = 2**28
+_REQUEST_ROWS, _REQUEST_TOKENS = 16, 4096
+_SCORING_REQUESTS, _SAMPLING_REQUESTS = 16, 256
+_TOKENS_PER_TIMEOUT = 2048  # a completion may take `timeout` seconds for this many
+
+# While a saved reward loads, the addresses that its caller gave. Any other comes from its files.
+_given_addresses: ContextVar[frozenset[str] | None] = ContextVar("given_addresses", default=None)
 
 
 class ServerError(ConnectionError):
-    """A server is gone, or refuses a request."""
+    """A server is gone, refuses a request or gives a bad reply. `status` is that of a refusal."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
 
+class Card(NamedTuple):
+    """What a server says of one of its models."""
+
+    name: str
+    root: str  # the Hub name or folder that it, or an adapter's base, was loaded from
+    max_length: int | None
+
+
 def is_url(name: object) -> bool:
     return isinstance(name, str) and name.lower().startswith(("http://", "https://"))
 
 
+def base_url(url: str) -> str:
+    """The address without `/v1` and a model's name."""
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(f"A server's address is saved, so it must hold no secret. Set {KEY_VARIABLE}.")
+    if not is_url(url) or not parts.hostname:
+        raise ValueError(f"A server's address is like http://localhost:8000, not {url!r}.")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+@contextmanager
+def loading_saved(url: str | dict[str, str] | None = None) -> Iterator[None]:
+    """Inside, a new `Server` gets a key only if its address is the caller's `url`, or one of that mapping's values."""
+    urls = url.values() if isinstance(url, dict) else filter(None, [url])
+    token = _given_addresses.set(frozenset(map(base_url, urls)))
+    try:
+        yield
+    finally:
+        _given_addresses.reset(token)
+
+
 class Server:
-    """The key is never pickled: the process that receives a copy reads its own environment."""
+    """The key goes only to an address that the user gave, in a call or in `VLLM_API_KEY_URLS`.
+
+    It is never pickled. A copy reads the key from its environment if this process or a child of it unpickles it.
+    """
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600.0) -> None:
-        parts = urlsplit(url)
-        if not is_url(url) or not parts.hostname:
-            raise ValueError(f"A server's address is like http://localhost:8000, not {url!r}.")
-        if parts.username or parts.password or parts.query:
-            raise ValueError(f"A server's address is saved, so it must hold no secret. Set {API_KEY_VARIABLE}.")
-        self.url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
-        self._key, self._timeout = api_key, timeout
+        self.url, self._api_key, self._timeout = base_url(url), api_key, timeout
+        given = _given_addresses.get()
+        self._given_here = self._proof() if given is None or self.url in given else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_key": None}
+        return vars(self) | {"_api_key": None}
 
     def __deepcopy__(self, _: Any) -> "Server":
         return self
 
     def wait(self, seconds: float) -> None:
-        """For a server that is still starting."""
+        """For a server that is still starting. If it never does, the next request says why."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        while (left := deadline - time.monotonic()) > 0:
             try:
-                self.request("/health", retry=False)
+                self._ask("/health", [None], lambda *_: None, timeout=left, retry=False)
                 return
-            except ServerError:
-                time.sleep(PAUSES[1])
+            except ServerError as error:
+                if error.status in (401, 403, 404):
+                    return
+                time.sleep(min(1.0, left))
 
-    def request(self, path: str, body: dict[str, Any] | None = None, retry: bool = True) -> Any:
+    def request(self, path: str, body: dict[str, Any] | None = None, retry: bool = True) -> bytes:
         """GET, or POST if there is a body."""
-        key = (self._key or os.environ.get(API_KEY_VARIABLE, "")).strip()
-        options: dict[str, Any] = {"json": body, "headers": {"Authorization": f"Bearer {key}"} if key else {}}
-        for pause in (0.0, *(PAUSES if retry else ())):
-            time.sleep(pause)
-            try:
-                method, timeout = "GET" if body is None else "POST", (_CONNECT_SECONDS, self._timeout)
-                reply = requests.request(method, self.url + path, timeout=timeout, **options)
-                if reply.ok:
-                    return reply.json() if "json" in reply.headers.get("content-type", "") else None
-            except requests.RequestException as error:
-                status, fault = None, f"does not answer ({type(error).__name__})"
-                continue
-            status, said = reply.status_code, reply.text.replace(key, "…") if key else reply.text
-            fault = f"answered {path} with {status}: {said[:300]}"
-            if status in (401, 403):
-                fault = f"wants {'another' if key else 'an'} API key. Set {API_KEY_VARIABLE}"
-            if status not in _WORTH_RETRYING:
-                break
-        raise ServerError(f"The server at {self.url} {fault}.", status)
+        return self._ask(path, [body], lambda _, reply: reply, retry=retry)[0]
 
-    def card(self, name: str | None = None) -> dict[str, Any]:
-        """What the server says of one of its models, by default the first. An adapter has its base's limits."""
-        cards = {card["id"]: card for card in (self.request("/v1/models") or {}).get("data", ())}
-        if (card := cards.get(name or next(iter(cards), None))) is None:
-            raise ValueError(f"The server at {self.url} has no model {name or ''!r}. It has: {', '.join(cards)}.")
-        base = cards.get(card.get("parent"), card)
-        return {"id": card["id"], "root": base.get("root") or base["id"], "max_model_len": base.get("max_model_len")}
+    def get(self, path: str, read: Callable[[Any], T]) -> T:
+        """What `read` makes of a JSON reply. If it fails, the reply was a bad one."""
+        return self._ask(path, [None], lambda _, reply: read(json.loads(reply)))[0]
 
-    def log_probs(self, model: str, sequences: Sequence[Ids], top_k: int) -> list[list[dict[int, float]]]:
-        """For each token of each sequence but its first: its own log-probability, and the `top_k` likeliest tokens'."""
+    def cards(self) -> dict[str, Card]:
+        """The server's models by name, its main one first."""
 
-        def ask(start: int) -> list[list[dict[int, float]]]:
-            batch = sequences[start : start + _ROWS_IN_A_REQUEST]
-            body = {"model": model, "prompt": batch, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k}
-            choices = sorted(self.request("/v1/completions", body)["choices"], key=lambda choice: choice["index"])
-            if len(choices) != len(batch) or not all(choice.get("prompt_logprobs") for choice in choices):
-                raise ServerError(f"The server at {self.url} gives no prompt_logprobs. It must be vLLM's.")
-            tables = (choice["prompt_logprobs"][1:] for choice in choices)
-            return [[{int(token): x["logprob"] for token, x in place.items()} for place in row] for row in tables]
+        def read(reply: Any) -> dict[str, Card]:
+            listed, cards = {entry["id"]: entry for entry in reply["data"]}, {}
+            _require(bool(listed), "it lists no model")
+            for name, entry in listed.items():
+                base = listed.get(entry.get("parent"), entry)
+                root, limit = base.get("root") or base["id"], base.get("max_model_len")
+                _require(isinstance(name, str) and isinstance(root, str), "a model's name is no text")
+                _require(limit is None or limit > 2, f"max_model_len is {limit}")
+                cards[name] = Card(name, root, limit and int(limit))
+            return cards
 
-        starts = range(0, len(sequences), _ROWS_IN_A_REQUEST)
-        return [row for rows in _side_by_side(ask, starts, _SCORING_REQUESTS) for row in rows]
+        return self.get("/v1/models", read)
+
+    def card(self, name: str | None = None) -> Card:
+        cards = self.cards()
+        if name and name not in cards:
+            raise ValueError(f"The server at {self.url} has no model {name!r}. It has: {', '.join(map(repr, cards))}.")
+        return cards[name or next(iter(cards))]
+
+    def log_probs(self, model: str, rows: Sequence[Tokens], top_k: int, id_limit: int) -> list[tuple[Tensor, Tensor]]:
+        """For each completion, `[tokens, top_k + 1]` ids and log-probabilities: its own token, then the likeliest."""
+        sequences = [row.prompt + row.completion for row in rows]
+        groups = _groups(sequences)
+        settings = {"model": model, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k}
+        bodies = [settings | {"prompt": [sequences[i] for i in group]} for group in groups]
+
+        def read(index: int, reply: bytes) -> list[tuple[Tensor, Tensor]]:
+            choices = zip(groups[index], _choices(reply, len(groups[index])), strict=True)
+            return [_top_table(choice["prompt_logprobs"], rows[i], top_k, id_limit) for i, choice in choices]
+
+        return list(chain.from_iterable(self._ask("/v1/completions", bodies, read, _SCORING_REQUESTS)))
+
+    def next_log_probs(self, model: str, prompts: Sequence[Ids], top_k: int, id_limit: int) -> list[dict[int, float]]:
+        """The likeliest tokens after each prompt. Unlike `log_probs`, this uses the server's prefix cache."""
+        groups = _groups(prompts)
+        settings = sampling(Decoding(1, temperature=1.0), 0, ()) | {"logprobs": top_k}
+        settings |= {"model": model, "return_tokens_as_token_ids": True}
+        bodies = [settings | {"prompt": [prompts[i] for i in group]} for group in groups]
+
+        def read_row(choice: Any) -> dict[int, float]:
+            [listed] = choice["logprobs"]["top_logprobs"]
+            table = {int(token.removeprefix("token_id:")): float(value) for token, value in listed.items()}
+            _check_tokens(np.array(list(table)), np.array(list(table.values())), id_limit)
+            return dict(sorted(table.items(), key=itemgetter(1), reverse=True)[:top_k])
+
+        def read(index: int, reply: bytes) -> list[dict[int, float]]:
+            return [read_row(choice) for choice in _choices(reply, len(groups[index]))]
+
+        return list(chain.from_iterable(self._ask("/v1/completions", bodies, read, _SCORING_REQUESTS)))
 
     def sample(
-        self, model: str, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int], stop_ids: Ids
+        self, model: str, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int], stop_ids: Ids, id_limit: int
     ) -> list[Sample]:
         """A request for each row, because a request has one seed. The server batches them."""
+        settings = {"model": model, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        rows = zip(prompts, seeds, strict=True)
+        bodies = [settings | sampling(decoding, seed, stop_ids) | {"prompt": prompt} for prompt, seed in rows]
 
-        def ask(row: int) -> Sample:
-            body = {"model": model, "prompt": prompts[row], "return_token_ids": True}
-            [choice] = self.request("/v1/completions", body | sampling(decoding, seeds[row], stop_ids))["choices"]
-            return Sample(tuple(choice["token_ids"]), torch.tensor(choice["logprobs"]["token_logprobs"]))
+        def read(_: int, reply: bytes) -> Sample:
+            [choice] = _choices(reply, 1)
+            ids, log_probs = choice["token_ids"], np.array(choice["logprobs"]["token_logprobs"], np.float32)
+            _require(log_probs.shape == (len(ids),), "a sample lacks log-probabilities")
+            _check_tokens(np.array(ids), log_probs, id_limit)
+            stopped = ids[-1] in stop_ids or choice.get("finish_reason") == "stop"
+            _require(stopped or len(ids) >= decoding.max_new_tokens, "a sample breaks off")
+            _require(len(ids) <= decoding.max_new_tokens and set(stop_ids).isdisjoint(ids[:-1]), "a sample runs on")
+            return Sample(tuple(ids), torch.from_numpy(log_probs) if decoding.temperature else torch.zeros(len(ids)))
 
-        return _side_by_side(ask, range(len(prompts)), _SAMPLING_REQUESTS)
+        timeout = self._timeout * max(1.0, decoding.max_new_tokens / _TOKENS_PER_TIMEOUT)
+        return self._ask("/v1/completions", bodies, read, _SAMPLING_REQUESTS, timeout)
+
+    def session(self, retry: bool = True) -> requests.Session:
+        """Connections that carry the key, and follow no redirect."""
+        session, key = requests.Session(), self._key()
+
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            if key:
+                request.headers["Authorization"] = f"Bearer {key}"
+            return request
+
+        def stay(reply: requests.Response, **_: Any) -> None:
+            if reply.is_redirect:
+                reply.close()
+                raise self._error(f"redirects to {reply.headers['location']!r}. Give that address if you mean it")
+
+        session.auth = authorize  # set even without a key, or requests would send the passwords in ~/.netrc
+        session.hooks["response"].append(stay)
+        session.mount(self.url, HTTPAdapter(pool_maxsize=_SAMPLING_REQUESTS, max_retries=RETRY if retry else 0))
+        session.request = partial(session.request, timeout=(_CONNECT_SECONDS, self._timeout))  # type: ignore[method-assign]
+        return session
+
+    def _ask(
+        self,
+        path: str,
+        bodies: Sequence[dict[str, Any] | None],
+        read: Callable[[int, bytes], T],
+        at_once: int = 1,
+        timeout: float | None = None,
+        retry: bool = True,
+    ) -> list[T]:
+        """`read(index, reply)` for each body. A request may wait in the server's queue while others are answered."""
+        timeout = timeout or self._timeout
+
+        def ask(index: int) -> tuple[int, T]:
+            reply = self._fetch(session, path, bodies[index])
+            try:
+                return index, read(index, reply)
+            except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+                fault = str(error) if type(error) is ValueError else f"it is not vLLM's ({type(error).__name__})"
+                raise self._error(f"gave a bad reply to {path}: {fault}", quoting=reply) from None
+
+        # Unlike an executor's threads, this pool's do not keep the program alive when a server hangs.
+        with self.session(retry) as session, ThreadPool(max(1, min(at_once, len(bodies)))) as pool:
+            replies = pool.imap_unordered(ask, range(len(bodies)))
+            try:
+                results = dict(replies.next(timeout) for _ in bodies)
+            except multiprocessing.TimeoutError:
+                raise self._error(f"does not answer {path} within {timeout:g} seconds") from None
+        return [results[index] for index in range(len(bodies))]
+
+    def _fetch(self, session: requests.Session, path: str, body: dict[str, Any] | None) -> bytes:
+        method, content = "GET" if body is None else "POST", bytearray()
+        try:
+            reply = session.request(method, self.url + path, json=body, stream=True, timeout=(_CONNECT_SECONDS, None))
+            with reply:
+                for part in reply.iter_content(2**18):
+                    content += part
+                    if len(content) > _MAX_REPLY_BYTES:
+                        raise self._error(f"gave a reply to {path} of over {_MAX_REPLY_BYTES >> 20} MB")
+        except requests.RequestException as error:
+            raise self._error(f"does not answer ({type(error).__name__})") from None
+        if reply.status_code in (401, 403):
+            raise self._error(self._key_advice(), reply.status_code)
+        if reply.status_code != 200:
+            raise self._error(f"answered {path} with {reply.status_code}", reply.status_code, bytes(content))
+        return bytes(content)
+
+    def _proof(self) -> bytes:
+        """Only this process and its children, which share its `authkey`, can compute this for an address."""
+        return hmac.digest(multiprocessing.current_process().authkey, self.url.encode(), "sha256")
+
+    def _is_trusted(self) -> bool:
+        listed = os.environ.get(TRUSTED_VARIABLE, "").replace(",", " ").split()
+        return self._given_here == self._proof() or self.url in map(base_url, listed)
+
+    def _key(self) -> str:
+        key = (self._api_key or os.environ.get(KEY_VARIABLE, "")).strip() if self._is_trusted() else ""
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("The API key has a line break or a character outside ASCII.")
+        return key
+
+    def _key_advice(self) -> str:
+        if self._is_trusted():
+            return f"wants {'another' if self._key() else 'an'} API key. Set {KEY_VARIABLE}"
+        return (
+            "wants an API key, and gets none because only a saved reward names it. If you trust it, pass "
+            f"url={self.url!r} when you load the reward, or set {TRUSTED_VARIABLE}={self.url}"
+        )
+
+    def _error(self, fault: str, status: int | None = None, quoting: bytes | None = None) -> ServerError:
+        key = self._key()
+        if quoting is not None:
+            said = quoting[: 300 + len(key)].decode(errors="replace")
+            fault += f". It said {(said.replace(key, '…') if key else said)[:300]!r}"
+        return ServerError(f"The server at {self.url} {fault.replace(key, '…') if key else fault}.", status)
 
 
 def sampling(decoding: Decoding, seed: int, stop_ids: Ids) -> dict[str, Any]:
     """vLLM's settings. Any that were left out would come from the checkpoint's generation config."""
+    if decoding.num_beams > 1:
+        raise ValueError("A model in vLLM samples or decodes greedily. Set num_beams to 1.")
     neutral = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
     chosen = {"temperature": decoding.temperature, "top_k": decoding.top_k, "top_p": decoding.top_p, "seed": seed}
     stopping = {"max_tokens": decoding.max_new_tokens, "stop_token_ids": list(stop_ids), "ignore_eos": True}
-    return neutral | chosen | stopping | {"logprobs": 0}
+    bias = {"logit_bias": dict.fromkeys(stop_ids, decoding.stop_bias)} if decoding.stop_bias else {}
+    return neutral | chosen | stopping | bias | {"logprobs": 0}
 
 
-def _side_by_side(work: Callable[[T], R], items: Sequence[T], most: int) -> list[R]:
-    pool = ThreadPoolExecutor(most)
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _groups(sequences: Sequence[Ids]) -> list[list[int]]:
+    """The rows of each request. Bounding its tokens bounds the reply, which has 1.5 kB for each at a `top_k` of 20."""
+    groups: list[list[int]] = []
+    tokens = 0
+    for index, sequence in enumerate(sequences):
+        tokens += len(sequence)
+        if not groups or len(groups[-1]) == _REQUEST_ROWS or tokens > _REQUEST_TOKENS:
+            groups.append([])
+            tokens = len(sequence)
+        groups[-1].append(index)
+    return groups
+
+
+def _choices(reply: bytes, count: int) -> list[Any]:
+    choices = sorted(json.loads(reply)["choices"], key=itemgetter("index"))
+    _require([choice["index"] for choice in choices] == list(range(count)), "its rows are not those asked for")
+    return choices
+
+
+def _top_table(positions: Any, row: Tokens, top_k: int, id_limit: int) -> tuple[Tensor, Tensor]:
+    """A position that lists fewer than `top_k` other tokens repeats its own."""
+    _require(len(positions or ()) == len(row.prompt) + len(row.completion), "a row lacks prompt_logprobs")
+    positions, own_ids = positions[len(row.prompt) :], np.array(row.completion)
+    own = [position[str(token)]["logprob"] for position, token in zip(positions, row.completion, strict=True)]
+    ids = np.fromiter(map(int, chain.from_iterable(positions)), np.int64)
+    values = np.fromiter(map(itemgetter("logprob"), chain.from_iterable(map(dict.values, positions))), np.float32)
+    _check_tokens(ids, values, id_limit)
+
+    owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
+    _require(np.bincount(owners, np.exp(values)).max() < 1.05, "its probabilities add up to more than 1")
+    others = ids != own_ids[owners]
+    owners = owners[others]
+    columns = 1 + np.arange(len(owners)) - np.searchsorted(owners, owners)
+    id_table = np.repeat(own_ids[:, None], top_k + 1, axis=1)
+    value_table = np.repeat(np.array(own, np.float32)[:, None], top_k + 1, axis=1)
+    id_table[owners, columns], value_table[owners, columns] = ids[others], values[others]
+    return torch.from_numpy(id_table), torch.from_numpy(value_table)
+
+
+def _check_tokens(ids: np.ndarray, log_probs: np.ndarray, id_limit: int) -> None:
+    _require(ids.size > 0, "a row has no tokens")
+    _require(ids.dtype.kind == "i" and ids.ndim == 1, "a token's id is no whole number")
+    _require(ids.min() >= 0 and ids.max() < id_limit, "a token is outside the vocabulary")
+    _require(np.isfinite(log_probs).all(), "a log-probability is not finite")
+    _require(log_probs.max() < 1e-3, "a log-probability is positive, as under --logprobs-mode raw_logits")
+
+
+def _require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
+from accelerate.utils import gather_object
 from torch import nn
 
 from ..compute.inference import on_every_process
-from ..compute.language_model import LanguageModel
 from ..compute.statistics import token_statistics
 from ..protocols import Decoding, Ids, Sample, Tokens
 from .local import LaggedCopy
@@ -23,7 +23,14 @@ _MOST_FIRST_GAP, _LEAST_TOLERANCE, _GAPS_TOLERATED = 0.25, 0.02, 3
 class Engine(Protocol):
     """Every process calls each method."""
 
-    def receive(self, model: LanguageModel) -> None: ...
+    title: str  # for messages
+
+    def receive(self) -> None:
+        """Take the lagged copy's weights."""
+
+    def fall_back(self) -> bool:
+        """Take them in another way from now on, if there is one."""
+
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]: ...
 
 
@@ -50,25 +57,30 @@ class VLLMSampler:
         self._send()
 
     def _send(self) -> None:
+        """An engine can accept weights and go on with its old ones, so every transfer is checked."""
         self._make_whole()
         with self._lagged.model.inference():
-            on_every_process(lambda: self._engine.receive(self._lagged.model))
-            on_every_process(self._verify)
+            while True:
+                on_every_process(self._engine.receive)
+                gap = torch.tensor(gather_object([on_every_process(self._gap)])).max().item()
+                if gap <= (self._tolerance or _MOST_FIRST_GAP):
+                    break
+                if not self._engine.fall_back():
+                    raise ConnectionError(
+                        f"{self._engine.title} does not hold the policy's weights after a sync: its log-probabilities "
+                        f"are off by {gap:.3f}. It must run the policy's own model, unquantised."
+                    )
+        if self._tolerance is None:
+            self._tolerance = _LEAST_TOLERANCE + _GAPS_TOLERATED * gap
+            on_every_process(self._require_sampled_log_probs)
 
-    def _verify(self) -> None:
-        """An engine can accept weights and go on with its old ones."""
+    def _gap(self) -> float:
+        """The mean distance between the engine's log-probabilities and the lagged copy's, on some short samples."""
         prompts, limit = self._fixed + self._recent, min(_CHECKED.max_new_tokens, self._decoding.max_new_tokens)
         samples = self._engine.sample(prompts, replace(_CHECKED, max_new_tokens=limit), range(len(prompts)))
         own = token_statistics(self._lagged.model, [Tokens(p, x.ids) for p, x in zip(prompts, samples, strict=True)])
-        gap = torch.cat([x.log_probs - row.advantages for x, row in zip(samples, own, strict=True)]).abs().mean()
-        if not gap <= (self._tolerance or _MOST_FIRST_GAP):
-            raise ConnectionError(
-                f"vLLM does not hold the policy's weights after a sync: its log-probabilities are off by {gap:.3f}. "
-                "It must serve the policy's own model, unquantised. docs/scaling.md has each way to send weights."
-            )
-        if self._tolerance is None:
-            self._tolerance = _LEAST_TOLERANCE + _GAPS_TOLERATED * gap.item()
-            self._require_sampled_log_probs()
+        gaps = [sample.log_probs - row.advantages for sample, row in zip(samples, own, strict=True)]
+        return torch.cat(gaps).abs().mean().item()
 
     def _require_sampled_log_probs(self) -> None:
         """The only token that `top_k=1` leaves has a log-probability of 0, unless the engine reports the model's."""

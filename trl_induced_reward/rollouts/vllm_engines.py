@@ -1,170 +1,237 @@
-"""vLLM as a server and in this process. TRL builds the colocated engine and sends weights over NCCL."""
+"""vLLM as a server and in this process."""
 
-import inspect
 import logging
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from packaging.version import Version
 from peft import PeftModel
-from safetensors.torch import save_file
+from torch import Tensor
 
 from ..compute.inference import on_every_process
 from ..compute.language_model import LanguageModel
-from ..models.copies import frozen_copy
 from ..models.server import Server, ServerError, sampling
 from ..protocols import Decoding, Ids, Sample
-from ..storage.files import writing
-from ..trl_internals import vllm_parts
+from ..trl_internals import ensure_master_addr_port, nccl_client
+from .vllm_weights import checkpoint_blocks, save_adapter, save_whole
 
 logger = logging.getLogger(__name__)
 
-_COLOCATED_SEQUENCES = 1024
+_LONGEST_THAT_FITS = -1  # as vLLM's max_model_len
 
 
 class ServerEngine:
-    """Every process samples for itself. The main one sends weights, by the first way that the server offers."""
+    """Every process samples for itself. The main one sends weights: over NCCL, as an adapter, or through a folder."""
 
     def __init__(self, model: LanguageModel, args: Any, accelerator: Accelerator) -> None:
-        self._server, self._args, self._accelerator = Server(args.vllm_url), args, accelerator
+        self._server, self._accelerator, self._model = Server(args.vllm_url), accelerator, model
+        self.title = f"The server at {self._server.url}"
         self._server.wait(args.vllm_server_timeout)
-        card = self._server.card()
-        self._name = self._base_name = card["id"]
-        self.max_length = card["max_model_len"]
-        self._stop_ids, self._folder = model.encoder.stop_ids, Path(args.output_dir).resolve() / "_for_vllm"
-        self._takes_adapters, self._trl = isinstance(model.module, PeftModel), None
-        if accelerator.device.type == "cuda" and self._offers_nccl():
-            address = {"server_base_url": self._server.url, "group_port": args.vllm_group_port}
-            self._trl = _trl_engine(model, accelerator, mode="server", **address)
+        self._base_name, _, self.max_length = self._server.card()
+        self._name, self._folder = self._base_name, Path(args.output_dir).resolve() / "_for_vllm"
+        self._nccl = on_every_process(lambda: self._join_nccl(args) if accelerator.is_main_process else None)
+        uses_nccl = gather_object([self._nccl is not None])[0]
+        self._sends_adapter, self._why_no_adapter = isinstance(model.module, PeftModel) and not uses_nccl, ""
+        self._shapes: list[tuple[str, str, list[int]]] = []
 
-    def receive(self, model: LanguageModel) -> None:
-        if self._trl:
-            self._trl.sync_weights()
-            return
-        sent = on_every_process(lambda: self._send(model.module) if self._accelerator.is_main_process else None)
-        self._name = gather_object([sent])[0]
+    def receive(self) -> None:
+        name = on_every_process(lambda: self._send() if self._accelerator.is_main_process else None)
+        self._name = gather_object([name])[0]
+
+    def fall_back(self) -> bool:
+        if self._name == self._base_name:
+            return False
+        self._give_up_adapter("With the adapter, the server's log-probabilities are not the policy's.")
+        return True
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
-        return self._server.sample(self._name, prompts, decoding, seeds, self._stop_ids)
+        stop_ids, size = self._model.encoder.stop_ids, self._model.vocabulary_size
+        return self._server.sample(self._name, prompts, decoding, seeds, stop_ids, size)
 
-    def _offers_nccl(self) -> bool:
+    def _join_nccl(self, args: Any) -> Any:
+        """TRL's client, if the server and this device can move weights over NCCL."""
+        if self._accelerator.device.type != "cuda":
+            return None
         try:
-            config = self._server.request("/server_info?config_format=json")["vllm_config"]
+            config = self._server.get("/server_info?config_format=json", lambda reply: dict(reply["vllm_config"]))
         except ServerError:
-            return False
-        return bool(config.get("weight_transfer_config")) and hasattr(vllm_parts()[1], "update_named_params")
+            return None
+        if not config.get("weight_transfer_config"):
+            return None
+        with self._naming_the_server():
+            if client := nccl_client(self._server.url, self._server.session(retry=False), args.vllm_group_port):
+                client.init_communicator(device=self._accelerator.device)
+        return client
 
-    def _send(self, module: Any) -> str:
-        """Through a folder that the server can read. Returns the name under which it serves the weights."""
-        if self._takes_adapters:
+    def _send(self) -> str:
+        """Returns the name under which the server gives the new weights."""
+        name = self._base_name
+        if self._sends_adapter:
             try:
-                return self._send_adapter(module)
+                name = self._send_adapter()
             except ServerError as error:
-                if error.status is None or self._name != self._base_name:
+                if error.status is None or self._name != self._base_name:  # it is gone, or it took adapters before
                     raise
-                logger.warning(f"Whole weights are sent, which is slower than an adapter. {error}")
-                self._takes_adapters = False
-        self._save(frozen_copy(module).merge_and_unload() if isinstance(module, PeftModel) else module)
-        try:
-            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-            self._server.request("/collective_rpc", reload, retry=False)
+                self._give_up_adapter(str(error))
+        if not self._sends_adapter:
+            send = self._send_over_nccl if self._nccl else self._send_whole
+            send()
             self._server.request("/reset_prefix_cache", {})
-        except ServerError as error:
-            needs = f" To take weights it needs VLLM_SERVER_DEV_MODE=1, and must see {self._folder}."
-            raise ServerError(f"{error}{needs * bool(error.status)}", error.status) from None
-        finally:
-            shutil.rmtree(self._folder)
-        return self._base_name
-
-    def _send_adapter(self, module: Any) -> str:
-        """A new name each time, so that nothing cached for the old weights is used."""
-        name = f"policy-{uuid4().hex[:8]}"
-        self._save(module)
-        self._server.request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self._folder)}, retry=False)
         if self._name != self._base_name:
             self._server.request("/v1/unload_lora_adapter", {"lora_name": self._name})
         return name
 
-    def _save(self, module: Any) -> None:
+    def _send_adapter(self) -> str:
+        """A new name each time, so that nothing cached for the old weights is used."""
+        name = f"policy-{uuid4().hex[:8]}"
+        save_adapter(self._model.module, self._empty_folder())
+        self._server.request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self._folder)}, retry=False)
+        return name
+
+    def _give_up_adapter(self, reason: str) -> None:
+        self._sends_adapter, self._why_no_adapter = False, f" An adapter was tried first. {reason}"
+        if self._accelerator.is_main_process:
+            logger.warning(f"Whole weights are sent, which is slower than an adapter. {reason}")
+
+    def _send_whole(self) -> None:
+        try:
+            save_whole(self._model.module, self._empty_folder())
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+            self._server.request("/collective_rpc", reload, retry=False)
+        except ServerError as error:
+            if error.status is None:
+                raise
+            needs = f"To take weights it needs VLLM_SERVER_DEV_MODE=1, and must see {self._folder}."
+            raise ServerError(f"{error} {needs}{self._why_no_adapter}", error.status) from None
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _send_over_nccl(self) -> None:
+        if not self._shapes:  # the server must know them all before the first weight comes
+            weights = _named_weights(self._model)
+            self._shapes = [(name, str(x.dtype).removeprefix("torch."), list(x.shape)) for name, x in weights]
+        on_device = ((name, x.to(self._accelerator.device)) for name, x in _named_weights(self._model))
+        with self._naming_the_server():
+            self._nccl.update_named_params(self._shapes, on_device)
+
+    def _empty_folder(self) -> Path:
         shutil.rmtree(self._folder, ignore_errors=True)
-        with writing(self._folder):
-            module.save_pretrained(
-                self._folder, **{} if isinstance(module, PeftModel) else {"max_shard_size": "9999GB"}
-            )
-            if not isinstance(module, PeftModel) and (head := _tied_head(module)):
-                save_file(head, self._folder / "head.safetensors")
+        self._folder.mkdir(parents=True)
+        return self._folder
+
+    @contextmanager
+    def _naming_the_server(self) -> Iterator[None]:
+        """TRL's client raises a plain `Exception` for a refusal."""
+        try:
+            yield
+        except Exception as error:
+            raise ServerError(f"{self.title} takes no weights over NCCL: {error}") from error
 
 
 class ColocatedEngine:
-    def __init__(self, model: LanguageModel, args: Any, accelerator: Accelerator) -> None:
-        names = ("tensor_parallel_size", "gpu_memory_utilization", "max_model_length", "model_impl")
-        settings = {name: getattr(args, f"vllm_{name}") for name in names}
-        self._trl = _trl_engine(
-            model,
-            accelerator,
-            mode="colocate",
-            max_num_seqs=_COLOCATED_SEQUENCES,
-            **settings,
-            enable_sleep_mode=args.vllm_enable_sleep_mode,
-        )
-        self._model, self._sleeps, self._awake = model, args.vllm_enable_sleep_mode, False
-        self._group, self.max_length = getattr(self._trl, "tp_group", None), args.vllm_max_model_length
+    """vLLM inside each training process. It reads the policy's config by name, and its weights from the policy."""
 
-    def receive(self, model: LanguageModel) -> None:
-        if self._sleeps and self._awake:
-            self._trl.llm.sleep(level=1)
-        self._trl.sync_weights()  # which wakes the weights
-        if self._sleeps:
-            self._trl.llm.wake_up(tags=["kv_cache"])
-            self._awake = True
+    title = "vLLM"
+
+    def __init__(self, model: LanguageModel, args: Any, accelerator: Accelerator) -> None:
+        try:
+            import vllm
+        except ImportError as error:
+            raise ImportError("use_vllm needs vLLM. Run: pip install 'trl[vllm]'") from error
+        if not model.name:
+            raise ValueError("A colocated vLLM loads the policy by name. Save the model, and pass its folder.")
+        size, rank, processes = args.vllm_tensor_parallel_size, accelerator.process_index, accelerator.num_processes
+        if processes % size:
+            raise ValueError(f"vllm_tensor_parallel_size, {size}, must divide the number of processes, {processes}.")
+        self._model, self._sleeps, self._asleep = model, args.vllm_enable_sleep_mode, False
+        self._group = torch.distributed.new_subgroups(size)[0] if size > 1 else None
+
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(accelerator.local_process_index), WORLD_SIZE=str(processes))
+        ensure_master_addr_port()
+        limit = model.encoder.max_length if args.max_length else _LONGEST_THAT_FITS
+        options: dict[str, Any] = {}
+        if getattr(model.base, "_is_stateful", False):
+            # With whole CUDA graphs, vLLM refuses to start unless the recurrent states of a full batch fit.
+            options["compilation_config"] = {"cudagraph_mode": "PIECEWISE"}
+        if Version(vllm.__version__).release >= (0, 34):
+            options["enable_extensible_kv_cache"] = False  # it would cap the memory of the whole process
+        self._llm = vllm.LLM(
+            model.name,
+            revision=getattr(model.base.config, "_commit_hash", None),
+            trust_remote_code=type(model.base).__module__.startswith("transformers_modules."),  # already trusted
+            model_impl=args.vllm_model_impl,
+            skip_tokenizer_init=True,
+            language_model_only=True,
+            distributed_executor_backend="external_launcher",
+            tensor_parallel_size=size,
+            seed=rank // size,
+            gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+            max_model_len=args.vllm_max_model_length or limit,
+            max_num_batched_tokens=4096,  # more makes vLLM reserve memory that the cache needs
+            enable_sleep_mode=self._sleeps,
+            logprobs_mode="processed_logprobs",
+            **options,
+        )
+        self.max_length: int = min(gather_object([self._llm.llm_engine.model_config.max_model_len]))
+        self._sleep()
+
+    def receive(self) -> None:
+        self._wake()
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": _named_weights(self._model)})
+        self._llm.reset_prefix_cache()
+
+    def fall_back(self) -> bool:
+        return False
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
-        def read(output: Any) -> Sample:
-            ids, tables = output.outputs[0].token_ids, output.outputs[0].logprobs
-            return Sample(tuple(ids), torch.tensor([table[i].logprob for i, table in zip(ids, tables, strict=True)]))
-
-        settings = [sampling(decoding, seed, self._model.encoder.stop_ids) for seed in seeds]
-        samples = [read(output) for output in self._generate(prompts, settings)]
-        if self._sleeps:
-            self._trl.llm.sleep(level=1)  # level 2 would forget the lagged weights
-            self._awake = False
-        return samples
-
-    def _generate(self, prompts: Sequence[Ids], settings: list[dict[str, Any]]) -> list[Any]:
-        """The processes that share a model must all ask for the same rows."""
         from vllm import SamplingParams
 
-        if self._sleeps and not self._awake:
-            self._trl.llm.wake_up()
-            self._awake = True
-        shares, rank = [list(zip(prompts, settings, strict=True))], 0
-        if self._group is not None:
-            own, shares, rank = shares[0], [[]] * self._group.size(), self._group.rank()
-            torch.distributed.all_gather_object(shares, own, group=self._group)
-        rows, start = [row for share in shares for row in share], sum(map(len, shares[:rank]))
-        asked = [{"prompt_token_ids": list(ids)} for ids, _ in rows], [SamplingParams(**own) for _, own in rows]
-        return self._trl.llm.generate(*asked, use_tqdm=False)[start : start + len(prompts)]
+        rows = [
+            (ids, sampling(decoding, seed, self._model.encoder.stop_ids))
+            for ids, seed in zip(prompts, seeds, strict=True)
+        ]
+        start = 0
+        if self._group is not None:  # the processes that share a model must all ask for the same rows
+            shares: list[Any] = [None] * self._group.size()
+            torch.distributed.all_gather_object(shares, rows, group=self._group)
+            rows, start = [row for share in shares for row in share], sum(map(len, shares[: self._group.rank()]))
+        self._wake()
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": list(ids)} for ids, _ in rows],
+            # Flat log-probabilities take a few bytes for each of a period's tokens, where the default takes a dict.
+            [SamplingParams(**settings, detokenize=False, flat_logprobs=True) for _, settings in rows],
+            use_tqdm=False,
+        )
+        self._sleep()
+        return [_sample_of(output.outputs[0], decoding) for output in outputs[start : start + len(prompts)]]
+
+    def _sleep(self) -> None:
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=1)  # level 2 would forget the lagged weights
+            self._asleep = True
+
+    def _wake(self) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()  # vLLM needs the memory that the update has freed
+            self._llm.wake_up()
+            self._asleep = False
 
 
-def _tied_head(module: Any) -> dict[str, torch.Tensor]:
-    """A checkpoint leaves it out, and vLLM on a CPU then keeps its packed copy of the old one."""
-    head = module.get_output_embeddings()
-    names = [f"{name}.weight" for name, layer in module.named_modules() if layer is head]
-    return {names[0]: head.weight.data} if head.weight is module.get_input_embeddings().weight else {}
+def _named_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
+    for block in checkpoint_blocks(model.module):
+        yield from block.items()
 
 
-def _trl_engine(model: LanguageModel, accelerator: Accelerator, **settings: Any) -> Any:
-    """TRL gets the lagged copy, which is whole, so it is shown an accelerator that shards nothing."""
-    generation = vllm_parts()[0]
-    names = ("device", "is_main_process", "local_process_index", "num_processes", "process_index", "wait_for_everyone")
-    plain = SimpleNamespace(**{name: getattr(accelerator, name) for name in names})
-    plain.state = SimpleNamespace(deepspeed_plugin=None, fsdp_plugin=None)
-    if "is_fsdp_enabled" in inspect.signature(generation).parameters:
-        settings["is_fsdp_enabled"] = False
-    return generation(model.module, plain, processing_class=model.encoder.tokenizer, **settings)
+def _sample_of(completion: Any, decoding: Decoding) -> Sample:
+    ids = tuple(completion.token_ids)
+    if not decoding.temperature:
+        return Sample(ids, torch.zeros(len(ids)))
+    return Sample(ids, torch.tensor([table[i].logprob for i, table in zip(ids, completion.logprobs, strict=True)]))

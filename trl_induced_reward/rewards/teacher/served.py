@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ...models.served import ServedModel
-from ...models.server import Server
 from ...protocols import Tokens, TokenStatistics
 from ...storage.files import PathLike
 from ..base import Reward, load_reward
 from ..scoring import Scoring
 from .induced import InducedRewardModel
+
+_CHOSEN_BY_THE_SERVER = ("device", "max_batch_tokens", "dtype", "device_map", "quantization_config")
 
 
 class ServedRewardModel(InducedRewardModel):
@@ -28,10 +28,11 @@ class ServedRewardModel(InducedRewardModel):
     """
 
     _model: Any
+    _incidental = (*InducedRewardModel._incidental, "url")
 
     def __init__(
         self,
-        url: str,
+        url: str | ServedModel,
         tokenizer: Any = None,
         *,
         top_k: int = 20,
@@ -39,20 +40,20 @@ class ServedRewardModel(InducedRewardModel):
         timeout: float = 600.0,
         **settings: Any,
     ) -> None:
-        if top_k < 1:
-            raise ValueError(f"top_k must be at least 1, not {top_k}.")
-        for name in sorted(
-            settings.keys() & {"device", "max_batch_tokens", "dtype", "device_map", "quantization_config"}
-        ):
-            if settings[name] is not None:
-                raise ValueError(f"{name} is the server's to choose. Leave it out.")
-        server, served = Server(url, api_key, timeout), urlsplit(url).fragment or None
-        super().__init__(ServedModel(server, served, tokenizer, top_k, settings.get("max_length")), **settings)
-        self.url = f"{server.url}#{self._model.name}"
+        if given := [name for name in _CHOSEN_BY_THE_SERVER if settings.pop(name, None) is not None]:
+            raise ValueError(f"{given[0]} is the server's to choose. Leave it out.")
+        if not isinstance(url, ServedModel):
+            url = ServedModel(url, tokenizer, top_k, settings.get("max_length"), api_key, timeout)
+        super().__init__(url, **settings)
+
+    @property
+    def url(self) -> str:
+        """The server's address, with the model's name after a `#`."""
+        return self._model.url
 
     @classmethod
     def from_pretrained(cls, name: PathLike, **kwargs: Any) -> Any:
-        """Open what `save_pretrained` wrote. Pass `url` if the server has moved."""
+        """Open what `save_pretrained` wrote. Pass `url` if the server has moved, or if it is to get your key."""
         return load_reward(name, **kwargs)
 
     def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
@@ -69,12 +70,14 @@ class ServedRewardModel(InducedRewardModel):
         return super()._settings() | {"url": self.url, "top_k": self._model.top_k}
 
     def _save_weights(self, folder: Path) -> None:
-        self._model.encoder.tokenizer.save_pretrained(folder)
-        self._model.generation_config.save_pretrained(folder)
+        self._model.save_pretrained(folder)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        return cls(tokenizer=str(folder), **settings | kwargs)
+        saved_url, own = settings["url"], {name: value for name, value in settings.items() if name != "url"} | kwargs
+        own.pop("trust_remote_code", None)
+        options = {name: own.pop(name) for name in ("url", "tokenizer", "top_k", "api_key", "timeout") if name in own}
+        return cls(ServedModel.from_pretrained(folder, saved_url, max_length=own.get("max_length"), **options), **own)
