@@ -28,6 +28,7 @@ STORED_CLASSES = {
     "SparseReward": "combined.SparseReward",
     "FittedReward": "fitted.reward.FittedReward",
     "RatioReward": "fitted.ratio.RatioReward",
+    "JudgeReward": "judges.judge.JudgeReward",
     "ReferenceReward": "judges.reference.ReferenceReward",
     "RegressionRewardModel": "judges.regression.RegressionRewardModel",
     "CopyReward": "rules.CopyReward",

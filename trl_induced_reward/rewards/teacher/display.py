@@ -1,4 +1,4 @@
-"""Scored tokens for the eye, as HTML and in a terminal. A figure goes with every colour."""
+"""Scored tokens and sentences for the eye, as HTML and in a terminal. A figure goes with every colour."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -21,12 +21,26 @@ class Scored(Protocol):
     def score(self) -> float: ...
 
 
+class Judged(Protocol):
+    text: str
+    spans: list[Span]
+    credits: list[float]
+    answers: dict[str, float | None]
+    weights: dict[str, float]
+
+    @property
+    def score(self) -> float: ...
+
+
 # The least cost of each shade, in logits, with its background.
 _SHADES = [(6.0, "#f59a8c"), (3.0, "#fcc58f"), (0.5, "#fdf0b5"), (0.0, "#e9f1ec")]
 LEGEND = (
     "Under each token is its advantage: 0 for the reward model's own first choice, lower for worse tokens. "
     "Below that is what the model would have written instead."
 )
+# The least change in a judge's score for each shade.
+_CHANGE_SHADES = [(0.3, "#8fd6a4"), (0.05, "#d3efdb"), (-0.05, "#eeeeee"), (-0.3, "#fcc58f"), (-1.0, "#f59a8c")]
+JUDGED_LEGEND = "After each sentence is its change to the score, which starts at 0. Then come the judge's answers."
 _PAGE_STYLE = (
     "body{font:16px/1.45 system-ui,sans-serif;max-width:62rem;margin:1.5rem auto;padding:0 1rem;color:#1c2024}"
     "h1{font-size:1.4rem;margin:0}section{border-top:1px solid #d5d9de;padding:.7rem 0}"
@@ -95,3 +109,34 @@ def terminal_text(prompt: str, scored: Scored) -> StyledText:
         if piece.advantage < -0.05:
             line.append(f"[{_figure(piece.advantage)}{piece.instead and ' → '}{piece.instead}]", "dim")
     return line.append(f"\nScore {scored.score:.2f}\n", "bold")
+
+
+def judged_html(judged: Judged) -> str:
+    text = "".join(
+        f'<span style="background:{colour};color:#1c2024;border-radius:4px">{escape(sentence)}'
+        f"<small> <b>{change}</b> </small></span>"
+        for sentence, change, colour in _sentences(judged)
+    )
+    answers = "".join(f"<br>{escape(line)}" for line in _answers(judged))
+    return f'<p style="white-space:pre-wrap">{text}</p><p>Score <b>{judged.score:.2f}</b>{answers}</p>'
+
+
+def judged_terminal_text(prompt: str, judged: Judged) -> StyledText:
+    line = StyledText.assemble(("Prompt ", "bold"), printable(prompt), "\n")
+    for sentence, change, colour in _sentences(judged):
+        line.append(sentence, f"#000000 on {colour}").append(f"[{change}]", "dim")
+    line.append(f"\nScore {judged.score:.2f}\n", "bold")
+    return line.append("".join(f"  {answer}\n" for answer in _answers(judged)))
+
+
+def _sentences(judged: Judged) -> Iterator[tuple[str, str, str]]:
+    """Each sentence with its change to the score, and its colour."""
+    for (start, end), change in zip(judged.spans, judged.credits, strict=True):
+        colour = next((colour for least, colour in _CHANGE_SHADES if change >= least), _CHANGE_SHADES[-1][1])
+        yield printable(judged.text[start:end]), f"{change:+.2f}", colour
+
+
+def _answers(judged: Judged) -> Iterator[str]:
+    for question, yes in judged.answers.items():
+        answer = "no answer" if yes is None else f"{yes:.0%} yes"
+        yield f"{answer}, weight {judged.weights[question]:g}: {printable(question)}"

@@ -1,9 +1,9 @@
-"""A completion as an induced reward sees it."""
+"""A completion as an induced reward or a judge sees it."""
 
 from dataclasses import dataclass
 
 from ..base import TokenCredit
-from .display import html_fragment
+from .display import html_fragment, judged_html
 
 
 @dataclass
@@ -29,3 +29,22 @@ class ScoredCompletion(TokenCredit):
 
     def _repr_html_(self) -> str:
         return html_fragment(self)
+
+
+@dataclass
+class JudgedCompletion(TokenCredit):
+    """A completion with a judge's answers. `credits` and `spans` have an entry for each sentence. A notebook draws it.
+
+    Attributes:
+        text: The completion's text, which `spans` index.
+        answers: For each question, the probability of yes. It is None where the completion says nothing or the judge
+            gives no answer, and the completion then gets nothing for that question.
+        weights: Each question's weight.
+    """
+
+    text: str
+    answers: dict[str, float | None]
+    weights: dict[str, float]
+
+    def _repr_html_(self) -> str:
+        return judged_html(self)

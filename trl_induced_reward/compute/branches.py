@@ -1,0 +1,137 @@
+"""The next token's logits after many sequences that branch off one text, with that text computed once."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..protocols import Ids, Tokens
+from .language_model import LanguageModel
+from .packing import pad
+
+_LARGEST_PACKED_TREE = 1024  # in tokens. Past this, attention under a packed row's mask costs more than a cache
+_LEAST_SAVED = 256  # tokens that a cache must save, since its passes hold one tree each
+_NEAR = 8  # branches that leave the trunk within this many tokens share a pass
+
+
+def next_token_logits(
+    model: LanguageModel,
+    trees: Sequence[Sequence[Ids]],
+    reduce: Callable[[Tensor], Tensor],
+    max_batch_tokens: int | None = None,
+) -> dict[Ids, Tensor]:
+    """Each sequence's row of `reduce(logits)`, on the CPU. A tree is a list of sequences that begin alike.
+
+    Small trees share a pass as packed rows, and a large one is read along its trunk with a key-value cache. An
+    encoder reads in both directions, so it shares nothing.
+    """
+    budget = max_batch_tokens or (1536 if model.device.type == "cpu" else 16384)
+    results: dict[Ids, Tensor] = {}
+
+    def keep(sequences: Sequence[Ids], states: Tensor) -> None:
+        for chunk in head.chunks(states):
+            results.update(zip(sequences[chunk], reduce(head(states[chunk])).cpu(), strict=True))
+
+    with model.inference():
+        head, uncached = model.head, set[Ids]()
+        for tree in trees:
+            if _wants_cache(model, tree):
+                for sequences, states in _along_trunk(model, tree, budget):
+                    keep(sequences, states)
+            else:
+                uncached.update(tree)
+        answer = (*model.encoder.opening, 0)  # the state that would predict this 0 is the one wanted
+        for batch in _batches(model, uncached - results.keys(), budget):
+            states = model.states([Tokens(sequence, answer) for sequence in batch])
+            keep(batch, states[len(answer) - 1 :: len(answer)])
+    return results
+
+
+def _wants_cache(model: LanguageModel, tree: Sequence[Ids]) -> bool:
+    if model.encoder.is_encoder_decoder or len(tree) < 2:
+        return False
+    size, longest = sum(_new_tokens(sorted(tree))), max(map(len, tree))
+    if sum(map(len, tree)) - size < _LEAST_SAVED or (_packs(model, longest) and size <= _LARGEST_PACKED_TREE):
+        return False
+    if longest > (model.rope_switch or longest):  # LongRoPE then encodes the earlier positions anew
+        return False
+    return model.separates_head and model.agree("branches", lambda: _try(model), "reads shared text again")
+
+
+def _packs(model: LanguageModel, length: int) -> bool:
+    return not model.encoder.is_encoder_decoder and model.packs and length <= (model.window or length)
+
+
+def _batches(model: LanguageModel, sequences: set[Ids], budget: int) -> Iterator[list[Ids]]:
+    """Sequences that share their beginnings side by side if they can be packed, and otherwise similar lengths."""
+    shared = _packs(model, max(map(len, sequences), default=0))
+    ordered = sorted(sequences) if shared else sorted(sequences, key=lambda ids: (len(ids), ids))
+    batch: list[Ids] = []
+    size = 0
+    for sequence, new in zip(ordered, _new_tokens(ordered) if shared else map(len, ordered), strict=True):
+        size += new if len(sequence) <= _LARGEST_PACKED_TREE else len(sequence)
+        if batch and size > budget:
+            yield batch
+            batch, size = [], len(sequence)
+        batch.append(sequence)
+    if batch:
+        yield batch
+
+
+def _along_trunk(model: LanguageModel, tree: Sequence[Ids], budget: int) -> Iterator[tuple[list[Ids], Tensor]]:
+    """Sequences with their last states. The trunk is the longest one, and each branch goes on from a copied cache."""
+    trunk = max(tree, key=len)
+    forks: dict[int, list[Ids]] = {}
+    fork = -_NEAR
+    for common, sequence in sorted((min(_common_length(trunk, ids), len(ids) - 1), ids) for ids in tree):
+        if common >= fork + _NEAR and (sequence != trunk or not forks):
+            fork = common
+        forks.setdefault(fork, []).append(sequence)
+
+    cache, read = None, 0
+    for fork, sequences in forks.items():
+        if fork > read:
+            cache, read = _advance(model, cache, [trunk[read:fork]])[1], fork
+        at_once = max(budget // max(map(len, sequences)), 1)  # each branch holds a copy of the cache
+        for start in range(0, len(sequences), at_once):
+            batch, copied = sequences[start : start + at_once], copy.deepcopy(cache)
+            if copied is not None and len(batch) > 1:
+                copied.reorder_cache(torch.zeros(len(batch), dtype=torch.long, device=model.device))
+            yield batch, _advance(model, copied, [sequence[fork:] for sequence in batch])[0]
+
+
+def _advance(model: LanguageModel, cache: Any, rows: list[Ids]) -> tuple[Tensor, Any]:
+    """Each row's last state, and the grown cache. Padding follows a row, where no state can notice it."""
+    parameters = inspect.signature(type(model.base).forward).parameters
+    keyword = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+    inputs = {"input_ids": pad(rows, model.encoder.pad_id).to(model.device), "use_cache": True, keyword: cache}
+    outputs = []
+    states = model.head.divert(
+        lambda: outputs.append(model.forward(**inputs)),
+        lambda states: states[range(len(rows)), [len(row) - 1 for row in rows]],
+    )
+    return states, getattr(outputs[0], keyword)
+
+
+def _try(model: LanguageModel) -> tuple[Tensor, Tensor]:
+    """Logits with and without the cache, on a tree with two forks and branches of unequal lengths."""
+    first, second, third = (row.prompt + row.completion for row in model.examples())
+    tree = [first + third, first + second[::-1], first * 4 + third, first * 3 + third[:2]]
+    batches, states = zip(*_along_trunk(model, tree, 1000), strict=True)
+    plain = [model.plain_logits(Tokens(sequence, (0,))) for batch in batches for sequence in batch]
+    return model.head(torch.cat(states)), torch.cat(plain)
+
+
+def _new_tokens(ordered: Sequence[Ids]) -> list[int]:
+    """How many of each sequence's tokens the one before it lacks."""
+    return [len(sequence) - _common_length(before, sequence) for before, sequence in pairwise([(), *ordered])]
+
+
+def _common_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
