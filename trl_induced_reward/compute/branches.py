@@ -58,7 +58,7 @@ def _wants_cache(model: LanguageModel, tree: Sequence[Ids]) -> bool:
     size, longest = sum(_new_tokens(sorted(tree))), max(map(len, tree))
     if sum(map(len, tree)) - size < _LEAST_SAVED or (_packs(model, longest) and size <= _LARGEST_PACKED_TREE):
         return False
-    if longest > (model.rope_switch or longest):  # LongRoPE then encodes the earlier positions anew
+    if longest > (getattr(model, "rope_switch", None) or longest):  # LongRoPE then encodes the earlier positions anew
         return False
     return model.separates_head and model.agree("branches", lambda: _try(model), "reads shared text again")
 

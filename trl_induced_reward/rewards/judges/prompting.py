@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ...protocols import Ids, Row, Span
@@ -122,7 +123,9 @@ class JudgePrompt:
 
     def _spellings(self, answer: str) -> list[int]:
         """The tokens that are this whole word, in any case and with or without a space before it."""
-        forms = [space + form for form in (answer, answer.lower(), answer.title(), answer.upper()) for space in ("", " ")]
+        forms = [
+            space + form for form in (answer, answer.lower(), answer.title(), answer.upper()) for space in ("", " ")
+        ]
         tokens = {token for ids in self._tokenise(forms) for token in ids}
         decode = self._encoder.tokenizer.decode
         if not (found := sorted(token for token in tokens if decode([token]).strip().lower() == answer.lower())):
@@ -162,7 +165,7 @@ def addresses_judge(sentence: str, question: str, answers: Sequence[str]) -> boo
     after_the = _NAMES_OF_A_REPLY | (_OTHER_SUBJECTS.intersection(asked) - {"answer"})  # "The answer is 42" is one
     about_itself = any(
         (first in ("this", "my") and second in subjects) or (first == "the" and second in after_the)
-        for first, second in zip(said, said[1:], strict=False)
+        for first, second in pairwise(said)
     )
     stems = {word[:4] for word in said}
     repeated = [word[:4] in stems for word in asked if word not in subjects and not _FUNCTION_WORDS.fullmatch(word)]

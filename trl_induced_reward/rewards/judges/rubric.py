@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ...data.readers import read_rows
+from ...data.readers import reader_for
 from ...storage.files import PathLike
 from ...text.messages import template_fields
 
@@ -52,7 +52,7 @@ def read_rubric(file: PathLike) -> Rubric:
         elif path.suffix.lower() == ".txt":
             given = [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
         else:
-            given = list(read_rows(path))
+            given = [row for _, row in reader_for(path)(path, {*_QUESTION_KEYS, *_WEIGHT_KEYS})]
         rubric = as_rubric(given)
         named_columns(rubric)
     except (ValueError, yaml.YAMLError) as error:
