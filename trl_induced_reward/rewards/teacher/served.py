@@ -1,6 +1,6 @@
 """An induced reward whose model is on a vLLM server."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class ServedRewardModel(InducedRewardModel):
 
     _model: Any
     _incidental = (*InducedRewardModel._incidental, "url")
+    _takes_server_options = True
 
     def __init__(
         self,
@@ -81,3 +82,25 @@ class ServedRewardModel(InducedRewardModel):
         own.pop("trust_remote_code", None)
         options = {name: own.pop(name) for name in ("url", "tokenizer", "top_k", "api_key", "timeout") if name in own}
         return cls(ServedModel.from_pretrained(folder, saved_url, max_length=own.get("max_length"), **options), **own)
+
+
+def server_signatures(rewards: Sequence[Any]) -> list[dict[str, Any]]:
+    """What a checkpoint keeps of the served models in these rewards, since no digest bears a server's rounding."""
+    return [model.signature for model in _served_models(rewards)]
+
+
+def require_same_servers(rewards: Sequence[Any], signatures: Sequence[dict[str, Any]]) -> None:
+    for model, signature in zip(_served_models(rewards), signatures, strict=False):  # formats 1 and 2 have none
+        if not model.has_weights_of(signature):
+            raise ValueError(
+                f"Cannot resume: the server at {model.server.url} does not hold the weights that it held before. "
+                "Serve them again, or start anew."
+            )
+
+
+def _served_models(rewards: Sequence[Any]) -> Iterator[ServedModel]:
+    for reward in rewards:
+        if isinstance(model := getattr(reward, "_model", None), ServedModel):
+            yield model
+        elif isinstance(reward, Reward):
+            yield from _served_models(reward._parts())
