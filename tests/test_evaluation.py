@@ -1,14 +1,17 @@
 import random
 
 import evaluate
+import numpy as np
 import pytest
 import sacrebleu
 from nltk import wordpunct_tokenize
 from nltk.translate.bleu_score import corpus_bleu
+from rouge_score.rouge_scorer import RougeScorer
 
 from trl_induced_reward.evaluation import IBLEU, generation_metrics, paired_bootstrap
 from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
-from trl_induced_reward.evaluation.bootstrap import Interval
+from trl_induced_reward.evaluation.bootstrap import Interval, bootstrap
+from trl_induced_reward.evaluation.sentences import sentence_metric
 
 
 def corpus(seed, rows=60):
@@ -39,6 +42,22 @@ def test_other_metrics_equal_their_libraries():
     assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(predictions, [references]).score)
     scores = generation_metrics(["a b a b", "c"], ["a b", "d"], ["", ""], ["rouge1", "distinct2"])
     assert (scores["rouge1"], scores["distinct2"]) == pytest.approx((100 / 3, 200 / 3))
+
+
+@pytest.mark.parametrize("name", ["rouge1", "rouge2", "rougeL"])
+def test_rouge_equals_its_library(name):
+    rng, library = random.Random(0), RougeScorer([name], use_stemmer=True)
+    words = ["Running", "runs", "a", "97", "cats", "cat's", "é", "!"]
+    for length in (0, 1, 5, 5, 70, 150):
+        prediction, reference = (" ".join(rng.choices(words, k=k)) for k in (length, rng.randint(1, 2 * length + 1)))
+        assert sentence_metric(name)(prediction, reference) == library.score(reference, prediction)[name].fmeasure
+
+
+def test_the_interval_of_a_mean_is_two_standard_errors_wide_on_each_side():
+    values = np.random.default_rng(1).normal(size=400)
+    mean, low, high = bootstrap(lambda rows: values[rows].mean(), 400)
+    assert [mean - low, high - mean] == pytest.approx([1.96 * values.std() / 20] * 2, rel=0.1)
+    assert bootstrap(lambda rows: values[rows].mean(), 1) == (values[0],) * 3
 
 
 def test_empty_copied_and_looping_outputs_are_counted():

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from .metrics import Texts, tally
 
 RESAMPLES = 1000
+_RESAMPLES_AT_ONCE = 100  # which bounds the memory
 
 
 class Interval(NamedTuple):
@@ -20,9 +22,11 @@ class Interval(NamedTuple):
 
 def bootstrap(statistic: Callable[[np.ndarray], float], rows: int) -> Interval:
     """`statistic` maps the indices of some rows to a number."""
-    generator = np.random.default_rng(0)
-    estimates = [statistic(generator.integers(rows, size=rows)) for _ in range(RESAMPLES)]
-    return Interval(float(statistic(np.arange(rows))), *np.percentile(estimates, [2.5, 97.5]).tolist())
+    value = float(statistic(np.arange(rows)))
+    if rows == 1:  # which scipy refuses
+        return Interval(value, value, value)
+    options = {"n_resamples": RESAMPLES, "batch": _RESAMPLES_AT_ONCE, "method": "percentile", "rng": 0}
+    return Interval(value, *map(float, stats.bootstrap([np.arange(rows)], statistic, **options).confidence_interval))
 
 
 def paired_bootstrap(
