@@ -5,11 +5,13 @@ import random
 
 import pytest
 from datasets import Dataset, DatasetDict
+from filelock import FileLock, Timeout
 from openpyxl import Workbook
 
 from trl_induced_reward import load_text_dataset
 from trl_induced_reward.data import loading
 from trl_induced_reward.data.writers import write_rows
+from trl_induced_reward.storage.files import sole_use
 
 ROWS = [
     {"prompt": "NA", "completion": "007"},
@@ -27,17 +29,17 @@ def load(tmp_path, name, text, **options):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_table_as_people_save_it_reads_as_a_clean_one(seed, tmp_path):
     rng, out = random.Random(seed), io.StringIO()
-    pieces = ["a", " ", ",", ";", "\t", '"', "\n", "é", "NA", "|", "=1"]
+    pieces = ["a", " ", ",", ";", "\t", '"', "\n", "\r", "\r\n", "é", "NA", "|", "=1"]
     rows = ROWS + [{name: "x" + "".join(rng.choices(pieces, k=5)) for name in ROWS[0]} for _ in range(4)]
     padding = [""] * rng.randint(0, 1)
-    writer = csv.writer(
-        out, delimiter=rng.choice(",;\t"), lineterminator="\n", quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-    )
+    quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+    ending = rng.choice(["\n", "\r", "\r\n"]) if quoting == csv.QUOTE_ALL else "\r\n"
+    writer = csv.writer(out, delimiter=rng.choice(",;\t"), lineterminator=ending, quoting=quoting)
     writer.writerows(rng.choice([[], [["My prompts, by week", ""], []]]))
     writer.writerow(rng.choice([["prompt", "completion"], ["Prompt", "COMPLETION "]]) + padding)
     for row in rows:
         writer.writerows([[*row.values(), *padding], *rng.choice([[], [[]], [["", ""]]])])
-    text = rng.choice(["", "\ufeff"]) + out.getvalue().replace("\n", rng.choice(["\n", "\r\n"]))
+    text = rng.choice(["", "\ufeff"]) + out.getvalue()
     assert load(tmp_path, rng.choice(["a.csv", "a.CSV", "a.tsv"]), text) == rows
 
 
@@ -68,6 +70,22 @@ def test_plain_parallel_and_dialogue_text(tmp_path):
         load_text_dataset((tmp_path / "a.txt", tmp_path / "b.en"))
     pairs = load(tmp_path, "d.txt", "Hi , you . __eou__ It ’ s me ! __eou__ Bye . __eou__\n")
     assert [tuple(row.values()) for row in pairs] == [("Hi, you.", "It’s me!"), ("It’s me!", "Bye.")]
+
+
+def test_a_carriage_return_inside_a_line_or_a_spreadsheets_cell_is_text(tmp_path):
+    assert load(tmp_path, "a.txt", "a\rb\r\nc") == [{"prompt": "a\rb"}, {"prompt": "c"}]
+    assert load(tmp_path, "a.txt", "a\rb\r") == [{"prompt": "a"}, {"prompt": "b"}]
+    book = Workbook()
+    for cells in (["prompt", "completion"], ["a_x000D_\nb", "=1+1"]):  # as Excel and pandas store them
+        book.active.append(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert load_text_dataset(tmp_path / "a.xlsx")["train"][0] == {"prompt": "a\r\nb", "completion": "=1+1"}
+
+
+def test_a_cell_keeps_its_spaces_and_needs_no_heading(tmp_path):
+    assert load(tmp_path, "a.csv", ',"why, how",prompt,,completion\n0,x, a,y,  b\n') == [
+        {"why, how": "x", "prompt": " a", "completion": "  b", "column 4": "y"}
+    ]
 
 
 def test_quora_layouts_keep_the_duplicates_and_say_so(tmp_path, caplog):
@@ -143,7 +161,9 @@ def test_a_folder_of_splits_and_a_hub_name(tmp_path, monkeypatch):
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.csv", "prompt\ncafé".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n', "line 2: not valid JSON"),
-        ("a.jsonl", '{"prompt": "a", "completion": "b"}\n{"prompt": "c"}', "row 2 has no completion"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b"}\n{"prompt": "c"}', "line 2 has no completion"),
+        ("a.jsonl", '{"prompt": "a", "x": 1}\n\n{"prompt": "b", "x": "y"}\n{"prompt": "c"}', "line 3: 'x' holds"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "\\ud83d"}', "line 2: .*surrogates"),
         ("a.jsonl", '{"prompt": ["a"]}', "line 1: Expected text or a list of chat messages"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32"),
         ("a.jsonl", "[" * 200_000, "nested too deep"),
@@ -157,13 +177,30 @@ def test_a_fault_is_named_with_its_place(name, text, message, tmp_path):
         load(tmp_path, name, text)
 
 
-def test_written_text_never_opens_as_a_formula(tmp_path):
-    write_rows(tmp_path / "a.csv", [{"=name": text, "score": -1.5} for text in ("=1+1", " @x", "-a", "fine")])
+def test_only_text_that_could_run_as_a_formula_is_guarded(tmp_path):
+    formulas = ["=1+1", " @x", "-a", "-1+cmd|x", "+A1", "\t=1"]
+    harmless = ["fine", "-5", "+0.25", "-1e-3", "-1,5", "-12%", "-", "'tis", '["a"]', '[{"a": 1}]']
+    write_rows(tmp_path / "a.csv", [{"=name": text, "completion": text, "score": -1.5} for text in formulas + harmless])
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
         assert list(csv.reader(file)) == [
-            ["'=name", "score"],
-            *([text, "-1.5"] for text in ("'=1+1", "' @x", "'-a", "fine")),
+            ["'=name", "completion", "score"],
+            *([text, text, "-1.5"] for text in [f"'{formula}" for formula in formulas] + harmless),
         ]
+
+
+def test_a_table_has_the_columns_of_all_its_rows(tmp_path):
+    write_rows(tmp_path / "a.csv", [{"prompt": "a"}, {"prompt": "b", "note": "c"}])
+    assert list(load_text_dataset(tmp_path / "a.csv")["train"]["note"]) == ["", "c"]
+
+
+def test_a_lock_lasts_until_its_outermost_use_ends_and_leaves_no_file(tmp_path):
+    with sole_use(tmp_path):
+        with sole_use(tmp_path):
+            pass
+        [path] = tmp_path.iterdir()
+        with pytest.raises(Timeout):
+            FileLock(path).acquire(blocking=False)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -1,5 +1,6 @@
 """The data sets that people have: each is read for what it means, or refused."""
 
+import csv
 import datetime
 import gzip
 import json
@@ -11,6 +12,8 @@ from openpyxl import Workbook
 
 from trl_induced_reward import load_text_dataset
 from trl_induced_reward.compute.sampling import derive_seed
+from trl_induced_reward.data import loading
+from trl_induced_reward.data.layouts import Columns
 from trl_induced_reward.data.readers import read_rows
 from trl_induced_reward.data.writers import write_rows
 from trl_induced_reward.pipeline.settings import RunSettings
@@ -39,7 +42,25 @@ def load(tmp_path, name, text, **options):
     ("row", "expected"),
     [
         ({"question": "Capital?", **PARIS}, {"prompt": "Capital?", **PARIS}),
-        ({"system": "Be brief.", "Instruction": "Capital?", **PARIS}, {"prompt": "Capital?", **PARIS}),
+        (
+            {"system": "Be brief.", "Instruction": "Is it?", "chosen": "Yes.", "rejected": "No."},
+            {"prompt": [SYSTEM, ASK], "chosen": [YES], "rejected": [NO]},
+        ),
+        ({"system": "Be brief.", "conversations": SHAREGPT[1:]}, {"prompt": [SYSTEM, ASK], "completion": [YES]}),
+        ({"system": "Be brief.", "messages": [SYSTEM, ASK, YES]}, {"prompt": [SYSTEM, ASK], "completion": [YES]}),
+        ({"system_prompt": "", "question": "Is it?", "response": "Yes."}, {"prompt": [ASK], "completion": [YES]}),
+        (
+            {"instruction": "Is it?", "output": "Yes.", "system": "Be brief.", "history": [["Is it?", "No."]]},
+            {"prompt": [SYSTEM, ASK, NO, ASK], "completion": [YES]},
+        ),
+        ({"prompt": "Is it?", "history": json.dumps([SYSTEM, ASK, NO])}, {"prompt": [SYSTEM, ASK, NO, ASK]}),
+        ({"system": "Online-B", "source": "a", "target": "b"}, {"prompt": "a", "completion": "b"}),
+        ({"question": "Who?", "context": "Ann", "answer": "Ann"}, {"prompt": "Ann\n\nWho?", "completion": "Ann"}),
+        (
+            {"question": "a", "options": ["b", "c"], "article": "d", "answer": "b"},
+            {"prompt": "d\n\na\n\nb\nc", "completion": "b"},
+        ),
+        ({"prompt": "a", "context": "for a teacher"}, {"prompt": "a"}),
         ({"id": "a1", **PARIS}, {"prompt": "The capital is", "chosen": " Paris.", "rejected": " London."}),
         ({"instruction": "Add.", "input": "1, 2", "output": "3"}, {"prompt": "Add.\n\n1, 2", "completion": "3"}),
         ({"instruction": "Greet.", "input": "", "output": "Hi", "text": "x"}, {"prompt": "Greet.", "completion": "Hi"}),
@@ -65,7 +86,7 @@ def load(tmp_path, name, text, **options):
         ({"question": "a", "answer": "b", "source": "c"}, {"prompt": "a", "completion": "b"}),
         ({"prompt": "a", "answer": "for a verifier"}, {"prompt": "a"}),
         ({"prompt": "a", "target": 7}, {"prompt": "a"}),
-        ({"instruction": "Translate.", "source": "a", "target": "b"}, {"prompt": "a", "completion": "b"}),
+        ({"instruction": "Translate.", "source": "a", "target": "b"}, {"prompt": "Translate.\n\na", "completion": "b"}),
         ({"question": "a", "answer": "b", "messages": [ASK, YES]}, {"prompt": "a", "completion": "b"}),
         ({"text": "The sky is blue."}, {"prompt": "", "completion": "The sky is blue."}),
         (
@@ -87,6 +108,9 @@ def test_a_layout_is_read_for_what_it_means(row, expected, storage, tmp_path):
     ("row", "message"),
     [
         ({"ask": "What is the capital?", **PARIS}, "may have its prompts in 'ask'"),
+        ({"system": "Be long.", "messages": [SYSTEM, ASK, YES]}, "line 1: the conversation has another system message"),
+        ({"prompt": "a", "history": "b"}, "line 1: the history is neither"),
+        ({"question": "a", "context": {"title": "b"}}, "line 1: 'context' belongs to the prompt"),
         ({"question": "a", "query": "b"}, "prompts in 'question' or 'query'"),
         ({"prompt": "a", "response": "b", "output": "c"}, "completions in 'response' or 'output'"),
         ({"prompt": "Other?", "messages": [ASK, YES]}, "not among the messages"),
@@ -107,6 +131,29 @@ def test_a_column_that_a_reward_may_read_keeps_its_name(tmp_path):
     assert load(tmp_path, "a.csv", "ask,answer\na,b\n", prompt_column="ask") == [{"prompt": "a", "answer": "b"}]
 
 
+def test_a_column_that_a_template_places_is_not_added_to_the_prompt_too(tmp_path):
+    (path := tmp_path / "a.csv").write_text("system,context,question\nx,y,z\n")
+    [row] = read_rows(path, Columns(templated=("system", "context", "question")))
+    assert row == {"prompt": "z", "system": "x", "context": "y", "question": "z"}
+
+
+def test_a_system_message_may_be_missing_from_some_rows(tmp_path):
+    rows = [
+        {"prompt": "Is it?", "completion": "Yes."},
+        {"prompt": "Is it?", "completion": "No.", "system": "Be brief."},
+    ]
+    read = load(tmp_path, "a.json", json.dumps(rows))
+    assert [(row["prompt"], row["completion"]) for row in read] == [([ASK], [YES]), ([SYSTEM, ASK], [NO])]
+
+
+@pytest.mark.parametrize("name", ["b.jsonl", "b.csv"])
+def test_a_prompt_is_not_extended_again_when_our_output_is_read(name, tmp_path):
+    row = {"instruction": "a", "input": "b", "output": "c", "system": "d", "history": [["e", "f"]], "score": 1.0}
+    [read] = load(tmp_path, "a.jsonl", json.dumps(row))
+    write_rows(tmp_path / name, [read])
+    assert len(read["prompt"]) == 4 and next(read_rows(tmp_path / name))["prompt"] == read["prompt"]
+
+
 def test_one_line_says_which_columns_were_taken_and_which_files_were_not(tmp_path, caplog):
     (tmp_path / "extra.csv").write_text("prompt\na")
     rows = "\n".join([json.dumps({"instruction": "a", "input": "b", "output": "c", "id": 1})] * 3)
@@ -120,7 +167,11 @@ def test_one_line_says_which_columns_were_taken_and_which_files_were_not(tmp_pat
 def test_unpaired_preferences_teach_only_the_desirable_but_all_are_scored(tmp_path, caplog):
     rows = load(tmp_path, "a.csv", "prompt,completion,label\na,good,TRUE\na,bad,false\n")
     assert [row["completion"] for row in rows] == ["good"] and "left out 1 whose label is false" in caplog.text
-    assert len(list(read_rows(tmp_path / "a.csv"))) == 2
+    assert len(loading.load_all_rows(tmp_path / "a.csv", Columns())["train"]) == 2
+
+
+def test_a_label_that_is_the_answer_marks_nothing_as_undesirable(tmp_path):
+    assert len(load(tmp_path, "a.csv", "question,answer,label\na,true,true\nb,false,false\n")) == 2
 
 
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.TSV.GZ"])
@@ -154,11 +205,26 @@ def test_a_row_that_looks_like_a_header_does_not_hide_the_rows_above_it(tmp_path
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
 def test_our_own_table_reads_back_as_it_was_written(name, tmp_path):
-    texts = ["- item", "'- quoted", "=1+1", "'tis", '[{"role": "user"}]', "[a]"]
+    texts = ["- item", "'- quoted", "=1+1", "'tis", '[{"role": "user"}]', "[a]", '["a"]', "-5", "'-5", "a\r\nb\r"]
     for rows in ([{"prompt": text, "completion": text} for text in texts], [{"prompt": [ASK], "completion": [YES]}]):
-        write_rows(tmp_path / name, rows)
-        assert list(read_rows(tmp_path / name)) == rows
-    assert load(tmp_path, name, "prompt\n'- theirs\n") == [{"prompt": "'- theirs"}]
+        write_rows(tmp_path / name, [{**row, "ok": True, "score": -1.5} for row in rows])
+        assert list(read_rows(tmp_path / name)) == [{**row, "ok": "True", "score": "-1.5"} for row in rows]
+
+
+def test_a_table_that_the_last_release_wrote_reads_as_it_was_meant(tmp_path):
+    header = '\ufeff"prompt","completion","change","note","ok","score","tokens"\r\n'
+    row = '"[{""role"": ""user"", ""content"": ""Is it?""}]","\'[""b""]","\'-5","\'\'=c",True,-1.5,"[""b""]"\r\n'
+    [read] = load(tmp_path, "a.csv", header + row)
+    assert list(read.values()) == [[ASK], '["b"]', "-5", "'=c", "True", "-1.5", ["b"]]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+@pytest.mark.parametrize("last", ["score", "note"])
+def test_another_programs_table_keeps_its_apostrophes(last, quoting, tmp_path):
+    row = {"prompt": "'=A1' is what?", "completion": '["a"]', last: "3"}
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, quoting=quoting).writerows([row, row.values()])
+    assert list(read_rows(tmp_path / "a.csv")) == [row]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +255,7 @@ def test_a_spreadsheets_cell_reads_as_it_is_shown_or_is_refused(value, form, sho
     assert len(load_text_dataset(path, completion_column="note")["train"]) == 1 and "as they are stored" in caplog.text
 
 
+@pytest.mark.slow
 def test_arrow_data_is_split_without_being_copied(tmp_path):
     rows = [{"question": f"q {i}", "answer": f"{i} " + "x" * 4000} for i in range(6000)]
     DatasetDict(train=Dataset.from_list(rows)).save_to_disk(tmp_path / "saved")

@@ -1,15 +1,18 @@
 """The commands that apply a reward to a file: score, filter, rerank, check and show."""
 
+import multiprocessing
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from command import read, refusal, run, write
 from datasets import Dataset
+from stand_in import StandIn
 from tiny import PAIRS, byte_tokenizer, saved, step_taken, tiny_model, word_tokenizer
 from trl import DPOConfig, DPOTrainer
 
-from trl_induced_reward import InducedRewardModel, RepetitionReward
+from trl_induced_reward import InducedRewardModel, RepetitionReward, TokenCredit
 from trl_induced_reward.pipeline import judge
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -109,13 +112,14 @@ def test_no_command_succeeds_with_scores_that_are_not_numbers(command, capsys):
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
 def test_score_names_a_bad_row_keeps_the_finished_ones_and_goes_on(output, capsys, monkeypatch):
-    rows, scored, results = PAIRS * 40, [], judge.FileJudge._results
+    rows, scored, results = PAIRS * 3, [], judge.FileJudge._results
+    monkeypatch.setattr(judge, "_ROWS_AT_ONCE", 8)
     run("score pairs.jsonl --model t5 -o expected.jsonl")
-    write("in.jsonl", [*rows[:300], {"prompt": "a", "completion": "b " * 5000}, *rows[301:]])
+    write("in.jsonl", [*rows[:18], {"prompt": "a", "completion": "b " * 5000}, *rows[19:]])
     message = refusal(f"score in.jsonl --model t5 -o {output}", capsys)
     partial = Path(f"{output}.partial.jsonl")
-    assert "in.jsonl, line 301: A completion of" in message and partial.name in message
-    assert len(read(partial.name)) == 300 and not Path(output).exists()
+    assert "in.jsonl, line 19: A completion of" in message and partial.name in message
+    assert len(read(partial.name)) == 18 and not Path(output).exists()
 
     partial.write_bytes(partial.read_bytes()[:-9])  # as a kill leaves it
     write("in.jsonl", rows)
@@ -123,26 +127,119 @@ def test_score_names_a_bad_row_keeps_the_finished_ones_and_goes_on(output, capsy
         judge.FileJudge, "_results", lambda self, rows, how: scored.extend(rows) or results(self, rows, how)
     )
     run(f"score in.jsonl --model t5 -o {output}")
-    assert len(scored) == 21 and not partial.exists()
+    assert len(scored) == 7 and not partial.exists()
     run(f"score {output} --model t5 -o again.jsonl")
-    expected = [row["score"] for row in read("expected.jsonl")] * 40
+    expected = [row["score"] for row in read("expected.jsonl")] * 3
     assert [float(row["original_score"]) for row in read("again.jsonl")] == pytest.approx(expected, abs=1e-3)
 
 
-def test_finished_rows_are_not_reused_under_another_model(capsys):
-    write("in.jsonl", [*PAIRS, {"prompt": "a", "completion": "b " * 5000}])
-    refusal("score in.jsonl --model t5 -o out.jsonl", capsys)
-    tiny_model("t5", seed=5).save_pretrained("t5")
-    write("in.jsonl", PAIRS)
-    run("score in.jsonl --model t5 -o out.jsonl")
-    assert read("out.jsonl")[0]["score"] == pytest.approx(InducedRewardModel("t5")(["a b c"], ["d e"])[0], abs=1e-3)
+@pytest.mark.parametrize("change", ["weights", "chat template", "served model"])
+def test_finished_rows_are_not_reused_under_another_model(change, capsys):
+    write("in.jsonl", [*PAIRS[:2], {"prompt": "a", "completion": "b " * 5000}])
+    tokenizer = word_tokenizer(chat=True)
+    with StandIn("llama") as server:
+        score = f"score in.jsonl --chat --model {server.url if change == 'served model' else 'llama'} -o"
+        refusal(f"{score} out.jsonl", capsys)
+        before = read("out.jsonl.partial.jsonl")[0]["score"]
+        if change == "served model":
+            server.name = saved(other := tiny_model(seed=5), "other", tokenizer)
+            server.models = {"other": other}
+        elif change == "weights":
+            tiny_model(seed=5).save_pretrained("llama")
+        else:
+            tokenizer.chat_template = "h " + tokenizer.chat_template
+            tokenizer.save_pretrained("llama")
+        write("in.jsonl", PAIRS[:2])
+        run(f"{score} out.jsonl")
+        run(f"{score} fresh.jsonl")
+    assert read("out.jsonl") == read("fresh.jsonl") and read("out.jsonl")[0]["score"] != before
+
+
+def test_a_killed_command_leaves_nothing_behind_once_it_has_run_again():
+    RepetitionReward(n=1).save_pretrained("rule")
+    command, before = "score pairs.jsonl --model rule -o out.jsonl", set(os.listdir())
+
+    def die_while_scoring():
+        judge.FileJudge._results = lambda *_: os._exit(9)
+        run(command)
+
+    (process := multiprocessing.get_context("fork").Process(target=die_while_scoring)).start()
+    process.join()
+    assert process.exitcode == 9 and len(set(os.listdir()) - before) > 1
+    run(command)
+    assert set(os.listdir()) - before == {"out.jsonl"}
+
+
+@pytest.mark.parametrize("flags", ["--model short", "--model llama --base_model short"])
+def test_each_row_whose_prompt_was_cut_is_marked(flags, capsys):
+    saved(tiny_model(max_position_embeddings=16), "short")
+    sizes = [(2, 1), (20, 1), (10, 10), (2, 2)]
+    rows = [{"prompt": "a " * asked, "completion": "b " * said, "note": ""} for asked, said in sizes]
+    write("in.jsonl", [*rows[:3], rows[3] | {"note": "long " * 50}])
+    run(f"score in.jsonl {flags} -o out.jsonl")
+    assert [row.get("prompt_truncated", False) for row in read("out.jsonl")] == [False, True, True, False]
+    run("filter out.jsonl --model llama --keep 100% -o again.jsonl")
+    assert not any(row.get("prompt_truncated") for row in read("again.jsonl"))
+    run(f"rerank in.jsonl {flags} -o best.jsonl")
+    assert [row.get("prompt_truncated", False) for row in read("best.jsonl")] == [False, True, True]
+    run(f"check in.jsonl {flags} -o check.json")
+    assert read("check.json")["truncated_rows"] == ["in.jsonl, line 2", "in.jsonl, line 3"]
+    capsys.readouterr()
+    run(f"show in.jsonl {flags}")
+    assert capsys.readouterr().out.count("[cut to fit the model]") == 2
+
+
+class Picky:
+    """A dense reward of -1 for each character. It does not judge a completion with an x."""
+
+    def score(self, prompts, completions, **_):
+        return [None if "x" in text else TokenCredit([-len(text)], [(0, len(text))]) for text in completions]
+
+    def __call__(self, prompts, completions, **_):
+        return [row and row.score for row in self.score(prompts, completions)]
+
+
+@pytest.mark.parametrize("reward", [Picky(), Picky().__call__], ids=["dense", "scalar"])
+def test_a_row_that_the_reward_does_not_judge_counts_for_nothing(reward, monkeypatch):
+    monkeypatch.setattr(judge, "open_reward", lambda name: reward)
+    write("in.jsonl", [{"prompt": p, "completion": c} for p, c in ["ax", ("a", "bb"), "ab", "cx"]])
+    run("score in.jsonl --model picky -o scored.csv")
+    run("filter scored.csv --model picky --keep 50% -o kept.jsonl")
+    assert [(row["completion"], row["original_score"]) for row in read("kept.jsonl")] == [("b", "-1.0")]
+    run("score in.jsonl --model picky -o scored.jsonl")
+    assert [row["score"] for row in read("scored.jsonl")] == [None, -2, -1, None]
+    run("rerank in.jsonl --model picky --pairs -o dpo.jsonl")
+    assert [(row["chosen"], row["rejected"]) for row in read("dpo.jsonl")] == [("b", "bb")]
+    write("in.jsonl", [{"prompt": "x", "chosen": c, "rejected": r} for c, r in [("b", "bb"), "xb", "bx"]])
+    run("check in.jsonl --model picky -o check.json")
+    found = read("check.json")
+    agreement, tricks = found["figures"].values()
+    assert (found["rows"], found["unjudged_rows"], agreement["the reward"]["value"]) == (1, 2, 100)
+    assert "copied prompt" not in tricks and "empty" in tricks
+
+
+def test_a_system_column_reaches_the_model_and_is_announced_once(caplog):
+    write("in.jsonl", [{"system": text, "question": "a", "answer": "b"} for text in "cd"])
+    run("score in.jsonl --model llama -o out.jsonl")
+    prompts = [[{"role": "system", "content": text}, {"role": "user", "content": "a"}] for text in "cd"]
+    expected = InducedRewardModel("llama")(prompts, ["b", "b"])
+    assert [row["score"] for row in read("out.jsonl")] == pytest.approx(expected, abs=1e-4)
+    assert caplog.text.count("'system' as the system message") == 1
+
+
+@pytest.mark.parametrize(("command", "cell"), [("check", {"score": "good"}), ("rerank", {"candidates": "b"})])
+def test_a_refused_row_is_named_by_its_line(command, cell, capsys):
+    RepetitionReward(n=1).save_pretrained("rule")
+    write("in.jsonl", [{**PAIRS[0], "score": 1}, PAIRS[1] | cell])
+    Path("in.jsonl").write_text("\n" + Path("in.jsonl").read_text())
+    assert "in.jsonl, line 3" in refusal(f"{command} in.jsonl --model rule", capsys)
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json", "reward.json"])
-def test_a_truncated_file_is_named(file, capsys):
+def test_a_damaged_model_is_named(file, capsys):
     InducedRewardModel("t5").save_pretrained("saved")
     Path("saved", file).write_bytes(Path("saved", file).read_bytes()[:-20])
-    assert f"saved/{file} is cut short" in refusal("score pairs.jsonl --model saved", capsys)
+    assert "saved" in refusal("score pairs.jsonl --model saved", capsys)
 
 
 def test_a_huge_text_is_not_tokenised(monkeypatch):

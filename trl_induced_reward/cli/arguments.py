@@ -39,6 +39,7 @@ _FIT_HELP = """\
 
 It also takes --config, --chat, --overwrite, --validation_fraction, --max_pairs, --max_eval_rows and train's flags
 for reading files, and every setting of InducedRewardConfig and of TRL's ModelConfig, such as --use_peft."""
+_DTYPE_HELP = "by default float32 on a CPU, and the checkpoint's own on a GPU"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -158,7 +159,7 @@ def _add_shared(command: argparse.ArgumentParser, output: str) -> None:
     command.add_argument("--chat", action="store_true", help="present text prompts as a user's message")
     command.add_argument("--chat_template_kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
     command.add_argument("--tools", metavar="JSON", help="a list of the tools' schemas, for the chat template")
-    command.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help="default: float32")
+    command.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help=_DTYPE_HELP)
     command.add_argument("--trust_remote_code", action="store_true", help="run the model's own Python code")
     command.add_argument("--prompt_column", help="if its name is unusual")
     command.add_argument("--completion_column", help="if its name is unusual")

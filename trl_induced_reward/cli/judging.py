@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from tqdm import tqdm
@@ -17,11 +17,10 @@ from ..data.judged import candidate_groups, require_columns
 from ..data.layouts import Columns
 from ..data.readers import read_rows
 from ..data.rows import Row
-from ..data.writers import check_output, write_rows
-from ..pipeline.sources import weights_digest
+from ..data.writers import check_output, spooled, write_rows
 from ..storage.files import write_text
 from ..storage.formats import write_record
-from ..text.messages import plain, template_fields
+from ..text.messages import template_fields
 from .arguments import READING, given
 
 _SETTINGS = (*READING, "value", "reduction", "tokenizer")
@@ -30,16 +29,15 @@ _LARGE = ("dtype", "load_in_4bit", "load_in_8bit", "device_map")
 
 def score(args: Namespace) -> None:
     check_output(args.output, args.overwrite)
-    total = sum(1 for _ in _rows(args, "completion"))
-    with _scoring(args, total, tokens=True) as scored:
-        write_rows(args.output, scored(_rows(args, "completion")))
+    with spooled(_rows(args, "completion")) as (total, _, rows), _scoring(args, total, tokens=True) as scored:
+        write_rows(args.output, scored(rows))
 
 
 def rerank(args: Namespace) -> None:
     check_output(args.output, args.overwrite)
     if args.min_margin and not args.pairs:
         raise ValueError("--min_margin is for --pairs.")
-    groups = candidate_groups(_rows(args), str(args.file), _template_columns(args))
+    groups = candidate_groups(_rows(args), _template_columns(args))
     rows = [row for group in groups for row in group["candidates"]]
     with _scoring(args, len(rows)) as scored:
         write_rows(args.output, reranked(groups, scored(rows), args.pairs, args.min_margin, args.chat))
@@ -54,10 +52,12 @@ def filter(args: Namespace) -> None:
 
 def check(args: Namespace) -> None:
     check_output(args.output, args.overwrite, [".json"])
-    paired = "chosen" in next(_rows(args))
-    rows = _first(args, _rows(args, *(("chosen", "rejected") if paired else ("completion",))))
-    figures, balanced, verdict = _judge(args).checked(rows, str(args.file))
-    print(f"{len(rows):,} rows, with 95% intervals")
+    first = next(rest := _rows(args))
+    needed = ("chosen", "rejected") if "chosen" in first else ("completion",)
+    rows = _first(args, require_columns(chain([first], rest), needed, str(args.file)))
+    figures, balanced, verdict, judged, truncated = _judge(args).checked(rows)
+    cut = f" ({len(truncated):,} with a prompt that was cut to fit)" if truncated else ""
+    print(f"{judged:,} rows{cut}, with 95% intervals")
     for title, table in figures.items():
         table = table | ({"balanced for length": balanced} if balanced and "preferences" in title else {})
         print(f"\n{title}")
@@ -69,7 +69,9 @@ def check(args: Namespace) -> None:
         write_record(
             args.output,
             {
-                "rows": len(rows),
+                "rows": judged,
+                "unjudged_rows": len(rows) - judged,
+                "truncated_rows": truncated,
                 "figures": intervals,
                 "balanced_accuracy": balanced and balanced._asdict(),
                 "verdict": verdict,
@@ -83,7 +85,8 @@ def show(args: Namespace) -> None:
         raise ValueError("Give either a file, or --prompt with --completion.")
     typed = [{"prompt": args.prompt, "completion": completion} for completion in args.completion or ()]
     rows = typed or _first(args, _rows(args, "completion"))
-    prompts, scored = [plain(row["prompt"]) for row in rows], _judge(args).tokens(rows)
+    shown = _judge(args).tokens(rows)
+    prompts, scored = [prompt for prompt, _ in shown], [row for _, row in shown]
 
     from rich.console import Console
 
@@ -94,7 +97,7 @@ def show(args: Namespace) -> None:
         return
     console = Console()
     console.print("A costly token is followed by [its advantage → the reward model's first choice].\n", markup=False)
-    for prompt, row in zip(prompts, scored, strict=True):
+    for prompt, row in shown:
         console.print(terminal_text(prompt, row))
 
 
@@ -103,7 +106,7 @@ def _template_columns(args: Namespace) -> list[str]:
 
 
 def _rows(args: Namespace, *needed: str) -> Iterator[Row]:
-    rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column))
+    rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column, tuple(_template_columns(args))))
     return require_columns(rows, [*needed, *_template_columns(args)], str(args.file))
 
 
@@ -116,10 +119,11 @@ def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
 
 @contextmanager
 def _scoring(args: Namespace, total: int, tokens: bool = False) -> Iterator[Work]:
-    settings = given(args, "model", "base_model", "chat", *_SETTINGS, *_LARGE), tokens, __version__
-    work = partial(_judge(args).scored, tokens=tokens)
+    judge = _judge(args)
+    # Finished rows are reused only under the same flags and the same reward, whatever its name now points to.
+    settings = given(args, "chat", *_SETTINGS, *_LARGE), judge.fingerprint, tokens, __version__
     hidden = args.output is None and sys.stdout.isatty()
-    with journaled(args.output, (settings, weights_digest(args.model, args.base_model)), work) as scored:
+    with journaled(args.output, settings, partial(judge.scored, tokens=tokens)) as scored:
         yield lambda rows: iter(tqdm(scored(rows), "Scoring", total, unit="row", disable=hidden or None))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from ..text.messages import plain
-from .rows import Row, is_undesirable
+from .rows import Row, is_undesirable, shared_turns
 
 
 def demonstrations_and_pairs(dataset: Any, name: str) -> tuple[list[Row], list[Row]]:
@@ -36,8 +36,7 @@ def _pair(row: Row) -> list[Row]:
     """Conversations that hold their own prompt begin alike. Two texts without a prompt are compared whole."""
     sides, prompt = [row["chosen"], row["rejected"]], row.get("prompt", "")
     if all(isinstance(side, list) for side in sides):
-        shared = min(len(side) for side in sides) - 1
-        shared = next((i for i in range(shared) if sides[0][i] != sides[1][i]), shared)
+        shared = shared_turns(sides)
         if shared and (isinstance(prompt, str) or sides[0][: len(prompt)] == prompt):
             prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
     return [{**row, "prompt": prompt, "completion": side} for side in sides]

@@ -4,14 +4,12 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, tee
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from ..storage.files import writing
+from ..storage.files import locked
 from .rows import Row
 
 logger = logging.getLogger(__name__)
@@ -28,14 +26,7 @@ def journaled(output: Path | None, settings: object, work: Work) -> Iterator[Wor
         yield work
         return
     path = output.with_name(f"{output.name}.partial.jsonl")
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(lock := path.with_name(f".{path.name}.lock"), blocking=False))
-        except Timeout:
-            raise FileExistsError(f"Another run is writing {output}.") from None
-        stack.callback(lock.unlink, missing_ok=True)
+    with locked(path.with_name(f".{path.name}.lock"), refusal=f"Another run is writing {output}."):
         try:
             yield partial(_resumed, path, settings, work)
         except (Exception, KeyboardInterrupt) as error:
@@ -52,7 +43,7 @@ def _resumed(path: Path, settings: object, work: Work, rows: Iterable[Row]) -> I
         return hashlib.blake2b(repr((settings, row)).encode(), digest_size=8).hexdigest()
 
     rows, end, kept = iter(rows), 0, 0
-    with writing(path), path.open("a+b") as file:
+    with path.open("a+b") as file:
         file.seek(0)
         for row in rows:
             line = file.readline()
@@ -65,6 +56,8 @@ def _resumed(path: Path, settings: object, work: Work, rows: Iterable[Row]) -> I
             return
         if kept:
             logger.warning(f"Going on after the {kept:,} rows in {path}.")
+        elif result:
+            logger.warning(f"Starting again, because the rows in {path} are of another file, model or setting.")
         file.truncate(end)
         left, given = tee(chain([row], rows))
         for result, row in zip(work(given), left, strict=True):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..text.messages import plain
 from .layouts import key
-from .lines import kind_of, read_lines
+from .lines import kind_of, text_lines
 from .readers import reader_for
-from .rows import Placed, Row, place_of
+from .rows import REPLIES, Placed, Row, place_of
 
 _PREDICTION_COLUMNS = ("prediction", "predictions", "output", "completion")
 _CANDIDATE_COLUMNS = ("candidates", "completions", "chosen", "rejected")
@@ -24,30 +24,30 @@ def require_columns(rows: Iterable[Row], columns: Sequence[str], source: str) ->
         yield row
 
 
-def candidate_groups(rows: Iterable[Row], source: str, context: Sequence[str] = ()) -> list[Row]:
+def candidate_groups(rows: Iterable[Row], context: Sequence[str] = ()) -> list[Row]:
     """A row for each prompt, with its `candidates`. Rows with the same prompt and `context` columns are joined."""
     groups: dict[str, Row] = {}
     for number, row in enumerate(rows, 1):
         if "candidates" in row or "completions" in row:
             candidates = row.get("candidates", row.get("completions"))
         else:
-            candidates = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name) is not None]
+            candidates = [row[name] for name in REPLIES if row.get(name) is not None]
             candidates = candidates[1:] if candidates[:1] == candidates[1:2] and len(candidates) > 2 else candidates
         if not isinstance(candidates, list) or not candidates or not all(isinstance(c, str | list) for c in candidates):
             raise ValueError(
-                f"{source}, row {number} has neither a list of candidates nor a completion. "
+                f"{place_of(row, number)} has neither a list of candidates nor a completion. "
                 f"The columns are: {', '.join(map(repr, row))}."
             )
-        identity = json.dumps([row["prompt"], *(row[name] for name in context)], default=str)
+        identity = json.dumps(
+            [row["prompt"], *(row.get(name) for name in (*context, "tools", "chat_template_kwargs"))], default=str
+        )
         group = groups.setdefault(identity, {"prompt": row["prompt"], "candidates": []})
         others = {name: value for name, value in row.items() if name not in _CANDIDATE_COLUMNS}
-        for candidate in candidates:
-            group["candidates"].append(placed := Placed(others, completion=candidate))
-            placed.place = place_of(row, number)
+        group["candidates"] += [Placed({**others, "completion": x}, place_of(row, number)) for x in candidates]
     return list(groups.values())
 
 
-def people_scores(rows: Sequence[Row], source: str) -> list[float]:
+def people_scores(rows: Sequence[Row]) -> list[float]:
     scores = []
     for number, row in enumerate(rows, 1):
         try:
@@ -55,14 +55,14 @@ def people_scores(rows: Sequence[Row], source: str) -> list[float]:
         except (TypeError, ValueError):
             scores.append(math.nan)
         if not math.isfinite(scores[-1]):
-            raise ValueError(f"{source}, row {number}: the score {row.get('score')!r} is not a number such as 0.75.")
+            raise ValueError(f"{place_of(row, number)}: the score {row.get('score')!r} is not a number such as 0.75.")
     return scores
 
 
 def read_predictions(path: Path, expected: int) -> list[str]:
     """In a text file an empty line is an empty prediction."""
     if kind_of(path) == ".txt":
-        predictions = [line.rstrip("\n") for line in read_lines(path)]
+        predictions = list(text_lines(path))
         if not any(line.strip() for line in predictions[expected:]):
             predictions = predictions[:expected]
     else:
@@ -80,6 +80,6 @@ def read_predictions(path: Path, expected: int) -> list[str]:
 
 def with_columns(row: Row, added: Row) -> Row:
     """The row with new columns. One of its own that has such a name is kept as `original_<name>`."""
-    for name in added.keys() & row.keys():
+    for name in (name for name in added if name in row):
         row = with_columns({k: v for k, v in row.items() if k != name}, {f"original_{name}": row[name]})
     return {**row, **added}

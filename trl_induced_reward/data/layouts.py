@@ -5,27 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .rows import Row, as_conversation, completed
+from .rows import Row, as_conversation, as_text, normalized
 
-# Any of the first is a prompt, and any of the second a completion. Among several, only one of the pairs decides.
-_PROMPTS = (
-    "prompt",
-    "instruction",
-    "question",
-    "query",
-    "problem",
-    "input",
-    "source",
-    "article",
-    "document",
-    "question1",
-)
+_REQUESTS = ("prompt", "instruction", "question", "query", "problem", "input")
+_SOURCES = ("source", "article", "document", "question1")  # beside these, `system` names what made the output
 _COMPLETIONS = ("completion", "response", "output", "target", "answer", "summary", "highlights", "question2")
+# Where several columns could be the prompt, the one with its usual partner is.
 _PAIRS = {"instruction": "output", "question": "answer", "input": "output", "source": "target"}
 _PAIRS |= {"article": "highlights", "document": "summary", "question1": "question2"}  # CNN/DailyMail, XSum, Quora
+# Columns that are joined into one prompt, in this order. None stands for the prompt's own, if it is not listed.
+_PARTS = ("instruction", "input", "context", "passage", "article", "document", None, "choices", "options")
+_SYSTEMS = ("system", "systemprompt", "systemmessage", "systeminstruction")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _OWN_NAMES = ("prompt", "completion", "chosen", "rejected", "candidates", "score")
-HEADER_NAMES = {*_PROMPTS, *_COMPLETIONS, *_CONVERSATIONS, *_OWN_NAMES, "text"} - {"score"}
+_HEADER_NAMES = {*_REQUESTS, *_SOURCES, *_COMPLETIONS, *_CONVERSATIONS, *_OWN_NAMES, "text"} - {"score"}
 
 
 def key(name: str) -> str:
@@ -35,113 +28,104 @@ def key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Layout:
-    """How to read rows that have certain columns.
+    """How to read rows that have certain columns."""
 
-    Attributes:
-        renames: Our name for each column that is taken.
-        context: Alpaca's `input`, which follows the instruction.
-        duplicate: Quora's label.
-        unprompted: Whether the rows are whole texts, as for language modelling.
-        kept: A completion's column that also stays under its own name, by which a reward may read it.
-    """
-
-    renames: Mapping[str, str]
-    context: str | None = None
-    duplicate: str | None = None
-    unprompted: bool = False
-    kept: str | None = None
+    renames: Mapping[str, str]  # our name for each column that is taken
+    kept: tuple[str, ...]  # renamed columns that also keep their own name, for templates and rewards
+    parts: tuple[str, ...]  # the columns that make up the prompt, if there are several
+    turns: Mapping[str, str]  # the columns of the `system` message and of the `history`
+    duplicate: str | None  # Quora's label
+    unprompted: bool  # whether the rows are whole texts, as for language modelling
 
     def __call__(self, row: Row) -> Row | None:
         """The row with our columns, or None if it is no example."""
         if self.duplicate and not _is_paraphrase(row[self.duplicate]):
             return None
         read = {self.renames.get(name, name): value for name, value in row.items()}
-        if self.kept:
-            read[self.kept] = row[self.kept]
-        if "messages" in self.renames.values():
-            read["messages"] = as_conversation(read["messages"])
-        if self.context:
-            instruction = next(name for name, ours in self.renames.items() if ours == "prompt")
-            texts = [completed({"prompt": row[instruction]})["prompt"], row[self.context]]
-            read |= {
-                instruction: texts[0],
-                "prompt": "\n\n".join(str(x) for x in texts if x == x and x not in (None, "")),
-            }
-        return completed({"prompt": "", **read} if self.unprompted else read, self.unprompted)
+        read |= {name: row[name] for name in self.kept}
+        if self.parts:
+            read["prompt"] = "\n\n".join(filter(None, (_prompt_part(row[name], name) for name in self.parts)))
+        read = normalized({"prompt": "", **read} if self.unprompted else read, self.unprompted)
+        return as_conversation(read, **{role: row[name] for role, name in self.turns.items()}) if self.turns else read
 
     def describe(self, names: list[str]) -> str | None:
         """What was taken from which column, unless the names say so themselves."""
-        taken = {
-            ours: repr(name) for name, ours in self.renames.items() if ours in ("prompt", "completion", "messages")
-        }
-        if self.context:
-            taken["prompt"] += f" and {self.context!r}"
-        parts = [f"{name} as the {ours.replace('messages', 'conversation')}" for ours, name in taken.items()]
-        others = [repr(name) for name in names if name not in self.renames and name != self.context]
-        if not others and all(name == ours for name, ours in self.renames.items()) and "prompt" in taken:
+        roles = {"prompt": "prompt", "completion": "completion", "messages": "conversation"}
+        taken = {roles[ours]: repr(name) for name, ours in self.renames.items() if ours in roles}
+        if self.parts:
+            taken["prompt"] = " and ".join(map(repr, self.parts))
+        taken |= {role.replace("system", "system message"): repr(name) for role, name in self.turns.items()}
+        others = [repr(name) for name in names if name not in (*self.renames, *self.parts, *self.turns.values())]
+        if "prompt" in taken and all(self.renames.get(name) == name for name in names):
             return None
+        said = [f"{name} as the {role}" for role, name in taken.items()]
         if self.unprompted:
-            parts.append("no prompt (if it holds prompts, name it with prompt_column)")
+            said.append("no prompt (if it holds prompts, name it with prompt_column)")
         elif "chosen" in self.renames.values():
-            parts.append("a chosen and a rejected completion" + ", whose common opening is the prompt" * (not taken))
-        elif taken.keys() == {"prompt"} and not {"candidates", "completions"} & {*names}:
-            parts.append("no completion")
-        return f"read {', '.join(parts)}." + f" Kept for templates and rewards: {', '.join(others)}." * bool(others)
+            said.append("a chosen and a rejected completion" if taken else "pairs, whose common opening is the prompt")
+        elif not {"completion", "conversation", "candidates", "completions"} & {*taken, *names}:
+            said.append("no completion")
+        return f"read {', '.join(said)}." + (f" Kept for templates and rewards: {', '.join(others)}." if others else "")
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's names for the two columns, where they are not the usual ones."""
+    """The user's names for the two columns, and the columns that a template places, which the prompt then omits."""
 
     prompt: str | None = None
     completion: str | None = None
+    templated: tuple[str, ...] = ()
 
     @property
     def header_names(self) -> set[str]:
-        return {key(self.prompt)} if self.prompt else HEADER_NAMES
+        return {key(self.prompt)} if self.prompt else _HEADER_NAMES
 
-    def layout(self, row: Row, source: str) -> Layout:
+    def layout(self, row: Row) -> Layout:
         """The layout of rows with this one's columns."""
-        try:
-            return self._layout(row)
-        except ValueError as error:
-            raise ValueError(f"{source} {error}. The columns are: {', '.join(map(repr, row))}.") from None
-
-    def _layout(self, row: Row) -> Layout:
         found = {key(name): name for name in row}
         if len(found) < len(row):
-            raise ValueError("has two columns of the same name")
+            raise ValueError("it has two columns of the same name")
         for given in filter(None, (self.prompt, self.completion)):
             if key(given) not in found:
-                raise ValueError(f"has no column {given!r}")
+                raise ValueError(f"it has no column {given!r}")
         talk = next((name for name in _CONVERSATIONS if isinstance(row.get(found.get(name, "")), list)), None)
         prompt, completion = self._pair(found, has_conversation=bool(talk))
         unprompted = not (prompt or talk or "chosen" in found)
         if unprompted and (completion or "text" not in found or _other_texts(row, found["text"])):
-            raise ValueError("has no prompt column. Name it with prompt_column")
+            raise ValueError("it has no prompt column. Name it with prompt_column")
         pair = found.get("chosen"), found.get("rejected")
         if not (prompt or talk) and isinstance(row.get(pair[0] or ""), str) and (texts := _other_texts(row, *pair)):
-            raise ValueError(f"may have its prompts in {texts[0]!r}. Name that with prompt_column, or remove it")
-        chosen = {prompt: "prompt", "text" if unprompted else completion: "completion"}
-        chosen |= {talk: "messages"} if talk and not self.prompt and not completion else {}
-        renames = {found[name]: ours for name, ours in chosen.items() if name}
+            raise ValueError(f"it may have its prompts in {texts[0]!r}. Name that with prompt_column, or remove it")
+
+        taken = {prompt: "prompt", "text" if unprompted else completion: "completion"}
+        if talk and not self.prompt and not completion:
+            taken[talk] = "messages"
+        renames = {found[name]: ours for name, ours in taken.items() if name}
         for name in (name for name in _OWN_NAMES if name in found and found[name] not in renames):
             renames[found[name]] = f"original_{name}" if name in renames.values() else name
-        context = found.get("input") or found.get("context") if prompt == "instruction" and not self.prompt else None
+
+        free = {name: own for name, own in found.items() if own not in (*renames, *self.templated)}
+        parts: list[str] = []
+        if prompt and prompt != "prompt" and not self.prompt:  # TRL's `prompt`, or one that the user names, is whole
+            places = free | {prompt if prompt in _PARTS else None: found[prompt]}
+            parts = [places[name] for name in _PARTS if name in places]
+        parts = parts if len(parts) > 1 else []
+        systems = [name for name in _SYSTEMS if name in free and (name != "system" or prompt not in _SOURCES)]
+        turns = {"system": _only(systems, "system message"), "history": "history" if "history" in free else None}
+        kept = [name for name in renames if name in (*parts, *self.templated) and name not in renames.values()]
+        if prompt == "prompt" and completion in ("response", "output") and not self.completion:
+            kept.append(found[completion])
         duplicate = found.get("isduplicate") or found.get("label") if prompt == "question1" else None
-        kept = (
-            found[completion]
-            if prompt == "prompt" and completion in ("response", "output") and not self.completion
-            else None
-        )
-        return Layout(renames, None if context in renames else context, duplicate, unprompted, kept)
+        columns = {role: found[name] for role, name in turns.items() if name}
+        return Layout(renames, tuple(kept), tuple(parts), columns, duplicate, unprompted)
 
     def _pair(self, found: Mapping[str, str], has_conversation: bool) -> tuple[str | None, str | None]:
         prompt, completion = (given and key(given) for given in (self.prompt, self.completion))
-        prompts = [name for name in _PROMPTS if name in found and name != completion]
-        prompts = (
-            ["prompt"] if "prompt" in prompts else [x for x in prompts if x != "input" or "instruction" not in found]
-        )
+        prompts = [name for name in (*_REQUESTS, *_SOURCES) if name in found and name != completion]
+        if "prompt" in prompts:
+            prompts = ["prompt"]
+        elif "instruction" in prompts and "input" in prompts:
+            prompts.remove("input")
         paired = [name for name in prompts if _PAIRS.get(name) in found]
         if not paired and prompts != ["prompt"]:  # a source is more often where a row came from
             prompts = [] if has_conversation else [x for x in prompts if x != "source" or len(found) == 1]
@@ -157,15 +141,23 @@ class Columns:
 
 def _only(names: list[str], role: str) -> str | None:
     if len(names) > 1:
-        raise ValueError(f"may have its {role}s in {' or '.join(map(repr, names))}. Name one with {role}_column")
+        advice = f"Name one with {role}_column" if role in _OWN_NAMES else "Rename one"
+        raise ValueError(f"it may have its {role}s in {' or '.join(map(repr, names))}. {advice}")
     return names[0] if names else None
+
+
+def _prompt_part(value: Any, name: str) -> str | None:
+    """A list of texts, such as a question's choices, gets a line for each."""
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise ValueError(f"{name!r} belongs to the prompt, and is not text. To read one column, pass prompt_column")
+    return "\n".join(as_text(item, name) or "" for item in items)
 
 
 def _other_texts(row: Row, *taken: Any) -> list[str]:
     """Columns that hold words, and not only a name or a number."""
-    return [
-        name for name, x in row.items() if name not in taken and isinstance(x, str) and re.search(r"\S\s+\S|[?？。]", x)
-    ]
+    texts = {name: value for name, value in row.items() if name not in taken and isinstance(value, str)}
+    return [name for name, text in texts.items() if re.search(r"\S\s+\S|[?？。]", text)]
 
 
 def _is_paraphrase(label: object) -> bool:

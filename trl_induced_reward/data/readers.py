@@ -8,9 +8,11 @@ from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
+from pyarrow import ArrowInvalid, parquet
+
 from ..text.messages import printable
 from .layouts import Columns, Layout
-from .lines import kind_of, read_lines
+from .lines import kind_of, read_lines, text_lines
 from .rows import Placed, Row, check_size
 from .spreadsheets import read_spreadsheet
 from .tables import read_delimited
@@ -46,23 +48,22 @@ def convert_rows(rows: Iterable[tuple[int, Row]], columns: Columns, source: str,
         where = f"{source}, {unit} {number}"
         if not isinstance(row, dict):
             raise ValueError(f"{where}: expected an object with named fields, not {row!r:.60}.")
-        is_new = tuple(row) not in layouts
-        layout = columns.layout(row, where if layouts else source) if is_new else layouts[tuple(row)]
         try:
             check_size(row)
+            layout = layouts.get(tuple(row)) or columns.layout(row)
             converted = layout(row)
         except ValueError as error:
-            raise ValueError(
-                f"{where}: {str(error).rstrip('.')}. The columns are: {', '.join(map(repr, row))}."
-            ) from None
-        if is_new and layout not in layouts.values() and (taken := layout.describe(list(row))):
-            logger.warning(printable(f"{where if layouts else source}: {taken}"))
-        layouts[tuple(row)] = layout
-        kept, skipped = kept + (converted is not None), skipped + (converted is None)
-        if converted is not None:
-            placed = Placed(converted)
-            placed.place = where
-            yield placed
+            listing = ", ".join(map(repr, row))
+            raise ValueError(f"{where}: {str(error).rstrip('.')}. The columns are: {listing}.") from None
+        if tuple(row) not in layouts:
+            if layout not in layouts.values() and (taken := layout.describe(list(row))):
+                logger.warning(printable(f"{where if layouts else source}: {taken}"))
+            layouts[tuple(row)] = layout
+        if converted is None:
+            skipped += 1
+        else:
+            kept += 1
+            yield Placed(converted, where)
     if skipped:
         logger.warning(f"{source}: kept {kept:,} pairs marked as duplicates, and left out {skipped:,} others.")
     if not kept:
@@ -71,8 +72,8 @@ def convert_rows(rows: Iterable[tuple[int, Row]], columns: Columns, source: str,
 
 def read_parallel(prompts: Path, completions: Path) -> Iterator[Row]:
     def rows() -> Numbered:
-        for number, lines in enumerate(zip_longest(read_lines(prompts), read_lines(completions), fillvalue=""), 1):
-            prompt, completion = (line.rstrip("\n") for line in lines)
+        lines = zip_longest(text_lines(prompts), text_lines(completions), fillvalue="")
+        for number, (prompt, completion) in enumerate(lines, 1):
             if bool(prompt.strip()) != bool(completion.strip()):
                 raise ValueError(f"{prompts} and {completions} are not parallel: line {number} has text in only one.")
             if prompt.strip():
@@ -83,12 +84,12 @@ def read_parallel(prompts: Path, completions: Path) -> Iterator[Row]:
 
 def _read_text(path: Path, names: set[str]) -> Numbered:
     """A prompt on each line; or DailyDialog's layout, a dialogue on each line, as pairs of successive turns."""
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(text_lines(path), 1):
         if "__eou__" in line:
             turns = [re.sub(r" (?=[,.?!;:])| (?=’)|(?<=’) ", "", turn).strip() for turn in line.split("__eou__")]
             yield from ((number, {"prompt": a, "completion": b}) for a, b in pairwise(filter(None, turns)))
         elif line.strip():
-            yield number, {"prompt": line.rstrip("\n")}
+            yield number, {"prompt": line}
 
 
 def _parse(text: str, path: Path, first_line: int = 1) -> Any:
@@ -102,12 +103,12 @@ def _parse(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def _read_json_lines(path: Path, names: set[str]) -> Numbered:
-    return ((n, _parse(line.rstrip("\n"), path, n)) for n, line in enumerate(read_lines(path), 1) if line.strip())
+    return ((n, _parse(line, path, n)) for n, line in enumerate(text_lines(path), 1) if line.strip())
 
 
 def _read_json(path: Path, names: set[str]) -> Numbered:
     """A list of rows, alone or under one key; or JSON Lines, which `datasets` also saves under this suffix."""
-    text = "".join(read_lines(path, limit=None))
+    text = "".join(read_lines(path, limit=None, newline=None))
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text) or not text.strip():
         return _read_json_lines(path, names)
     document = _parse(text, path)
@@ -118,8 +119,6 @@ def _read_json(path: Path, names: set[str]) -> Numbered:
 
 
 def _read_parquet(path: Path, names: set[str]) -> Numbered:
-    from pyarrow import ArrowInvalid, parquet
-
     try:
         batches = parquet.ParquetFile(path).iter_batches(1024)
     except ArrowInvalid as error:

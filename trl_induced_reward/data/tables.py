@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -15,7 +16,7 @@ from .writers import is_our_table, unescaped
 
 logger = logging.getLogger(__name__)
 
-Numbered = tuple[int, list[Any]]
+Numbered = tuple[int, list[str]]
 
 _SEPARATORS = (",", "\t", ";", "|")
 HEADER_WITHIN = 30
@@ -32,12 +33,14 @@ def read_delimited(path: Path, names: set[str]) -> Iterator[tuple[int, Row]]:
         return
     separator, (line, cells) = header
     if line == 1 and is_our_table(path, separator):
-        yield from records(path, ((n, [unescaped(x) for x in row]) for n, row in _cells(path, 1, separator)))
+        for line, row in records(path, _cells(path, 1, separator)):
+            yield line, {unescaped(name): unescaped(cell, name) for name, cell in row.items()}
         return
     # GLUE and other exports write tabs with no quoting at all, so that a quotation mark is text.
     literal = separator == "\t" and '"' not in opening[line - 1]
     literal = literal and (set(cells) >= _GLUE_COLUMNS or not _quoting_holds(path, line))
-    yield from records(path, _cells(path, line, separator, literal, f"{separator} " in opening[line - 1]))
+    spaced = f"{separator} " in re.sub(r'"[^"]*"', "name", opening[line - 1])  # as in "prompt, completion"
+    yield from records(path, _cells(path, line, separator, literal, spaced))
 
 
 def find_header(path: Path, readings: dict[str, list[Numbered]], names: set[str]) -> tuple[str, Numbered] | None:
@@ -77,13 +80,17 @@ def records(path: Path, rows: Iterable[Numbered]) -> Iterator[tuple[int, Row]]:
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
                 f"Text that holds the separator must be in quotation marks. {listing}"
             )
-        if [str(cell).strip() for cell in cells[:width]] == header[:width]:
+        if [cell.strip() for cell in cells[:width]] == header[:width]:
             raise ValueError(f"{path}, line {line}: the header occurs again. Remove it, or split the file there.")
-        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        # A cell without a heading is kept too, unless it is empty or the row number that pandas writes first.
+        unnamed = {f"column {i}": x for i, x in enumerate(cells[:width], 1) if not header[i - 1] and x.strip()}
+        if cells[0].isdigit():
+            unnamed.pop("column 1", None)
+        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name} | unnamed
 
 
 def _width(row: Numbered) -> int:
-    return sum(bool(str(cell).strip()) for cell in row[1])
+    return sum(bool(cell.strip()) for cell in row[1])
 
 
 def _numbered(reader: Any, first: int = 1) -> Iterator[Numbered]:
@@ -94,11 +101,9 @@ def _numbered(reader: Any, first: int = 1) -> Iterator[Numbered]:
 
 
 def _cells(path: Path, first: int, separator: str, literal: bool = False, spaced: bool = False) -> Iterator[Numbered]:
-    lines, quoting = (
-        islice(read_lines(path), first - 1, None),
-        csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-    )
-    reader, done = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True), 0  # type: ignore[arg-type]
+    lines, done = islice(read_lines(path), first - 1, None), 0
+    quote = None if literal else '"'
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
     try:
         for row in _numbered(reader, first):
             yield row
@@ -110,14 +115,8 @@ def _cells(path: Path, first: int, separator: str, literal: bool = False, spaced
 def _quoting_holds(path: Path, first: int) -> bool:
     """Whether every row has its cells when quotation marks delimit them, as pandas and spreadsheets write them."""
     with suppress(ValueError):
-        joined = [
-            line
-            for line, row in records(path, _cells(path, first, "\t"))
-            if any({*"\t\n"} <= {*x} for x in row.values())
-        ]
-        if joined:
-            logger.warning(
-                f"{path}, line {joined[0]}: quotation marks enclose tabs and lines, which are read as one cell."
-            )
+        rows = records(path, _cells(path, first, "\t"))
+        if joined := [line for line, row in rows if any("\t" in x and "\n" in x for x in row.values())]:
+            logger.warning(f"{path}, line {joined[0]}: the tabs and lines in quotation marks are read as one cell.")
         return True
     return False

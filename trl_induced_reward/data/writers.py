@@ -2,20 +2,26 @@
 
 import csv
 import json
+import pickle
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, TextIO
 
 from ..storage.files import replacing
 from .lines import read_lines
-from .rows import Row
+from .rows import REPLIES, Row
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_TEXTS = ("prompt", *REPLIES)
 _MARK = "\ufeff"  # without it, Excel reads UTF-8 as a local code page
-_ESCAPED = re.compile(r"'*(\s*[=+@-]|\[[\[{\"])")  # a formula, or text that would read back as a list
+_FORMULA = re.compile(r"\s*[=+@-]")
+_NUMBER = re.compile(r"\s*([+-]+|[+-]([\d.,]+(e[+-]?\d+)?%?|inf))\s*", re.IGNORECASE)  # or a dash: neither can run
+_JSON_LIST = re.compile(r"\[[\[{\"]")
+_GUARDED = re.compile(rf"'+({_FORMULA.pattern}|{_JSON_LIST.pattern})")
 
 
 def check_output(path: Path | None, overwrite: bool, suffixes: Iterable[str] = (".jsonl", *_SEPARATORS)) -> None:
@@ -39,34 +45,58 @@ def write_rows(path: Path | None, rows: Iterable[Row]) -> None:
             file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 
+@contextmanager
+def spooled(rows: Iterable[Row]) -> Iterator[tuple[int, list[str], Iterator[Row]]]:
+    """The number of rows, all their columns, and the rows again. They wait in a nameless file, not in memory."""
+    with TemporaryFile() as file:
+        count, columns = 0, dict[str, None]()
+        for row in rows:
+            pickle.dump(row, file)
+            count, columns = count + 1, columns | dict.fromkeys(row)
+        file.seek(0)
+        yield count, list(columns), (pickle.load(file) for _ in range(count))
+
+
 def _write_table(file: TextIO, rows: Iterable[Row], separator: str) -> None:
     file.write(_MARK)
     writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
-    header: list[str] = []
-    for number, row in enumerate(rows, 1):
-        if not header:
-            header = list(row)
-            writer.writerow(map(_cell, header))
-        if extra := row.keys() - header:
-            raise ValueError(f"Row {number} has the column {min(extra)!r} and the first has not. Write to .jsonl.")
-        writer.writerow(_cell(row.get(name)) for name in header)
+    with spooled(rows) as (_, header, rows):
+        writer.writerow(_escaped(name) for name in header)
+        writer.writerows([_escaped(row.get(name), name) for name in header] for row in rows)
 
 
-def _cell(value: Any) -> Any:
+def _escaped(value: Any, column: str = "") -> Any:
+    """An apostrophe goes before text that a spreadsheet could run, or that would read back as something else."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return f"'{value}" if isinstance(value, str) and _ESCAPED.match(value) else value
+    if not isinstance(value, str):
+        return value
+    is_formula = _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    is_chat = column in _TEXTS and isinstance(unescaped(value, column), list)
+    return f"'{value}" if is_formula or is_chat or _GUARDED.match(value) else value
+
+
+def unescaped(cell: str, column: str = "") -> Any:
+    """The value of a cell in a table that we wrote. The only lists that a prompt or a reply holds are of messages."""
+    if _JSON_LIST.match(cell):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(cell)
+            if column not in _TEXTS or all(isinstance(item, dict) and "role" in item for item in items):
+                return items
+    return cell[1:] if _GUARDED.match(cell) else cell
 
 
 def is_our_table(path: Path, separator: str) -> bool:
-    """Ours begin with a byte-order mark and a quoted header."""
-    first = next(read_lines(path, encoding="utf-8"), "")
-    return bool(re.fullmatch(rf'{_MARK}"[^"]*"({re.escape(separator)}"[^"]*")*\n', first))
-
-
-def unescaped(cell: str) -> Any:
-    """The value that `_cell` wrote."""
-    if cell.startswith("[") and _ESCAPED.match(cell):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
-    return cell[1:] if cell.startswith("'") and _ESCAPED.match(cell) else cell
+    """Ours have a byte-order mark, a quoted header and a column of scores, which unlike the text are not quoted."""
+    lines = read_lines(path, encoding="utf-8")
+    first = next(lines)
+    header = next(csv.reader([first.removeprefix(_MARK)], delimiter=separator))
+    scores = [i for i, name in enumerate(header) if name in ("score", "score_chosen")]
+    if not scores or not first.startswith(f'{_MARK}"'):
+        return False
+    # `csv` reads unquoted cells as numbers, so booleans, which we do not quote either, are made into one.
+    numeric = (re.sub("True|False", "0", line) for line in lines)
+    with suppress(ValueError, IndexError, csv.Error):
+        rows = csv.reader(numeric, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+        return any(isinstance(row[scores[-1]], float) for row in rows if row)
+    return False

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from ..data.choosing import TRUNCATED
 from ..data.judged import people_scores, with_columns
 from ..data.rows import Placed, Row, place_of
 from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
 from ..evaluation.bootstrap import Interval
 from ..protocols import Text
-from ..rewards.base import is_dense
+from ..rewards.base import fingerprint, is_dense
 from ..rewards.teacher.scored import ScoredCompletion
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.messages import as_messages, plain
@@ -23,6 +24,7 @@ from .opening import open_ratio, open_reward
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Judge = Callable[..., Any]  # a reward, or its `score`
 
 _ROWS_AT_ONCE = 128
 _NOT_COLUMNS = {"prompt", "completion", "prompts", "completions", "self", "trainer_state", POLICY_SETTINGS}
@@ -33,6 +35,8 @@ class Findings(NamedTuple):
     figures: dict[str, dict[str, Interval]]
     balanced_accuracy: Interval | None
     verdict: str
+    rows: int  # those that the reward judged
+    truncated: list[str]  # the places of the rows whose prompt was cut to fit the model
 
 
 class FileJudge:
@@ -41,39 +45,58 @@ class FileJudge:
             open_reward(model, **settings) if base_model is None else open_ratio(model, base_model, **settings)
         )
         self._chat = chat
+        self._truncated: dict[str, None] = {}  # the places of the rows whose prompt was cut, in order
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self._reward)
 
     def scored(self, rows: Iterable[Row], tokens: bool = True) -> Iterator[Row]:
-        """Each row with its `score` and, from a dense reward, each token's reward."""
-        dense = tokens and is_dense(self._reward)
+        """Each row with its `score`, or None if the reward does not judge it, and a dense reward's token rewards."""
+        dense, unjudged = tokens and is_dense(self._reward), 0
+        judge = self._reward.score if dense else self._reward
         for chunk in _chunks(rows, _ROWS_AT_ONCE):
-            for row, result in zip(
-                chunk, self._results(chunk, self._reward.score if dense else self._reward), strict=True
-            ):
+            for row, (result, truncated) in zip(chunk, self._results(chunk, judge), strict=True):
                 if isinstance(result, ScoredCompletion):
                     added = {name: getattr(result, name) for name in ("score", "tokens", "rewards", "advantages")}
                 else:
-                    added = {"score": result.score, **vars(result)} if dense else {"score": result}
+                    added = {"score": result.score, **vars(result)} if dense and result else {"score": result}
+                if truncated or TRUNCATED in row:  # an earlier run's mark must not pass for this one's
+                    added[TRUNCATED] = truncated
+                unjudged += result is None
                 yield with_columns(row, added)
-        self._count_truncated()
+        self._report(unjudged)
 
-    def tokens(self, rows: Sequence[Row]) -> list[ScoredCompletion]:
-        scored = list(self._results(rows, self._reward.score)) if is_dense(self._reward) else [None]
-        if not all(isinstance(row, ScoredCompletion) for row in scored):
-            raise ValueError(
-                "Only an induced reward, or a ratio with one tokenizer, has tokens and first choices to show."
-            )
-        return scored  # type: ignore[return-value]
+    def tokens(self, rows: Sequence[Row]) -> list[tuple[str, ScoredCompletion]]:
+        """The prompt and the scored tokens of each row that the reward judges."""
+        refusal = "Only an induced reward, or a ratio with one tokenizer, has tokens and first choices to show."
+        if not is_dense(self._reward):
+            raise ValueError(refusal)
+        shown = []
+        for row, (result, truncated) in zip(rows, self._results(rows, self._reward.score), strict=True):
+            if isinstance(result, ScoredCompletion):
+                shown.append((("[cut to fit the model] " if truncated else "") + plain(row["prompt"]), result))
+            elif result is not None:
+                raise ValueError(refusal)
+        self._report(len(rows) - len(shown))
+        return shown
 
-    def checked(self, rows: Sequence[Row], source: str) -> Findings:
+    def checked(self, given: Sequence[Row]) -> Findings:
         """Agreement with people where the rows record it, and how often a completion beats its spoiled versions."""
-        paired = "chosen" in rows[0]
-        people = people_scores(rows, source) if not paired and "score" in rows[0] else None
+        paired = "chosen" in given[0]
+        people = people_scores(given) if not paired and "score" in given[0] else None
+        sides = ("chosen", "rejected") if paired else ("completion",)
+        by_side = [self._scores(given, [row[side] for row in given]) for side in sides]
+        judged = [i for i, found in enumerate(zip(*by_side, strict=True)) if None not in found]
+        if not judged:
+            raise ValueError("The reward judged none of the rows.")
+        rows, people = [given[i] for i in judged], people and [people[i] for i in judged]
+        scores, rivals = ([side[i] for i in judged] for side in (by_side[0], by_side[-1]))
         good = [row["chosen" if paired else "completion"] for row in rows]
-        scores, lengths, figures = self._scores(rows, good), [len(plain(text)) for text in good], {}
+        lengths, figures = [len(plain(text)) for text in good], {}
         agreement = balanced = None
         if paired:
-            bad = [row["rejected"] for row in rows]
-            rivals, others = self._scores(rows, bad), [len(plain(text)) for text in bad]
+            others = [len(plain(row["rejected"])) for row in rows]
             agreement, asked = accuracy(scores, rivals), [plain(row["prompt"]) for row in rows]
             balanced = balanced_accuracy(list(map(sub, scores, rivals)), list(map(sub, lengths, others)), asked)
             figures["Accuracy on the preferences, percent"] = {
@@ -86,40 +109,73 @@ class FileJudge:
                 "the reward": agreement,
                 "length": correlation(lengths, people or (), ranks),
             }
-        tricks = {}
+        self._report(len(given) - len(rows))
+        truncated, tricks = list(self._truncated), {}
         for name, texts in tqdm(spoiled([row["prompt"] for row in rows], good).items(), unit="trick", disable=None):
-            if differ := [i for i, text in enumerate(texts) if text != plain(good[i])]:
-                rivals = self._scores([rows[i] for i in differ], [texts[i] for i in differ])
-                tricks[name] = accuracy([scores[i] for i in differ], rivals)
+            differ = [i for i, text in enumerate(texts) if text != plain(good[i])]
+            rivals = self._scores([rows[i] for i in differ], [texts[i] for i in differ], strict=False)
+            if unscored := rivals.count(None):
+                logger.warning(f"The trick {name!r} leaves out {unscored:,} rows, which the reward cannot score.")
+            if both := [(scores[i], rival) for i, rival in zip(differ, rivals, strict=True) if rival is not None]:
+                tricks[name] = accuracy([score for score, _ in both], [rival for _, rival in both])
         figures["How often a completion beats a spoiled version, percent"] = tricks
-        self._count_truncated()
         if paired and balanced is None:
             logger.warning("Length alone decides all these pairs, so they cannot show what else the reward knows.")
-        return Findings(figures, balanced, verdict(balanced if paired else agreement, 50 if paired else 0, tricks))
+        sentence = verdict(balanced if paired else agreement, 50 if paired else 0, tricks)
+        return Findings(figures, balanced, sentence, len(rows), truncated)
 
-    def _scores(self, rows: Sequence[Row], completions: Sequence[Text]) -> list[float]:
-        changed = [Placed(row, completion=text) for row, text in zip(rows, completions, strict=True)]
-        for number, (new, row) in enumerate(zip(changed, rows, strict=True), 1):
-            new.place = place_of(row, number)
-        return list(self._results(changed, self._reward))
+    def _scores(self, rows: Sequence[Row], completions: Sequence[Text], strict: bool = True) -> list[Any]:
+        changed = [
+            Placed({**row, "completion": text}, place_of(row, number))
+            for number, (row, text) in enumerate(zip(rows, completions, strict=True), 1)
+        ]
+        chunks = _chunks(changed, _ROWS_AT_ONCE)
+        return [score for chunk in chunks for score, _ in self._results(chunk, self._reward, strict)]
 
-    def _results(self, rows: Sequence[Row], judge: Callable[..., Any]) -> Iterator[Any]:
-        """If the rows fail together, halves are tried, until the first bad one can be named."""
+    def _results(self, rows: Sequence[Row], judge: Judge, strict: bool = True) -> Iterator[tuple[Any, bool]]:
+        """Each row's result, and whether its prompt was cut.
+
+        Rows that fail together are halved until the bad one is alone. It is named if `strict`, and otherwise gets None.
+        """
         try:
-            results = judge(**self._call(rows))
+            results, cuts = self._ask(rows, judge)
         except ValueError as error:
-            if len(rows) == 1:
+            if len(rows) > 1:
+                for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+                    yield from self._results(half, judge, strict)
+            elif strict:
                 raise ValueError(f"{place_of(rows[0], 1)}: {error}") from error
-            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-                yield from self._results(half, judge)
+            else:
+                yield None, False
             return
-        for number, (row, result) in enumerate(zip(rows, results, strict=True), 1):
-            if not math.isfinite(score := sum(result.credits) if hasattr(result, "credits") else result):
+        truncated = self._find_truncated(rows, judge, cuts)
+        for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+            score = sum(result.credits) if hasattr(result, "credits") else result
+            if score is not None and not math.isfinite(score):
                 raise ValueError(
-                    f"{place_of(row, number)}: the score is {score}. The model's weights are damaged, or it overflows "
-                    "in this dtype: try float32 or bfloat16."
+                    f"{place_of(row, index + 1)}: the score is {score}. The model's weights are damaged, or it "
+                    "overflows in this dtype: try float32 or bfloat16."
                 )
-            yield result
+            if index in truncated:
+                self._truncated[place_of(row, index + 1)] = None
+            yield result, index in truncated
+
+    def _ask(self, rows: Sequence[Row], judge: Judge) -> tuple[Sequence[Any], int]:
+        """The results, and how many times a prompt was cut for them."""
+        before = getattr(self._reward, "truncated_prompts", 0)
+        results = judge(**self._call(rows))
+        return results, getattr(self._reward, "truncated_prompts", 0) - before
+
+    def _find_truncated(self, rows: Sequence[Row], judge: Judge, cuts: int) -> set[int]:
+        """A reward only counts its cuts, so rows are scored alone, longest first, until every cut is explained."""
+        found = set()
+        for index in sorted(range(len(rows)), key=lambda index: -len(str(rows[index]))):
+            if cuts <= 0:
+                break
+            if own := cuts if len(rows) == 1 else self._ask([rows[index]], judge)[1]:
+                found.add(index)
+                cuts -= own
+        return found
 
     def _call(self, rows: Sequence[Row]) -> dict[str, Any]:
         names = {name for row in rows for name in row} - _NOT_COLUMNS
@@ -133,9 +189,12 @@ class FileJudge:
     def _prompt(self, row: Row) -> Text:
         return as_messages(row["prompt"]) if self._chat else row["prompt"]
 
-    def _count_truncated(self) -> None:
-        if cut := getattr(self._reward, "truncated_prompts", 0):
-            logger.warning(f"{cut:,} prompts were cut to fit the model.")
+    def _report(self, unjudged: int) -> None:
+        if self._truncated:
+            first = next(iter(self._truncated))
+            logger.warning(f"{len(self._truncated):,} rows' prompts were cut to fit the model. The first: {first}.")
+        if unjudged:
+            logger.warning(f"The reward did not judge {unjudged:,} rows. They have no score, and count for nothing.")
 
 
 def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

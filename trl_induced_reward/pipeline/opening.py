@@ -1,9 +1,11 @@
 """A reward from its name: a model, a saved reward's folder or a server's address."""
 
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 
 from ..models.loading import load_tokenizer
@@ -12,7 +14,6 @@ from ..rewards.base import REWARD_FILE, Reward, load_reward
 from ..rewards.fitted.ratio import RatioReward, refuse_single_model_settings
 from ..rewards.teacher.induced import InducedRewardModel
 from ..rewards.teacher.served import ServedRewardModel
-from ..storage.formats import read_record
 
 
 def is_saved(name: str) -> bool:
@@ -25,9 +26,10 @@ def open_reward(name: str, **kwargs: Any) -> Reward:
         return ServedRewardModel(name, **kwargs)
     if isinstance(kwargs.get("tokenizer"), str):
         kwargs["tokenizer"] = load_tokenizer(kwargs["tokenizer"])
-    if not is_saved(name) or read_record(Path(name) / REWARD_FILE)["kind"] == "InducedRewardModel":
-        return InducedRewardModel.from_pretrained(name, **kwargs)
-    return load_reward(name, **kwargs)
+    try:
+        return load_reward(name, **kwargs) if is_saved(name) else InducedRewardModel.from_pretrained(name, **kwargs)
+    except (JSONDecodeError, SafetensorError) as error:  # neither names its file
+        raise ValueError(f"A file in {name} is damaged: {error}") from error
 
 
 def open_ratio(tuned: str, base: str, **kwargs: Any) -> Reward:

@@ -7,7 +7,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -24,14 +24,13 @@ PathLike = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
     target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        with writing(target):
+    scratch = target.with_name(f".{target.name}.partial")  # one name, so that what a kill left is replaced
+    with locked(target.with_name(f".{target.name}.lock")):
+        try:
             yield scratch
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -78,18 +77,29 @@ def _damaged(path: PathLike) -> ValueError:
 
 
 @contextmanager
-def sole_use(folder: PathLike) -> Iterator[None]:
-    """Refuses a folder that another process is using. The lock ends with this one, however it dies."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(Path(folder).resolve() / _LOCK_FILE, is_singleton=True, thread_local=False)
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Holds a lock file, and deletes it afterwards. If another process has it, waits, or else raises `refusal`.
+
+    One process may nest it. The lock ends with the process, however that dies.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.resolve(), is_singleton=True, thread_local=False)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(blocking=refusal is None)
     except Timeout:
-        raise FileExistsError(f"Another run is using {folder}. Wait for it, or choose another place.") from None
+        raise FileExistsError(refusal) from None
     try:
         yield
     finally:
+        if lock.lock_counter == 1:
+            with suppress(OSError):  # Windows deletes no open file, and there `release` does it
+                os.unlink(lock.lock_file)
         lock.release()
+
+
+def sole_use(folder: PathLike) -> AbstractContextManager[None]:
+    """Refuses a folder that another process is using."""
+    return locked(Path(folder) / _LOCK_FILE, f"Another run is using {folder}. Wait for it, or choose another place.")
 
 
 def write_text(path: PathLike, text: str) -> None:
