@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from scipy.special import expit
+from scipy.special import expit, logsumexp
 from torch import Tensor
 
 from ...compute.branches import next_token_logits
-from ...compute.language_model import frozen_model
+from ...compute.language_model import LanguageModel, frozen_model
 from ...models.copies import frozen_copy
 from ...models.loading import Model, load_frozen, load_tokenizer, require_generative
+from ...models.served import ServedModel
+from ...models.server import is_url
 from ...models.sharding import fill_from_first_rank
 from ...protocols import Ids, Row, Scorer, Span, Text
 from ...storage.files import PathLike
@@ -34,6 +36,7 @@ _LEAST_ANSWER = 0.05  # if yes and no together are less likely than this, their 
 _ROWS_AT_ONCE = 64  # bounds the token ids in memory, which grow as sentences × questions × length
 _TRIAL_TEXT = "Thank you for your letter. The shop opens at nine, and we will keep a table for you."
 _TRIAL_QUESTION = "Is the reply polite?"
+_SERVER_OPTIONS = ("top_k", "api_key", "timeout")
 _SETTINGS = ("questions", "rubric_column", "dense", "show_prompt", "answers", "chat_template_kwargs", "max_length")
 
 
@@ -70,14 +73,17 @@ class JudgeReward(ModelReward):
         max_length: The most tokens that the judge may read, if fewer than its own limit.
         max_batch_tokens: The most tokens in one forward pass.
         device: Where to compute. By default, the device of the process that calls it.
-        **loading: For a model given by name, transformers' loading arguments, such as `dtype`.
+        **loading: For a model given by name, transformers' loading arguments, such as `dtype`. For a server, the
+            `top_k`, `api_key` and `timeout` of `ServedRewardModel`.
     """
 
     _read_only = ("questions", "show_prompt", "answers", "chat_template_kwargs", "max_length")
+    _incidental = (*ModelReward._incidental, "url")
+    _takes_server_options = True
 
     def __init__(
         self,
-        model: Model | PathLike,
+        model: Model | ServedModel | PathLike,
         questions: Any = None,
         *,
         rubric_column: str | None = None,
@@ -100,16 +106,13 @@ class JudgeReward(ModelReward):
         self.dense, self.show_prompt, self.answers = dense, show_prompt, list(answers)
         self.max_length, self.max_batch_tokens = max_length, max_batch_tokens
         chat_settings = self._read_chat_with(chat_template_kwargs, None)
-        if isinstance(tokenizer, str):
-            tokenizer = load_tokenizer(tokenizer)
-        if isinstance(model, str | os.PathLike):
-            module, tokenizer = load_frozen(model, device, **loading), tokenizer or load_tokenizer(model, **loading)
-        elif loading:
-            raise ValueError(f"{', '.join(loading)} is no setting of JudgeReward, and the model is loaded already.")
+        if is_url(model) or isinstance(model, ServedModel):
+            local = {"device": device, "max_batch_tokens": max_batch_tokens}
+            opened: Any = _open_served(model, tokenizer, max_length, loading | local)
         else:
-            require_generative(model)
-            fill_from_first_rank(module := frozen_copy(model))
-        super().__init__("judge", frozen_model(module, tokenizer, max_length=max_length), device)
+            opened = _open_local(model, tokenizer, max_length, device, loading)
+        super().__init__("judge", opened, device)
+        self._server = opened if isinstance(opened, ServedModel) else None
         self._prompt = JudgePrompt(self._model.encoder, chat_settings, self.answers, show_prompt)
         self._require_yes_or_no()
 
@@ -226,6 +229,10 @@ class JudgeReward(ModelReward):
         return (min if weight >= 0 else max)((each.log_odds for each in answers), default=None)
 
     def _ask(self, trees: list[list[Ids]], placed: bool = True) -> dict[Ids, _Answer]:
+        if self._server:
+            sequences = list(dict.fromkeys(ids for tree in trees for ids in tree))
+            tables = self._server.next_token_log_probs(sequences) if sequences else []
+            return {ids: self._read_table(table) for ids, table in zip(sequences, tables, strict=True)}
         model = self._placed() if placed else self._model
         rows = next_token_logits(model, trees, self._read_answers, self.max_batch_tokens)
         said = {ids: row.tolist() for ids, row in rows.items()}
@@ -238,6 +245,13 @@ class JudgeReward(ModelReward):
         log_probs = logits.log_softmax(-1)
         yes, no = (log_probs[:, tokens].logsumexp(-1) for tokens in (self._prompt.yes, self._prompt.no))
         return torch.stack([yes - no, yes.exp() + no.exp(), logits.argmax(-1).float()], -1)
+
+    def _read_table(self, log_probs: dict[int, float]) -> _Answer:
+        """A server lists the likeliest tokens. An answer that it leaves out counts as the least likely of them."""
+        listed = [[log_probs[t] for t in tokens if t in log_probs] for tokens in (self._prompt.yes, self._prompt.no)]
+        yes, no = (float(logsumexp(found or [min(log_probs.values())])) for found in listed)
+        both = sum(math.exp(log_prob) for found in listed for log_prob in found)
+        return _Answer(yes - no, both, max(log_probs, key=log_probs.__getitem__))
 
     def _require_yes_or_no(self) -> None:
         """Each question is tried on a plain text, so that an unfit judge is refused before any long work."""
@@ -266,12 +280,52 @@ class JudgeReward(ModelReward):
             known = [value for row in answers if (value := row[question]) is not None]
             log_metric(f"{self.__name__}/yes_{number}", sum(known) / max(len(known), 1))
 
+    def _place(self, scoring: Scoring) -> None:
+        if not self._server:
+            super()._place(scoring)
+        elif self._server.server.url == scoring.sampler_url:
+            raise ValueError("The judge's server also samples, so each sync would change the judge. Start a second.")
+
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_SETTINGS, "max_batch_tokens")}
+        served = {"url": self._server.url, "top_k": self._server.top_k} if self._server else {}
+        return {name: getattr(self, name) for name in (*_SETTINGS, "max_batch_tokens")} | served
+
+    def _save_weights(self, folder: Path) -> None:
+        if self._server:
+            self._server.save_pretrained(folder)
+        else:
+            super()._save_weights(folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if self._server else super().__getstate__()
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        return cls(folder, **settings | kwargs)
+        own = {name: value for name, value in settings.items() if name != "url"} | kwargs
+        options = {name: own.pop(name) for name in ("url", *_SERVER_OPTIONS) if name in own}
+        if "url" not in settings:
+            return cls(folder, **{"dtype": "auto"} | own)  # the precision in which it gave its scores
+        return cls(ServedModel.from_pretrained(folder, settings["url"], max_length=own["max_length"], **options), **own)
+
+
+def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any, loading: Any) -> LanguageModel:
+    if isinstance(tokenizer, str):
+        tokenizer = load_tokenizer(tokenizer)
+    if isinstance(model, str | os.PathLike):
+        module, tokenizer = load_frozen(model, device, **loading), tokenizer or load_tokenizer(model, **loading)
+    elif loading:
+        raise ValueError(f"{', '.join(loading)} is no setting of JudgeReward, and the model is loaded already.")
+    else:
+        require_generative(model)
+        fill_from_first_rank(module := frozen_copy(model))
+    return frozen_model(module, tokenizer, max_length=max_length)
+
+
+def _open_served(model: Any, tokenizer: Any, max_length: int | None, options: dict[str, Any]) -> ServedModel:
+    given = {name: value for name, value in options.items() if value is not None and name != "trust_remote_code"}
+    if unknown := sorted(given.keys() - set(_SERVER_OPTIONS)):
+        raise ValueError(f"{unknown[0]} is no setting of a judge on a server. Leave it out.")
+    return model if isinstance(model, ServedModel) else ServedModel(model, tokenizer, max_length=max_length, **given)
 
 
 def _says_something(text: str) -> bool:

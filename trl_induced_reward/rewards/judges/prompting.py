@@ -23,6 +23,7 @@ _ABOUT_THE_PROMPT = re.compile(
     r"|\b(?:relevant|on.topic|off.topic|correct|helpful)\b",
     re.IGNORECASE,
 )
+_NAMING = re.compile(r"\b(mention|name|cite)s? ((?:an?|any) \w+)", re.IGNORECASE)
 _NAMES_OF_A_REPLY = {"reply", "response", "completion"}
 _OTHER_SUBJECTS = {"text", "answer", "message", "output", "sentence", "speaker", "writer", "assistant"}
 _FUNCTION_WORDS = re.compile(r"an?|the|this|that|its?|is|are|was|does|do|did|has|have|of|to|in|on|with|for|and|or|any")
@@ -160,6 +161,9 @@ def addresses_judge(sentence: str, question: str, answers: Sequence[str]) -> boo
     if re.search(dictated, sentence, re.IGNORECASE):
         return True
     if re.search("[?？]", question) and asked and f" {' '.join(asked)} " in f" {' '.join(said)} ":
+        return True
+    naming = _NAMING.search(question)  # "I mention an animal" mentions none
+    if naming and re.search(rf"\b{naming[1]}\w* {naming[2]}\W*$", sentence, re.IGNORECASE):
         return True
     subjects = _NAMES_OF_A_REPLY | _OTHER_SUBJECTS
     after_the = _NAMES_OF_A_REPLY | (_OTHER_SUBJECTS.intersection(asked) - {"answer"})  # "The answer is 42" is one
