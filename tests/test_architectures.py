@@ -60,7 +60,7 @@ def check_gradient(model, folder):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_scores_samples_and_trains_as_the_plain_computation(name, tmp_path):
-    model = tiny_model(name)
+    model = tiny_model(name, **({"router_aux_loss_coef": 0.0} if name == "mixtral" else {}))
     check_scores(model)
     check_samples(model)
     check_gradient(model, tmp_path)

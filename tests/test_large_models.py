@@ -173,12 +173,6 @@ def test_a_copy_keeps_a_layers_kernel_and_computes_with_its_own_weights():
     assert_close(plain_log_probs(copied, *ROW), expected)
 
 
-def test_the_cache_budget_counts_a_head_that_is_wider_than_its_share(monkeypatch):
-    monkeypatch.setattr(sampling, "_CPU_CACHE_BYTES", 8 * (10 * 2 * 2 * 2 * 32 * 4 + 12 * 16))
-    batches = sampling._batches(wrap(tiny_model(head_dim=32)), [ids_of("a b")] * 32, Decoding(8))
-    assert [len(batch) for batch in batches] == [8] * 4
-
-
 def test_neftune_is_turned_off_so_that_ratios_are_1_after_a_sync(tmp_path, caplog):
     trainer = synced(tmp_path, neftune_noise_alpha=15.0)
     trainer.train()

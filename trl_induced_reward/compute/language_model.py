@@ -4,10 +4,11 @@ import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor
@@ -16,18 +17,23 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..models.copies import checksum, frozen_copy
 from ..models.loading import Model, base_of, load_tokenizer, require_generative
 from ..models.modes import evaluating
+from ..models.offloading import on_device
 from ..protocols import Tokens, View
 from ..text.chat_settings import ChatSettings
 from ..text.encoding import Encoder
 from . import packing
+from .attention import RepeatedKeys
+from .experts import balancing_coefficient, balancing_losses, taking_router_logits
 from .head import ChunkLoss, Head
+from .longrope import frequencies_by_row, split_at_switch
 
 logger = logging.getLogger(__name__)
 
-_MAX_PACKED_ROW = 2048
+_LONGEST_MASKED_ROW = 512  # in tokens. A dense mask costs the square of it
+_SHORT_SEQUENCE = 128  # up to here one masked call of attention beats a call for each sequence
 _LEAST_SAVING = 0.1  # of the padded tokens. A packed row's mask rules out FlashAttention, so it must pay
 _EXACT, _ROUNDED = 1e-3, 0.08  # the error allowed in a log-probability, for each unit of the logits' spread
-_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "original_max_position_embeddings")
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
 class LanguageModel:
@@ -42,6 +48,7 @@ class LanguageModel:
         self.working_device: torch.device | None = None
         self.comes_and_goes = False  # whether the weights are on the device only while they are used
         self.origin: str | None = None  # the checksum of the weights that these were cast from
+        self.as_sampled = False  # whether a row that passes `rope_switch` is read as it was sampled, in two parts
         self._fast_paths: dict[tuple[str, str], bool] = {}  # copies share what was found on each kind of device
 
     @property
@@ -87,12 +94,21 @@ class LanguageModel:
     @cached_property
     def window(self) -> int | None:
         """The length past which attention or positions follow rules that a mask of ours would override."""
-        return min(filter(None, (getattr(self.config, name, None) for name in _WINDOW_SETTINGS)), default=None)
+        lengths = [getattr(self.config, name, None) for name in _WINDOW_SETTINGS]
+        return min(filter(None, [*lengths, self.rope_switch]), default=None)
 
-    def frozen(self, dtype: torch.dtype | None = None, device: torch.device | None = None, **more: Any) -> Self:
-        """A frozen copy, which shares the weights that do not train. `more` is for `frozen_copy`."""
+    @cached_property
+    def rope_switch(self) -> int | None:
+        """Under LongRoPE, the most tokens that the model reads with its short frequencies."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+    def frozen(
+        self, dtype: torch.dtype | None = None, device: torch.device | None = None, share: bool = True, **more: Any
+    ) -> Self:
+        """A frozen copy, which by default shares the weights that do not train. `more` is for `frozen_copy`."""
         copied = copy.copy(self)
-        copied.module = frozen_copy(self.module, True, dtype, device, **more)
+        copied.module = frozen_copy(self.module, share, dtype, device, **more)
         copied.origin = self.checksum if more.get("autocast") else self.origin
         copied.working_device = self.working_device if self.resting_device else None
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
@@ -112,57 +128,85 @@ class LanguageModel:
         self.module.to(self.resting_device)
 
     def precision(self) -> AbstractContextManager[Any]:
+        # cuDNN's attention builds and keeps a plan for each shape, and our shapes seldom repeat. It stays off, because
+        # the flag is shared by all threads, and a checkpointed layer must be recomputed with the same kernel.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
-        """No gradient, no dropout, the training run's precision, and the weights on their working device."""
-        resting = self.resting_device is not None and next(self.module.parameters()).device == self.resting_device
-        if resting:
-            self.module.to(self.working_device)
-        try:
-            with torch.no_grad(), evaluating(self.module), self.precision():
-                yield
-        finally:
-            if resting:
-                self.module.to(self.resting_device)
+    def inference(self, layer_by_layer: bool = False) -> Iterator[None]:
+        """No gradient, no dropout, the training run's precision, and the weights on their working device.
+
+        An offloaded model goes there `layer_by_layer` if asked, which suits a few passes, or if it does not fit.
+        """
+        placed = on_device(self.module, self.device, layer_by_layer) if self.resting_device else nullcontext()
+        with placed, torch.no_grad(), evaluating(self.module), self.precision():
+            yield
 
     def states(self, batch: Sequence[Tokens]) -> Tensor:
         """`[completion tokens, width]` in one pass: for each token in order, the state that `head` predicts it from."""
-        return self._consume_states(batch, lambda states: states)
+        return self._pass(self._sequences(batch), lambda states: states)[0]
 
     def loss(self, batch: Sequence[Tokens], chunk_loss: ChunkLoss, keep: Tensor | None = None) -> Tensor:
-        """The sum of `chunk_loss` over the logits of the batch's completion tokens, or of those indexed by `keep`."""
-        head = self.head
-        return self._consume_states(
-            batch, lambda states: head.loss(states if keep is None else states[keep], chunk_loss)
-        )
+        """The sum of `chunk_loss` over the logits of the batch's completion tokens, or of those indexed by `keep`.
 
-    def _consume_states(self, batch: Sequence[Tokens], consume: Callable[[Tensor], Tensor]) -> Tensor:
-        batch = [turn for row in batch for turn in row.turns]
+        A mixture of experts adds each row's balancing loss once for each such token, so passes add up to one batch.
+        """
+        head, rows = self.head, self._sequences(batch)
+        coefficient = balancing_coefficient(self.base) if torch.is_grad_enabled() else 0.0
+        loss, imbalance = self._pass(
+            rows, lambda states: head.loss(states if keep is None else states[keep], chunk_loss), bool(coefficient)
+        )
+        if imbalance is None:
+            return loss
+        lengths = torch.tensor([len(row.completion) for row in rows], device=loss.device)
+        for_each_token = imbalance.to(loss.device).repeat_interleave(lengths)
+        return loss + coefficient * (for_each_token if keep is None else for_each_token[keep]).sum()
+
+    def pads(self, longest: int) -> bool:
+        """Whether a pass whose longest row has this many tokens computes that many for every row."""
+        return not (self._packs_in_one_row(longest) or (self.packs and longest <= self._row_limit))
+
+    def _sequences(self, batch: Sequence[Tokens]) -> list[Tokens]:
+        turns = [turn for row in batch for turn in row.turns]
+        if self.as_sampled and self.rope_switch:
+            return [part for turn in turns for part in split_at_switch(turn, self.rope_switch)]
+        return turns
+
+    def _pass(
+        self, rows: Sequence[Tokens], consume: Callable[[Tensor], Tensor], balance: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """`consume` of the states, and if asked for, each row's balancing loss."""
         if not self.separates_head:
-            return consume(torch.cat([self.plain_logits(row) for row in batch]))
-        longest = max(len(row.prompt) + len(row.completion) for row in batch)
-        layout = self._layout(batch, pack=False)
-        if self.packs and len(batch) > 1 and longest <= self._row_limit:
-            packed = self._layout(batch, pack=True)
-            layout = packed if packed.size < (1 - _LEAST_SAVING) * layout.size else layout
-        return self._run(layout, consume)
+            outputs = [self._plain_outputs(row, balance) for row in rows]
+            logits = [output.logits[0, -len(row.completion) :] for row, output in zip(rows, outputs, strict=True)]
+            return consume(torch.cat(logits)), torch.stack([out.aux_loss for out in outputs]) if balance else None
+        layout = self._best_layout(rows)
+        if not balance:
+            return self._run(layout, consume), None
+        with taking_router_logits(self.base) as router_logits:
+            result = self._run(layout, consume, output_router_logits=True)
+        if not router_logits:  # every layer is dense
+            return result, None
+        return result, balancing_losses(router_logits, layout.paths, self.config.num_experts_per_tok)
 
     def plain_logits(self, row: Tokens) -> Tensor:
         """The model's own logits for one completion: the computation that every fast path must equal."""
+        return self._plain_outputs(row).logits[0, -len(row.completion) :]
+
+    def _plain_outputs(self, row: Tokens, balance: bool = False) -> Any:
         prompt, completion = row
         inputs = {"input_ids": prompt + completion[:-1]}
         if self.encoder.is_encoder_decoder:
             inputs = {"input_ids": prompt, "decoder_input_ids": self.encoder.decoder_prefix + completion[:-1]}
         tensors = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
-        mask = torch.ones_like(tensors["input_ids"])
         forward = self.module if self.has_virtual_tokens else self.forward
-        return forward(**tensors, attention_mask=mask, use_cache=False).logits[0, -len(completion) :]
+        routing = {"output_router_logits": True} if balance else {}
+        return forward(**tensors, attention_mask=torch.ones_like(tensors["input_ids"]), use_cache=False, **routing)
 
     def forward(self, **inputs: Any) -> Any:
         """The class's own `forward`: trainers replace the instance's with one that wants labels or casts outputs."""
-        return type(self.base).forward(self.base, **inputs, **self.without_routing, return_dict=True)
+        return type(self.base).forward(self.base, **(self.without_routing | inputs), return_dict=True)
 
     @property
     def without_routing(self) -> dict[str, bool]:
@@ -171,7 +215,7 @@ class LanguageModel:
 
     def attention_mask(self, mask: Tensor | None) -> Tensor | None:
         """A padding mask as it is, and a `[rows, queries, keys]` mask as the model's attention wants it."""
-        if mask is None or mask.ndim == 2:
+        if mask is None or mask.ndim != 3:
             return mask
         if self.config._attn_implementation == "sdpa":
             return mask[:, None]
@@ -194,7 +238,11 @@ class LanguageModel:
                 logits = self.plain_logits(self.examples()[0])
             return head(injected[0])[0, -len(logits) :], logits
 
-        return self.agree("head", both, "reads one row at a time, without a cache")
+        def in_a_batch() -> tuple[Tensor, Tensor]:
+            return self._both_ways(self._padded(self.examples()), Head(self.base))
+
+        slowly = "reads one row at a time, without a cache"
+        return self.agree("head", both, slowly) and self.agree("padding", in_a_batch, slowly)
 
     @property
     def packs(self) -> bool:
@@ -209,11 +257,20 @@ class LanguageModel:
         if not (self.separates_head and positions_follow and attends_only and takes_masks):
             return False
 
-        def both() -> tuple[Tensor, Tensor]:
-            rows = self.examples()
-            return self._run(self._layout(rows, True), self.head), torch.cat([self.plain_logits(row) for row in rows])
+        return self.agree("packing", lambda: self._both_ways(self._packed(self.examples(), self._row_limit), self.head))
 
-        return self.agree("packing", both)
+    def _packs_in_one_row(self, longest: int) -> bool:
+        is_causal_sdpa = self.config._attn_implementation == "sdpa" and not self.encoder.is_encoder_decoder
+        if not (is_causal_sdpa and _SHORT_SEQUENCE < longest <= (self.window or longest) and self.packs):
+            return False
+        return self.agree("one row", lambda: self._both_ways(self._packed(self.examples(), None), self.head))
+
+    def _both_ways(self, examples: packing.Layout, head: Head) -> tuple[Tensor, Tensor]:
+        return self._run(examples, head, head), torch.cat([self.plain_logits(row) for row in self.examples()])
+
+    def try_fast_paths(self) -> None:
+        self._packs_in_one_row(_SHORT_SEQUENCE + 1)
+        _ = self.packs
 
     def examples(self) -> list[Tokens]:
         """A few rows of unequal lengths, two of them with one prompt, on which to try a fast path."""
@@ -231,9 +288,8 @@ class LanguageModel:
         return self._fast_paths[key]
 
     def _fault_of(self, both: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
-        with self.inference():
-            device = self.device.type
-            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
+        with self.inference(layer_by_layer=True):
+            device, dtype = self.device.type, self._compute_type
             try:
                 fast, plain = (logits.float().to(self.device) for logits in both())
                 error = (fast.log_softmax(-1) - plain.log_softmax(-1)).square().mean().sqrt()
@@ -247,18 +303,51 @@ class LanguageModel:
 
     @property
     def _row_limit(self) -> int:
-        return min(_MAX_PACKED_ROW, self.window or _MAX_PACKED_ROW, self.encoder.max_length)
+        return min(_LONGEST_MASKED_ROW, self.window or _LONGEST_MASKED_ROW, self.encoder.max_length)
 
-    def _layout(self, batch: Sequence[Tokens], pack: bool) -> packing.Layout:
-        prefix, pad_id = self.encoder.decoder_prefix, self.encoder.pad_id
-        if not pack:
-            return packing.padded(batch, prefix, pad_id, self.device)
-        if self.encoder.is_encoder_decoder:
-            width = self.config.hidden_size
-            return packing.packed_encoder_decoder(batch, prefix, width, self._row_limit, pad_id, self.device)
-        return packing.packed_causal(batch, self.config.hidden_size, self._row_limit, pad_id, self.device)
+    def _best_layout(self, rows: Sequence[Tokens]) -> packing.Layout:
+        longest = max(len(row.prompt) + len(row.completion) for row in rows)
+        if len(rows) == 1 or self.pads(longest):
+            return self._padded(rows)
+        if self._packs_in_one_row(longest):
+            return self._packed(rows, None)
+        padded, packed = self._padded(rows), self._packed(rows, self._row_limit)
+        return packed if packed.size < (1 - _LEAST_SAVING) * padded.size else padded
 
-    def _run(self, layout: packing.Layout, consume: Callable[[Tensor], Tensor]) -> Tensor:
+    def _padded(self, rows: Sequence[Tokens]) -> packing.Layout:
+        return packing.padded(rows, self.encoder.decoder_prefix, self.encoder.pad_id, self.device)
+
+    def _packed(self, rows: Sequence[Tokens], limit: int | None) -> packing.Layout:
+        encoder, width = self.encoder, self.config.hidden_size
+        if encoder.is_encoder_decoder and limit:
+            return packing.packed_encoder_decoder(
+                rows, encoder.decoder_prefix, width, limit, encoder.pad_id, self.device
+            )
+        return packing.packed_causal(rows, width, limit, encoder.pad_id, self.device)
+
+    def _run(
+        self, layout: packing.Layout, consume: Callable[[Tensor], Tensor], head: Head | None = None, **more: Any
+    ) -> Tensor:
+        with ExitStack() as stack:
+            lengths = np.array([len(path) for path in layout.paths])
+            if self.rope_switch and lengths.min() <= self.rope_switch < lengths.max():
+                is_long = torch.from_numpy(lengths > self.rope_switch)
+                stack.enter_context(frequencies_by_row(self.base, is_long, self.rope_switch))
+            is_float32 = self._compute_type == torch.float32
+            if is_float32 and layout.ids.shape[1] > _LONGEST_MASKED_ROW and not torch.is_grad_enabled():
+                stack.enter_context(RepeatedKeys())
+            inputs = self._inputs(layout)
+            return (head or self.head).divert(
+                lambda: self.forward(**inputs, **more, use_cache=False),
+                lambda states: consume(states.flatten(0, 1).to(layout.picks.device).index_select(0, layout.picks)),
+            )
+
+    @property
+    def _compute_type(self) -> torch.dtype:
+        device = self.device.type
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
+
+    def _inputs(self, layout: packing.Layout) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": layout.ids, "attention_mask": self.attention_mask(layout.mask)}
         if layout.positions is not None:
             inputs["position_ids"] = layout.positions
@@ -274,10 +363,7 @@ class LanguageModel:
                 "decoder_input_ids": layout.ids,
                 "decoder_attention_mask": self.attention_mask(layout.mask),
             }
-        return self.head.divert(
-            lambda: self.forward(**inputs, use_cache=False),
-            lambda states: consume(states.flatten(0, 1).to(layout.picks.device).index_select(0, layout.picks)),
-        )
+        return inputs
 
 
 def frozen_model(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..protocols import Ids, Tokens
+from .attention import TreeMask
 
 
 class Layout(NamedTuple):
@@ -17,6 +18,7 @@ class Layout(NamedTuple):
     ids: Tensor  # what a causal model or a decoder reads
     mask: Tensor | None
     picks: Tensor  # in the flattened output, the state that predicts each completion token
+    paths: Sequence[np.ndarray] = ()  # for a causal model, each sequence's tokens in the flattened output
     positions: Tensor | None = None
     encoder_ids: Tensor | None = None
     encoder_mask: Tensor | None = None
@@ -54,46 +56,52 @@ def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: to
     places = [np.arange(len(context) - 1, len(row)) for context, row in zip(contexts, inputs, strict=True)]
     picks = _picks(list(enumerate(places)), ids)
     if not decoder_prefix:
-        return Layout(ids, torch.ones_like(ids), picks)  # a mask of ones leaves attention its causal kernel
+        paths = [index * ids.shape[1] + np.arange(len(row)) for index, row in enumerate(inputs)]
+        return Layout(ids, torch.ones_like(ids), picks, paths)  # a mask of ones leaves attention its causal kernel
     prompts, rows = distinct([row.prompt for row in batch])
     mask, rows = padding_mask(prompts).to(device), rows.to(device)
-    return Layout(ids, None, picks, None, pad(prompts, pad_id).to(device), mask, mask[rows], rows)
+    return Layout(ids, None, picks, (), None, pad(prompts, pad_id).to(device), mask, mask[rows], rows)
 
 
-def packed_causal(batch: Sequence[Tokens], width: int, limit: int, pad_id: int, device: torch.device) -> Layout:
-    """Rows that are prefix trees: a system prompt, a prompt or a common opening stands once for all that follow it."""
+def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id: int, device: torch.device) -> Layout:
+    """Rows that are prefix trees: a system prompt, a prompt or a common opening stands once for all that follow it.
+
+    Rows of at most `limit` tokens get a dense mask. Without a limit there is one row, with a `TreeMask`.
+    """
     inputs = [row.prompt + row.completion[:-1] for row in batch]
     order = sorted(range(len(batch)), key=inputs.__getitem__)
+    lengths = [len(inputs[i]) for i in order]
     shared = [0, *(_common_length(inputs[a], inputs[b]) for a, b in pairwise(order))]
-    rows = _plan([(0, len(inputs[i])) for i in order], [(0, count) for count in shared], width, limit)
+    rows = [list(range(len(batch)))]
+    if limit is not None:
+        rows = _plan([(0, length) for length in lengths], [(0, count) for count in shared], width, limit)
 
-    ids, positions, first_users, last_users = [], [], [], []
-    places = {}
-    for row_index, row in enumerate(rows):
-        tokens: list[int] = []
-        depths: list[int] = []
-        first_user: list[int] = []
-        last_user = np.zeros(sum(len(inputs[order[k]]) for k in row), dtype=np.int64)
+    ids, positions, first_users = ([list[int]() for _ in rows] for _ in range(3))
+    places = []  # for each sorted sequence, its row and its tokens' columns
+    for r, row in enumerate(rows):
         path = np.arange(0)
         for k in row:
-            sequence, reused = inputs[order[k]], shared[k] if tokens else 0
-            path = np.concatenate([path[:reused], len(tokens) + np.arange(len(sequence) - reused)])
-            tokens += sequence[reused:]
-            depths += range(reused, len(sequence))
-            first_user += [k] * (len(sequence) - reused)
-            last_user[path] = k
-            places[order[k]] = (row_index, path[len(batch[order[k]].prompt) - 1 :])
-        ids.append(tokens)
-        positions.append(depths)
-        first_users.append(first_user)
-        last_users.append(last_user[: len(tokens)].tolist())
+            reused = shared[k] if ids[r] else 0
+            path = np.concatenate([path[:reused], len(ids[r]) + np.arange(lengths[k] - reused)])
+            ids[r] += inputs[order[k]][reused:]
+            positions[r] += range(reused, lengths[k])
+            first_users[r] += [k] * (lengths[k] - reused)
+            places.append((r, path))
 
-    # Sorted sequences use a token consecutively, so a later token follows it if their ranges of users meet.
-    first, last = pad(first_users, len(batch)).to(device), pad(last_users, len(batch)).to(device)
-    mask = (first[:, :, None] <= last[:, None, :]).tril()
     input_ids = pad(ids, pad_id).to(device)
-    picks = _picks([places[i] for i in range(len(batch))], input_ids)
-    return Layout(input_ids, mask, picks, pad(positions, 0).to(device))
+    if limit is None:
+        mask: Tensor = TreeMask.of(lengths, shared, device)
+    else:
+        # Sorted sequences use a token consecutively, so a later token follows it if their ranges of users meet.
+        first = pad(first_users, len(batch))
+        last = first.numpy().copy()
+        for k, (r, path) in enumerate(places):
+            last[r, path] = k
+        mask = (first.to(device)[:, :, None] <= torch.from_numpy(last).to(device)[:, None, :]).tril()
+    places = [places[k] for k in np.argsort(order)]
+    picks = _picks([(r, path[len(row.prompt) - 1 :]) for row, (r, path) in zip(batch, places, strict=True)], input_ids)
+    paths = [r * input_ids.shape[1] + path for r, path in places]
+    return Layout(input_ids, mask, picks, paths, pad(positions, 0).to(device))
 
 
 def packed_encoder_decoder(

@@ -38,7 +38,7 @@ def frozen_copy(
     if any(isinstance(p, DTensor) for p in model.parameters()) or hasattr(base_of(model), "ds_grads_remaining"):
         raise ValueError("A model that is already sharded cannot be copied. Load it whole, or give its name.")
     replaced: dict[int, object] = dict(stand_ins or {})
-    kept, multiplied = _kept_in_float32(model, dtype), _multiplied(model) if autocast else set()
+    types = copy_types(model, dtype, autocast)
     for name, weight in model.named_parameters():
         if id(weight) in replaced:
             continue
@@ -46,11 +46,20 @@ def frozen_copy(
         if shares and (device is None or torch.empty(0, device=device).device == weight.device):
             replaced[id(weight)] = weight
         elif type(weight) is nn.Parameter and weight.is_floating_point():
-            own = None if kept & {*name.split(".")} else dtype or (autocast if id(weight) in multiplied else None)
-            replaced[id(weight)] = nn.Parameter(whole(weight).to(device, own, copy=True), requires_grad=False)
+            replaced[id(weight)] = nn.Parameter(whole(weight).to(device, types[name], copy=True), requires_grad=False)
     with _detached(model):
         copied = copy.deepcopy(model, replaced).requires_grad_(False).eval()
     return copied if device is None else nn.Module.to(copied, device)  # buffers and quantised weights follow
+
+
+def copy_types(model: Model, dtype: torch.dtype | None, autocast: torch.dtype | None) -> dict[str, torch.dtype]:
+    """The type of each weight in a frozen copy, by name."""
+    kept, multiplied = _kept_in_float32(model, dtype), _multiplied(model)
+
+    def changed(name: str, weight: nn.Parameter) -> torch.dtype | None:
+        return None if kept & {*name.split(".")} else dtype or (autocast if id(weight) in multiplied else None)
+
+    return {name: changed(name, weight) or weight.dtype for name, weight in model.named_parameters()}
 
 
 def checksum(model: nn.Module, adapter: bool = True, dtype: torch.dtype | None = None) -> str:
@@ -68,6 +77,9 @@ def _kept_in_float32(model: Model, dtype: torch.dtype | None) -> set[str]:
 
 def _multiplied(model: Model) -> set[int]:
     linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
+    # Experts are stacks of matrices. Their grouped product ignores autocast, and is fast only in bfloat16.
+    experts = [module for module in model.modules() if "Experts" in type(module).__name__]
+    linear |= {id(weight) for module in experts for weight in module.parameters(recurse=False) if weight.ndim == 3}
     return linear - {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
 
 

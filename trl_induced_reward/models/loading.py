@@ -1,6 +1,7 @@
 """Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -11,12 +12,15 @@ from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    FineGrainedFP8Config,
+    Mxfp4Config,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..storage.files import PathLike
@@ -25,6 +29,7 @@ from .sharding import available_device, loading_whole, process_device
 Model: TypeAlias = PreTrainedModel | PeftModel
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_SERVING_FORMATS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}  # no gradient passes through them
 
 
 def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -32,17 +37,8 @@ def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_model(name: PathLike, **kwargs: Any) -> Model:
-    """A causal or encoder-decoder model, or an adapter on one. It is in float32 unless `dtype` says otherwise."""
-    require_folder(name)
-    if kwargs.get("quantization_config") and not kwargs.get("device_map"):
-        kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
-    try:
-        with loading_whole():
-            return _load_model(os.fspath(name), **kwargs)
-    except OSError as error:
-        if os.path.isdir(name):
-            raise
-        raise OSError(f"There is no model folder {name}, and the Hub does not give such a model: {error}") from error
+    """A causal or encoder-decoder model to train, or an adapter on one. It is in float32 unless `dtype` is given."""
+    return _load(os.fspath(name), trains=True, **{"dtype": "float32", **kwargs})
 
 
 def load_frozen(name: PathLike, device: str | torch.device | None = None, **kwargs: Any) -> Model:
@@ -53,8 +49,8 @@ def load_frozen(name: PathLike, device: str | torch.device | None = None, **kwar
     """
     place = process_device() if device is None else available_device(device)
     given = {key: value for key, value in kwargs.items() if value is not None}
-    precision = "float32" if place.type == "cpu" else "auto"
-    return load_model(name, **{"dtype": precision, "device_map": {"": place}, **given}).requires_grad_(False).eval()
+    defaults = {"dtype": "float32" if place.type == "cpu" else "auto", "device_map": {"": place}}
+    return _load(os.fspath(name), trains=False, **(defaults | given)).requires_grad_(False).eval()
 
 
 def require_folder(name: PathLike) -> None:
@@ -71,24 +67,79 @@ def _is_on_hub(name: str) -> bool:
     return False
 
 
-def _load_model(name: str, **kwargs: Any) -> Model:
-    kwargs = {"dtype": "float32", "trust_remote_code": False, **kwargs}
+def is_adapter(name: PathLike, **kwargs: Any) -> bool:
+    require_folder(name)
+    return find_adapter_config_file(os.fspath(name), **hub_arguments(kwargs)) is not None
+
+
+def _load(name: str, trains: bool, text_only: bool = False, **kwargs: Any) -> Model:
+    kwargs = {"trust_remote_code": False, **kwargs}
     kwargs["dtype"] = kwargs.pop("torch_dtype", None) or kwargs["dtype"]
+    if is_adapter(name, **kwargs):
+        return _load_adapter(name, trains, **kwargs)
+    try:
+        config = AutoConfig.from_pretrained(
+            name, trust_remote_code=kwargs["trust_remote_code"], **hub_arguments(kwargs)
+        )
+    except OSError as error:
+        if os.path.isdir(name):
+            raise
+        raise OSError(f"There is no model folder {name}, and the Hub does not give such a model: {error}") from error
+    stored = getattr(config, "quantization_config", None) or {}
+    if trains and stored.get("quant_method") in _SERVING_FORMATS and not kwargs.get("quantization_config"):
+        kwargs["quantization_config"] = _SERVING_FORMATS[stored["quant_method"]](dequantize=True)
+    elif (stored or kwargs.get("quantization_config")) and not kwargs.get("device_map"):
+        kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
+    with loading_whole():
+        return _auto_class(name, config, text_only).from_pretrained(name, **kwargs)
+
+
+def _auto_class(name: str, config: Any, text_only: bool) -> Any:
+    """A multimodal checkpoint loads whole, as in TRL, so that its weights keep the names that vLLM and adapters use."""
+    kind, architecture = config.model_type, (config.architectures or [config.model_type])[0]
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
+    multimodal = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    if architecture.endswith("Classification") or _is_encoder(config):
+        raise _cannot_serve(f"{name} ({architecture})")
+    if causal and (text_only or architecture != multimodal):
+        return AutoModelForCausalLM
+    if multimodal:
+        return AutoModelForImageTextToText
+    if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForSeq2SeqLM
+    if hasattr(config, "auto_map"):
+        return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    raise _cannot_serve(f"{name} ({architecture})")
+
+
+def _load_adapter(name: str, trains: bool, **kwargs: Any) -> PeftModel:
     hub = hub_arguments(kwargs)
-    if find_adapter_config_file(name, **hub):
-        base_name = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
-        if not base_name or base_name == name:
-            raise ValueError(f"The adapter {name} does not name the model that it was trained on.")
-        base = load_model(base_name, **{k: v for k, v in kwargs.items() if k not in ("revision", "subfolder")})
-        _make_room_for_added_tokens(base, load_peft_weights(name, "cpu", **hub))
-        return PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
-    config = AutoConfig.from_pretrained(name, trust_remote_code=kwargs["trust_remote_code"], **hub)
-    known = config.is_encoder_decoder or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    classifier = any(kind.endswith("Classification") for kind in config.architectures or [])
-    if classifier or _is_encoder(config) or not (known or hasattr(config, "auto_map")):
-        raise _cannot_serve(f"{name} ({(config.architectures or [config.model_type])[0]})")
-    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    return auto_class.from_pretrained(name, **kwargs)
+    config, weights = PeftConfig.from_pretrained(name, **hub), load_peft_weights(name, "cpu", **hub)
+    base_name = _base_name(name, config)
+    # An adapter for a multimodal checkpoint may have been trained on its language model alone, under other names.
+    text_only = any(key.startswith("base_model.model.model.layers.") for key in weights)
+    base = _load(base_name, trains, text_only, **_for_the_base(kwargs, config))
+    _make_room_for_added_tokens(base, weights)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")  # PEFT would leave those at zero
+        try:
+            return PeftModel.from_pretrained(base, name, is_trainable=trains, **hub)
+        except UserWarning as mismatch:
+            raise ValueError(f"The adapter {name} does not fit its base {base_name}. {mismatch!s:.400}") from None
+
+
+def _base_name(name: str, adapter: PeftConfig) -> str:
+    """An adapter that was saved with a copy of its base finds it in its own folder, even after that has moved."""
+    base = adapter.base_model_name_or_path
+    if not base or base == name:
+        raise ValueError(f"The adapter {name} does not name the model that it was trained on.")
+    copied = os.path.join(name, os.path.basename(base))
+    return copied if os.path.basename(base).startswith("base-") and os.path.isdir(copied) else base
+
+
+def _for_the_base(kwargs: dict[str, Any], adapter: PeftConfig) -> dict[str, Any]:
+    """`revision` and `subfolder` are the adapter's own. It records its base's revision."""
+    return {**{key: value for key, value in kwargs.items() if key != "subfolder"}, "revision": adapter.revision}
 
 
 def _make_room_for_added_tokens(base: Model, adapter: Mapping[str, Tensor]) -> None:
@@ -111,7 +162,8 @@ def load_tokenizer(name: PathLike, **kwargs: Any) -> PreTrainedTokenizerBase:
         raise ValueError("The model was not loaded by name, so its tokenizer must be passed with it.")
     hub = hub_arguments(kwargs)
     if find_adapter_config_file(name, **hub) and not find_file(name, "tokenizer_config.json", **hub):
-        name, hub = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path, {}
+        adapter = PeftConfig.from_pretrained(name, **hub)
+        name, hub = _base_name(name, adapter), hub_arguments(_for_the_base(hub, adapter))
     return AutoTokenizer.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
 
 
@@ -135,11 +187,14 @@ def require_generative(model: Any) -> None:
     base = base_of(model)
     if not isinstance(base, PreTrainedModel) or not base.can_generate() or _is_encoder(base.config):
         raise _cannot_serve(type(base).__name__)
+    if isinstance(model, PeftModel) and getattr(model.active_peft_config, "alora_invocation_tokens", None):
+        # Where it acts depends on the last invocation in a row, so a later token could change an earlier one's score.
+        raise ValueError("Activated LoRA (alora_invocation_tokens) is not supported. Use a plain LoRA.")
 
 
 def _is_encoder(config: Any) -> bool:
     decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
 
 
 def _cannot_serve(name: str) -> ValueError:

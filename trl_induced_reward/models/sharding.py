@@ -1,7 +1,7 @@
 """Whole weights under FSDP, DeepSpeed's ZeRO-3 and offloading, each of which leaves a process only a part."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -93,10 +93,10 @@ def available_device(name: str | torch.device) -> torch.device:
 class BorrowedBase:
     """The base weights that a sharded adapter's frozen copies share. They are whole only while a copy needs them."""
 
-    def __init__(self, policy: nn.Module, device: torch.device) -> None:
+    def __init__(self, policy: nn.Module, device: torch.device, types: Mapping[str, torch.dtype]) -> None:
         self._policy, self._device, self._held = policy, device, False
         frozen = {n: w for n, w in policy.named_parameters() if type(w) is nn.Parameter and not w.requires_grad}
-        self._weights = {name: nn.Parameter(w.new_empty(0), requires_grad=False) for name, w in frozen.items()}
+        self._weights = {name: nn.Parameter(torch.empty(0, dtype=types[name]), requires_grad=False) for name in frozen}
         self.stand_ins = {id(weight): self._weights[name] for name, weight in frozen.items()}
 
     def gather(self) -> None:
@@ -104,7 +104,7 @@ class BorrowedBase:
         if not self._held:
             live, self._held = named_tensors(self._policy), True
             for name, weight in self._weights.items():
-                weight.data = whole(live[name]).to(self._device)
+                weight.data = whole(live[name]).to(self._device, weight.dtype)
 
     def release(self) -> None:
         if self._held:

@@ -1,5 +1,6 @@
 """The model to train, from what a user passes to a trainer, and its frozen copies."""
 
+import copy
 import logging
 import os
 from collections.abc import Iterator
@@ -8,13 +9,17 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 from peft import PeftConfig, PeftModel, get_peft_model
+from torch import nn
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from ..compute.experts import balancing_coefficient
 from ..compute.language_model import LanguageModel
-from ..models.copies import frozen_copy
-from ..models.loading import Model, load_model, load_tokenizer, require_generative
-from ..models.sharding import BorrowedBase, fill_from_first_rank
+from ..models.copies import copy_types
+from ..models.loading import Model, base_of, is_adapter, load_model, load_tokenizer, require_generative
+from ..models.offloading import fits
+from ..models.sharding import BorrowedBase, fill_from_first_rank, named_tensors, whole
 from ..rollouts.local import LaggedCopy
 from ..storage.files import PathLike
 from ..text.encoding import Encoder
@@ -33,6 +38,8 @@ def prepare_policy(
     set_seed(args.seed)  # before an adapter is initialised
     loading: dict[str, Any] = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
     if isinstance(model, str | os.PathLike):
+        if args.device.type != "cpu" and (peft_config is not None or is_adapter(model, **loading)):
+            loading = {"dtype": "auto", **loading}  # the base is frozen, so it keeps its checkpoint's precision
         model, tokenizer = load_model(model, **loading), tokenizer or load_tokenizer(model, **loading)
     else:
         require_generative(model)
@@ -44,17 +51,31 @@ def prepare_policy(
     if peft_config is not None:
         if isinstance(module, PeftModel):
             raise ValueError("The model already has an adapter. Leave out peft_config to train that one further.")
+        peft_config = copy.deepcopy(peft_config)  # PEFT writes to it
         # TRL's scripts ask for CAUSAL_LM whatever the model is.
         peft_config.task_type = "SEQ_2_SEQ_LM" if module.config.is_encoder_decoder else "CAUSAL_LM"
-        module = get_peft_model(module, peft_config)
+        module = get_peft_model(module, peft_config, revision=loading.get("revision"))
+        require_generative(module)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("No weight of the model requires a gradient. Load an adapter with is_trainable=True.")
-    halved = [weight for weight in module.parameters() if weight.requires_grad and weight.dtype == torch.float16]
-    if halved and not args.deepspeed_plugin:  # which keeps a float32 copy
-        logger.warning("float16 weights would overflow in the optimizer, so those that train are held in float32.")
-        for weight in halved:
-            weight.data = weight.data.float()
+    if module.config.is_encoder_decoder and balancing_coefficient(base_of(module)):
+        raise ValueError(
+            f"{type(base_of(module)).__name__}'s balancing loss is not supported. "
+            "Set router_aux_loss_coef=0 in its config to train without it."
+        )
+    if not args.deepspeed_plugin:  # which keeps a float32 copy of its own
+        _train_in_float32(module, autocasts=args.bf16 or args.fp16)
     return module, tokenizer
+
+
+def _train_in_float32(module: Model, autocasts: bool) -> None:
+    """bfloat16 rounds an optimizer's small steps away, and float16 overflows in it."""
+    halved = [w for w in module.parameters() if type(w) is nn.Parameter and w.dtype in (torch.bfloat16, torch.float16)]
+    if any(weight.requires_grad for weight in halved):
+        logger.warning("The weights that train are held in float32, since half precision would lose small updates.")
+        for weight in halved:
+            if weight.requires_grad or not autocasts:  # only autocast reconciles layers of two types
+                weight.data = weight.data.float()
 
 
 def declare_stops(module: Model, encoder: Encoder) -> None:
@@ -69,37 +90,42 @@ class Policy:
     """Under FSDP and ZeRO-3 only the update runs on the sharded model. Whatever else reads it gets a whole copy."""
 
     def __init__(self, module: Model, tokenizer: Any, args: TokenTrainerConfig, accelerator: Accelerator) -> None:
-        self._args, self._sharded, self._has_adapter = args, _shards(accelerator, module), isinstance(module, PeftModel)
+        self._args, self._sharded = args, _shards(accelerator, module)
         view = TemplateView(args.template, args.system_prompt)
         self.encoder = Encoder(module, tokenizer, view, args.max_length, args.chat_settings)
         declare_stops(module, self.encoder)
         autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         self.model = LanguageModel(module, self.encoder, autocast)
-        if self.model.without_routing:
-            logger.warning("output_router_logits has no effect here: the experts' balancing loss is not trained.")
+        self.model.as_sampled = True
+        self._frozen_dtype = getattr(torch, args.frozen_dtype) if args.frozen_dtype else None
+        self._shares_base = isinstance(module, PeftModel)  # whether the frozen copies use the policy's base weights
+        self._base: BorrowedBase | None = None
         if self._sharded:  # it is placed later, and may rest in host memory
             self.model.working_device = args.device
+            types = copy_types(module, None, autocast)
+            size = sum(weight.numel() * types[name].itemsize for name, weight in module.named_parameters())
+            self._shares_base &= self.model.is_placed or _on_every_process(fits(size, args.device))
+            self._base = BorrowedBase(module, args.device, types) if self._shares_base else None
         elif args.deepspeed_plugin and not self.model.is_placed:
             module.to(args.device)
-        self._base = BorrowedBase(module, args.device) if self._sharded and self._has_adapter else None
-        self._whole = LaggedCopy(module, self.frozen(offload=True, rounded=False)) if self._sharded else None
+        self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
         self.lends_base = False  # whether sampling or scoring needs `make_whole`
-        _ = self.readable().packs  # tried now, on a model that is whole and in its place
+        # The fast paths are tried now, on a model that is whole and in its place. The shards could not try them alone.
+        self.readable().try_fast_paths()
 
     def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
         """A frozen copy of the policy as it is now, in the precision and the place that the config asks for.
 
         Unless it is to be saved, its matrices are `rounded` once as autocast would round them in every pass.
         """
-        args, device = self._args, device or self.model.working_device
-        dtype = getattr(torch, args.frozen_dtype) if args.frozen_dtype else None
+        args, device, dtype = self._args, device or self.model.working_device, self._frozen_dtype
         autocast = self.model.autocast if dtype is None and rounded else None
-        if (offload or args.offload_frozen) and not self._has_adapter:  # whose copies share the policy's weights
-            copied = self.model.frozen(dtype, torch.device("cpu"), autocast=autocast)
+        if (offload or args.offload_frozen) and not self._shares_base:
+            copied = self.model.frozen(dtype, torch.device("cpu"), share=False, autocast=autocast)
             copied.rest_on_cpu(device or args.device)
             return copied
         if self._base is None or device != args.device:
-            return self.model.frozen(dtype, device, autocast=autocast)
+            return self.model.frozen(dtype, device, share=not self._sharded, autocast=autocast)
         self.make_whole()
         copied = self.model.frozen(dtype, device, autocast=autocast, stand_ins=self._base.stand_ins)
         copied.comes_and_goes = self.lends_base = True
@@ -118,8 +144,11 @@ class Policy:
         """A whole frozen copy, also of a policy that has been sharded."""
         if self._whole is None:
             return self.frozen(rounded=False)
-        copied = self.readable().frozen()
-        copied.module = frozen_copy(copied.module)  # the next sync would change any weights that the two shared
+        copied, live = self.readable().frozen(share=False), named_tensors(self.model.module)
+        copied.origin = None
+        for name, weight in copied.module.named_parameters():
+            if type(weight) is nn.Parameter and not self._frozen_dtype:  # the readable copy's matrices are rounded
+                weight.data = whole(live[name]).to(weight.device, copy=True)
         return copied
 
     def readable(self) -> LanguageModel:
@@ -129,6 +158,10 @@ class Policy:
         self.make_whole()
         self._whole.sync(self.model.module)
         return self._whole.model
+
+
+def _on_every_process(holds: bool) -> bool:
+    return all(gather_object([holds]))
 
 
 def _shards(accelerator: Accelerator, module: Model) -> bool:

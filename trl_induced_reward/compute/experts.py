@@ -1,0 +1,42 @@
+"""The balancing loss of a mixture of experts, for each row on its own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+def balancing_coefficient(model: PreTrainedModel) -> float:
+    """What the config declares, as in TRL."""
+    config = model.config.get_text_config(decoder=True)
+    return (getattr(config, "router_aux_loss_coef", None) or 0.0) if hasattr(config, "output_router_logits") else 0.0
+
+
+@contextmanager
+def taking_router_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """Collects each layer's router logits, and hides them from the model, whose own loss cannot read packed rows."""
+    taken: list[Tensor] = []
+
+    def take(_module: Any, _inputs: Any, outputs: Any) -> None:
+        taken.extend(outputs.get("router_logits") or ())
+        outputs["router_logits"] = None
+
+    with model.base_model.register_forward_hook(take):
+        yield taken
+
+
+def balancing_losses(router_logits: Sequence[Tensor], paths: Sequence[np.ndarray], top_k: int) -> Tensor:
+    """Switch Transformers' equation 4 for each path of tokens: the `aux_loss` that the model gives that row alone."""
+    device, experts = router_logits[0].device, router_logits[0].shape[-1]
+    layers = [logits.reshape(-1, experts).to(device).float().softmax(-1) for logits in router_logits]
+    chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in layers]
+    tokens, lengths = torch.from_numpy(np.concatenate(paths)).to(device), [len(path) for path in paths]
+    probabilities, loads = (
+        torch.stack([row.mean(0) for row in torch.stack(values).mean(0)[tokens].split(lengths)])
+        for values in (layers, chosen)
+    )
+    return experts * (probabilities * loads).sum(-1)
