@@ -82,7 +82,7 @@ def test_sampling_does_not_wait_for_the_host_at_each_token(kind):
         return len(caught)
 
     waits(2)
-    assert 0 < waits(72) - waits(8) <= 8
+    assert 0 < waits(80) - waits(16) <= 4 * 3  # once in 16 tokens: random numbers in, tokens and log-probabilities out
 
 
 def test_a_reward_places_itself_and_pickles_on_the_cpu(kind):

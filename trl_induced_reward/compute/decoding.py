@@ -1,22 +1,25 @@
-"""Next-token logits for a batch of growing sequences, with a key-value cache where the architecture allows one."""
+"""Next-token logits for a changing set of growing rows, with a key-value cache where the architecture allows one."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from os.path import commonprefix
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..protocols import Ids, Tokens
+from .cache import ReservedLayer, join_layers, join_masks, parts_of, reserve
+from .head import Head
 from .language_model import LanguageModel
+from .lean import lean_layers
 from .packing import distinct, pad, padding_mask
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
-_RESERVE = 16
 
 
 class Decoder(Protocol):
@@ -25,16 +28,48 @@ class Decoder(Protocol):
     def advance(self, tokens: Tensor) -> None:
         """Append a token to every row."""
 
-    def keep(self, rows: Tensor) -> None:
-        """Go on with these rows only. `logits` is stale until the next `advance`."""
+    def keep(self, rows: list[int]) -> None:
+        """Go on with these rows only. Those that keep their place cost nothing. `logits` is stale until `advance`."""
+
+    def join(self, others: Sequence[Any]) -> None:
+        """Take over the rows of other decoders of the same model, after these. Only if `refills(model)`."""
 
 
-def start_decoding(model: LanguageModel, prompts: Sequence[Ids], max_new_tokens: int) -> Decoder:
-    return CachedDecoder(model, prompts, max_new_tokens) if uses_cache(model) else PlainDecoder(model, prompts)
+def start_decoding(model: LanguageModel, head: Head, prompts: Sequence[Ids], max_new_tokens: int) -> Decoder:
+    """Decoders that exist together should share one `model.head`, which may hold a cast copy of its weight."""
+    if not uses_cache(model):
+        return PlainDecoder(model, prompts)
+    return CachedDecoder(model, head, prompts, max_new_tokens, _takes_shortcuts(model))
 
 
 def uses_cache(model: LanguageModel) -> bool:
-    return model.separates_head and model.agree("cache", lambda: _try_cache(model), "samples without a cache")
+    return _takes_shortcuts(model) or (
+        model.separates_head and model.agree("cache", lambda: _try_cache(model, False), "samples without a cache")
+    )
+
+
+def refills(model: LanguageModel) -> bool:
+    """Whether new rows can join those that are under way. An encoder-decoder counts positions for a whole batch."""
+    if not uses_cache(model):
+        return True
+    if model.encoder.is_encoder_decoder:
+        return False
+    return model.agree("refill", lambda: _try_cache(model, _takes_shortcuts(model), joined=True))
+
+
+@contextmanager
+def cheap_steps(model: LanguageModel) -> Iterator[None]:
+    """For decoders within `model.inference()`. Weights that come and go must not become inference tensors."""
+    with (
+        lean_layers(model.module) if _takes_shortcuts(model) else nullcontext(),
+        nullcontext() if model.resting_device else torch.inference_mode(),
+    ):
+        yield
+
+
+def _takes_shortcuts(model: LanguageModel) -> bool:
+    """Whether it gives the same logits with lean layers, and with masks made without a look at the device."""
+    return model.separates_head and model.agree("shortcuts", lambda: _try_cache(model, True))
 
 
 class PlainDecoder:
@@ -49,8 +84,12 @@ class PlainDecoder:
         self._rows = [Tokens(p, (*c, token)) for (p, c), token in zip(self._rows, tokens.tolist(), strict=True)]
         self._predict()
 
-    def keep(self, rows: Tensor) -> None:
-        self._rows = [self._rows[row] for row in rows.tolist()]
+    def keep(self, rows: list[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+
+    def join(self, others: Sequence["PlainDecoder"]) -> None:
+        self._rows += [row for other in others for row in other._rows]
+        self.logits = torch.cat([each.logits for each in (self, *others)])
 
     def _predict(self) -> None:
         last = [self._model.plain_logits(Tokens(prompt, (*so_far, 0)))[-1].clone() for prompt, so_far in self._rows]
@@ -63,106 +102,140 @@ class CachedDecoder:
     logits: Tensor
     _mask: Tensor  # over the encoder's states, or over all that a causal model has read
 
-    def __init__(self, model: LanguageModel, prompts: Sequence[Ids], max_new_tokens: int) -> None:
-        self._model, self._head = model, model.head
+    def __init__(
+        self, model: LanguageModel, head: Head, prompts: Sequence[Ids], max_new_tokens: int, shortcuts: bool
+    ) -> None:
+        self._model, self._head, self._device = model, head, model.device
         parameters = inspect.signature(type(model.base).forward).parameters
         self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), _CACHE_KEYWORDS[0])
         self._takes_positions = "position_ids" in parameters and not model.encoder.is_encoder_decoder
-        self._cache: Any = None
+        self._own_cross_mask = shortcuts and model.config._attn_implementation in ("sdpa", "eager")
+        self.cache: Any = None
         self._encoded: Tensor | None = None
+        self._joined = False
 
         unique, rows = distinct(prompts)
-        # With its own mask, transformers would ask the device at every token whether any padding is left.
-        self._own_masks = model.packs and max(map(len, unique)) + max_new_tokens <= (model.window or torch.inf)
-        (self._encode if model.encoder.is_encoder_decoder else self._prefill)(unique)
-        rows = rows.to(model.device)
-        self.logits = self.logits[rows]
-        attention: Any = getattr(self._cache, "self_attention_cache", self._cache)
-        attention.layers = [_ReservedLayer(x) if type(x) is DynamicLayer else x for x in attention.layers]
-        self.keep(rows)
+        if model.encoder.is_encoder_decoder:
+            self._encode(unique)
+        else:
+            self._starts = self._prefill(unique, max_new_tokens)[rows].numpy()  # each row's first column
+        if len(unique) < len(prompts):
+            rows = rows.to(self._device)
+            self.cache.reorder_cache(rows)
+            self.logits = self.logits[rows]
+            self._select(rows)
+        reserve(self.cache, model.autocast)
+        if shortcuts:
+            # For any other cache, transformers asks the device at every token whether some padding is left.
+            for layer in self._layers:
+                if not getattr(layer, "is_compileable", True):
+                    layer.is_compileable = True
 
     def advance(self, tokens: Tensor) -> None:
         if self._encoded is None:
             self._mask = F.pad(self._mask, (0, 1), value=1)
-        mask = self._model.attention_mask(self._mask[:, None].bool()) if self._own_masks else self._mask
-        self._step(tokens[:, None], mask)
+        self._step(tokens[:, None])
 
-    def keep(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(rows)
+    def keep(self, rows: list[int]) -> None:
+        moves = torch.tensor([rows, range(len(rows))])
+        index = moves[0].to(self._device)
+        sources, targets = moves[:, moves[0] != moves[1]].to(self._device)
+        for layer in self._layers:
+            if isinstance(layer, ReservedLayer):
+                layer.keep(len(rows), targets, sources)
+            else:
+                layer.reorder_cache(index)
+        self._select(index)
+        if self._encoded is None:
+            self._starts = self._starts[rows]
+        # As long as rows keep joining, the cache would widen without end if it kept the columns of finished ones.
+        if self._joined and (unused := int(self._starts.min())):
+            self._mask, self._starts = self._mask[:, unused:], self._starts - unused
+            for layer in self._layers:
+                if isinstance(layer, ReservedLayer):
+                    layer.forget(unused)
+
+    def join(self, others: Sequence["CachedDecoder"]) -> None:
+        decoders, self._joined = [self, *others], True
+        width = max(each._mask.shape[1] for each in decoders)
+        self._starts = np.concatenate([each._starts + width - each._mask.shape[1] for each in decoders])
+        self._mask = join_masks([each._mask for each in decoders])
+        self.logits = torch.cat([each.logits for each in decoders])
+        for layer in self._layers:
+            join_layers(layer, [other.cache.layers.pop(0) for other in others])  # each is freed once it is copied
+
+    @property
+    def _layers(self) -> list[Any]:
+        return [layer for part in parts_of(self.cache) for layer in part.layers]
+
+    def _select(self, rows: Tensor) -> None:
         self._mask = self._mask[rows]
         if self._encoded is not None:
             self._encoded = self._encoded[rows.to(self._encoded.device)]
 
     def _encode(self, prompts: list[Ids]) -> None:
         model = self._model
-        self._mask = padding_mask(prompts).to(model.device)
-        ids = pad(prompts, model.encoder.pad_id).to(model.device)
+        self._mask = padding_mask(prompts).to(self._device)
+        ids = pad(prompts, model.encoder.pad_id).to(self._device)
         self._encoded = model.base.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
-        self._step(torch.tensor([model.encoder.decoder_prefix] * len(prompts), device=model.device), self._mask)
+        self._step(torch.tensor([model.encoder.decoder_prefix] * len(prompts), device=self._device))
 
-    def _prefill(self, prompts: list[Ids]) -> None:
-        """An opening that all prompts share, such as a system prompt, is read once; padding then stands after it."""
-        device = self._model.device
-        opening = commonprefix([prompt[:-1] for prompt in prompts]) if self._own_masks and len(prompts) > 1 else ()
+    def _prefill(self, prompts: list[Ids], max_new_tokens: int) -> Tensor:
+        """An opening that all prompts share, such as a system prompt, is read once; padding then stands after it.
+
+        That is wrong for a window, which would count the padding, and for LongRoPE, which must see the whole prompt.
+        """
+        model, longest = self._model, max(map(len, prompts))
+        bound = min(model.window or torch.inf, model.rope_switch or torch.inf)
+        shares = len(prompts) > 1 and longest + max_new_tokens <= bound and model.packs
+        opening = commonprefix([prompt[:-1] for prompt in prompts]) if shares else ()
         if opening:
-            self._mask = torch.ones(1, len(opening), dtype=torch.long, device=device)
-            self._step(torch.tensor([opening], device=device), self._mask)
-            self._cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long, device=device))
+            self._mask = torch.ones(1, len(opening), dtype=torch.long, device=self._device)
+            self._step(torch.tensor([opening], device=self._device))
+            self.cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long, device=self._device))
         rests = [prompt[len(opening) :] for prompt in prompts]
-        self._mask = F.pad(padding_mask(rests, left=True), (len(opening), 0), value=1).to(device)
-        self._step(pad(rests, self._model.encoder.pad_id, left=True).to(device), self._mask)
+        mask = F.pad(padding_mask(rests, left=True), (len(opening), 0), value=1)
+        self._mask = mask.to(self._device)
+        self._step(pad(rests, model.encoder.pad_id, left=True).to(self._device))
+        return mask.argmax(1)
 
-    def _step(self, ids: Tensor, mask: Tensor | None) -> None:
-        inputs: dict[str, Any] = {"attention_mask": mask, "use_cache": True, self._cache_keyword: self._cache}
-        if self._encoded is not None:
-            inputs.update(decoder_input_ids=ids, encoder_outputs=BaseModelOutput(self._encoded))
-        else:
+    def _step(self, ids: Tensor) -> None:
+        inputs: dict[str, Any] = {"attention_mask": self._mask, "use_cache": True, self._cache_keyword: self.cache}
+        if self._encoded is None:
             inputs["input_ids"] = ids
-        if self._takes_positions:
+        else:
+            inputs.update(decoder_input_ids=ids, encoder_outputs=BaseModelOutput(self._encoded))
+            if self._own_cross_mask:
+                inputs["attention_mask"] = self._model.attention_mask(self._mask[:, None].bool())
+        if self._takes_positions and ids.shape[1] == 1:
+            inputs["position_ids"] = self._mask.sum(-1, keepdim=True) - 1
+        elif self._takes_positions:
             inputs["position_ids"] = (self._mask.cumsum(-1)[:, -ids.shape[1] :] - 1).clamp(min=0)
 
         def run() -> None:
-            self._cache = getattr(self._model.forward(**inputs), self._cache_keyword)
+            self.cache = getattr(self._model.forward(**inputs), self._cache_keyword)
 
         self.logits = self._head.divert(run, lambda states: self._head(states[:, -1].to(ids.device)))
 
 
-class _ReservedLayer(DynamicLayer):
-    """A cache layer with room reserved ahead. The stock one copies itself whole for each token."""
-
-    def __init__(self, layer: DynamicLayer) -> None:
-        self.__dict__.update(vars(layer))
-        self._buffers = [layer.keys, layer.values]
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_states.shape[-2]
-        if end > self._buffers[0].shape[-2]:
-            self._buffers = [F.pad(used, (0, 0, 0, end - start + _RESERVE)) for used in (self.keys, self.values)]
-        for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
-            buffer[:, :, start:end] = states
-        self._expose(end)
-        return self.keys, self.values
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        if length := self.get_seq_length():
-            self._buffers = [buffer.index_select(0, beam_idx.to(buffer.device)) for buffer in self._buffers]
-            self._expose(length)
-
-    def _expose(self, length: int) -> None:
-        self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
-
-
-def _try_cache(model: LanguageModel) -> tuple[Tensor, Tensor]:
-    """Logits with and without the cache, through padding, shared prompts and a dropped row."""
-    long, _, short = model.examples()
+def _try_cache(model: LanguageModel, shortcuts: bool, joined: bool = False) -> tuple[Tensor, Tensor]:
+    """Logits with and without the cache, through padding, shared prompts, dropped rows and rows that join."""
+    long, middle, short = model.examples()
     prompts = [long.prompt + long.completion, long.prompt[:1] + short.prompt, long.prompt + long.completion]
-    results = []
-    for decoder in (CachedDecoder(model, prompts, 2), PlainDecoder(model, prompts)):
+    tokens = torch.tensor(short.completion, device=model.device)
+
+    def logits_of(start: Callable[[list[Ids]], Decoder]) -> Tensor:
+        decoder = start(prompts[1:2] if joined else prompts)
+        if joined:
+            decoder.join([start([prompts[0], middle.completion])])
+            decoder.advance(tokens)
         logits = [decoder.logits]
-        decoder.advance(torch.tensor(short.completion, device=model.device))
+        decoder.keep([2, 0] if joined else [2, 1])
+        decoder.advance(tokens[:2])
         logits.append(decoder.logits)
-        decoder.keep(torch.tensor([1, 2], device=model.device))
-        decoder.advance(torch.tensor(long.prompt[:2], device=model.device))
-        results.append(torch.cat([*logits, decoder.logits]))
-    return results[0], results[1]
+        decoder.advance(tokens[1:])
+        return torch.cat([*logits, decoder.logits])
+
+    with lean_layers(model.module) if shortcuts else nullcontext():
+        cached = logits_of(lambda rows: CachedDecoder(model, model.head, rows, 2, shortcuts))
+    return cached, logits_of(lambda rows: PlainDecoder(model, rows))

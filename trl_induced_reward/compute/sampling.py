@@ -1,96 +1,160 @@
 """The one sampler. It follows `Decoding` alone, never the checkpoint's generation config."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from ..functional import draw, truncate_distribution
 from ..protocols import Decoding, Ids, Sample
-from .decoding import start_decoding
+from .budget import SamplerBudget, kind_of
+from .decoding import Decoder, cheap_steps, refills, start_decoding
 from .language_model import LanguageModel
 from .packing import pad, padding_mask
 
-_CPU_CACHE_BYTES = 640 * 2**20
-_CPU_ROWS, _ACCELERATOR_ROWS = 320, 1024
-_TOKENS_BETWEEN_HOST_CHECKS = 8
-_BEAM_ROWS = 96
+# How many tokens are drawn before the host looks for finished rows. Each look makes it wait for the device.
+_TOKENS_BETWEEN_WAITS = {"cpu": 1, "accelerator": 16}
+_LEAST_REFILL = 1 / 8  # of the rows that fit. New rows cost a pass over their prompts and a copy of the cache
 
 
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
-def sample(model: LanguageModel, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int] = ()) -> list[Sample]:
-    """A completion for each prompt. A row's randomness comes from its own seed, whatever rows it is batched with."""
-    seeds = seeds or range(len(prompts))
-    samples: dict[int, Sample] = {}
+def sample(
+    model: LanguageModel,
+    prompts: Sequence[Ids],
+    decoding: Decoding,
+    seeds: Sequence[int] = (),
+    memory: int | None = None,
+) -> list[Sample]:
+    """A completion for each prompt. A row's randomness comes from its own seed, whatever rows it is batched with.
+
+    Any number of prompts fits: as many are decoded at once as most of the free memory holds, or `memory` bytes.
+    """
+    if not prompts:
+        return []
     with model.inference():
-        for rows in _batches(model, prompts, decoding):
-            batch = [prompts[i] for i in rows]
-            if decoding.num_beams > 1:
-                samples.update(zip(rows, _search(model, batch, decoding), strict=True))
-            else:
-                samples.update(zip(rows, _draw(model, batch, decoding, [seeds[i] for i in rows]), strict=True))
-    return [samples[i] for i in range(len(prompts))]
+        budget = SamplerBudget(model, decoding, memory)
+        if decoding.num_beams > 1:
+            return _search_all(model, prompts, decoding, budget)
+        completions = _Completions(model, prompts, decoding, seeds or range(len(prompts)))
+        if model.rope_switch:
+            # LongRoPE gives a whole pass other frequencies once it reads more tokens than this. So rows first grow
+            # up to the switch, and those that go on are then read afresh, among long rows only.
+            room = model.rope_switch + 1 - np.array([len(prompt) for prompt in prompts])
+            completions.extend(room.clip(0, decoding.max_new_tokens), budget)
+        completions.extend(np.full(len(prompts), decoding.max_new_tokens), budget)
+    return completions.samples()
 
 
-def _batches(model: LanguageModel, prompts: Sequence[Ids], decoding: Decoding) -> Iterator[list[int]]:
-    """Rows of similar length, as many as the budget for the key-value cache allows."""
-    config, on_gpu = model.config, model.device.type == "cuda"
-    budget = torch.cuda.get_device_properties(model.device).total_memory // 16 if on_gpu else _CPU_CACHE_BYTES
-    heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
-    token_bytes = 2 * config.num_hidden_layers * width * model.base.dtype.itemsize
-    most = (_ACCELERATOR_ROWS if on_gpu else _CPU_ROWS) if decoding.num_beams == 1 else _BEAM_ROWS * (1 + 7 * on_gpu)
-    waiting = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
-    while waiting:
-        row_bytes = (len(prompts[waiting[0]]) + decoding.max_new_tokens) * token_bytes + 12 * config.vocab_size
-        fit = max(min(budget // row_bytes, most) // decoding.num_beams, 1)
-        size = -(-len(waiting) // -(-len(waiting) // fit))  # even batches, not full ones and a remnant
-        yield waiting[:size]
-        waiting = waiting[size:]
+class _Completions:
+    """The tokens drawn so far. They wait on the host, and only the rows under way take up the device."""
 
+    def __init__(self, model: LanguageModel, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> None:
+        self._model, self._head, self._prompts, self._decoding = model, model.head, prompts, decoding
+        limit = decoding.max_new_tokens
+        self._uniforms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
+        self._ids = np.zeros((len(prompts), limit), dtype=np.int32)
+        self._log_probs = np.zeros((len(prompts), limit), dtype=np.float32)
+        self._lengths = np.zeros(len(prompts), dtype=np.int64)
+        self._stopped = np.zeros(len(prompts), dtype=bool)
+        self._stops, self._device = np.array(model.encoder.stop_ids), model.device
+        self._stop_ids = torch.from_numpy(self._stops).to(self._device)
 
-def _draw(model: LanguageModel, prompts: list[Ids], decoding: Decoding, seeds: list[int]) -> list[Sample]:
-    device, limit = model.device, decoding.max_new_tokens
-    stops = torch.tensor(model.encoder.stop_ids, device=device)
-    uniforms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
-    randomness = torch.from_numpy(uniforms).to(device)
-    ids = torch.zeros(len(prompts), limit, dtype=torch.long, device=device)
-    log_probs = torch.zeros(len(prompts), limit, device=device)
+    def samples(self) -> list[Sample]:
+        rows = zip(self._ids, self._log_probs, self._lengths, strict=True)
+        return [Sample(tuple(ids[:n].tolist()), torch.tensor(log_probs[:n])) for ids, log_probs, n in rows]
 
-    decoder = start_decoding(model, prompts, limit)
-    rows = torch.arange(len(prompts), device=device)
-    finished = torch.zeros(len(prompts), dtype=torch.bool, device=device)
-    for t in range(limit):
-        logits = decoder.logits
+    def extend(self, limits: np.ndarray, budget: SamplerBudget) -> None:
+        """Draw until each row has stopped or reached its limit, with waiting rows taking the place of finished ones."""
+        model, rows = self._model, np.flatnonzero(~self._stopped & (self._lengths < limits)).tolist()
+        contexts = {i: self._prompts[i] + tuple(self._ids[i, : self._lengths[i]].tolist()) for i in rows}
+        waiting = deque(sorted(rows, key=lambda i: (-len(contexts[i]), contexts[i])))
+        widths = np.zeros(len(limits), dtype=np.int64)  # of a row's prompt, with the padding that it came with
+        live = np.arange(0)
+        decoder: Decoder | None = None
+        with cheap_steps(model):
+            while waiting or len(live):
+                if waiting:
+                    width = len(contexts[waiting[0]])
+                    fit = budget.rows(widths[live].max(initial=width), len(waiting) + len(live))
+                    count = min(fit - len(live), len(waiting))
+                    if not len(live) or (count >= min(_LEAST_REFILL * fit, len(waiting)) and refills(model)):
+                        new = [waiting.popleft() for _ in range(count)]
+                        decoder = self._admit(decoder, [contexts[i] for i in new], budget)
+                        live, widths[new] = np.append(live, new), width
+                assert decoder is not None
+                tokens = self._draw(decoder, live, limits)
+                going = ~self._stopped[live] & (self._lengths[live] < limits[live])
+                if not going.any():
+                    live, decoder = live[:0], None
+                    continue
+                if not going.all():
+                    order = _fill_gaps(going)
+                    decoder.keep(order)
+                    live, tokens = live[order], tokens[order]
+                decoder.advance(tokens)
+
+    def _admit(self, decoder: Decoder | None, prompts: list[Ids], budget: SamplerBudget) -> Decoder:
+        decoders, limit = [decoder] if decoder else [], self._decoding.max_new_tokens
+        decoders += [start_decoding(self._model, self._head, part, limit) for part in budget.passes(prompts)]
+        if len(decoders) > 1:
+            decoders[0].join(decoders[1:])
+        return decoders[0]
+
+    def _draw(self, decoder: Decoder, live: np.ndarray, limits: np.ndarray) -> Tensor:
+        """Several tokens for each live row without a wait for the device. Returns the last, which is not yet read."""
+        most = _TOKENS_BETWEEN_WAITS[kind_of(self._device)]
+        count = min(most, (limits[live] - self._lengths[live]).min())
+        columns = self._lengths[live] + np.arange(count)[:, None]
+        drawn: list[tuple[Tensor, Tensor]] = []
+        for uniforms in torch.from_numpy(self._uniforms[live, columns]).to(self._device):
+            if drawn:
+                decoder.advance(drawn[-1][0])
+            drawn.append(self._choose(decoder.logits, uniforms))
+        ids, log_probs = (torch.stack(field).cpu().numpy() for field in zip(*drawn, strict=True))
+        self._ids[live, columns], self._log_probs[live, columns] = ids, log_probs
+        stops = (ids[..., None] == self._stops).any(-1)
+        self._stopped[live] = stops.any(0)
+        self._lengths[live] += np.where(self._stopped[live], stops.argmax(0) + 1, count)
+        return drawn[-1][0]
+
+    def _choose(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        decoding = self._decoding
         if decoding.stop_bias:
-            logits[:, stops] += decoding.stop_bias
-        if decoding.temperature:
-            tempered = logits if decoding.temperature == 1 else logits / decoding.temperature
-            tokens, chosen = draw(truncate_distribution(tempered, decoding.top_k, decoding.top_p), randomness[rows, t])
-            log_probs[:, t].index_copy_(0, rows, chosen)
-        else:
-            tokens = logits.argmax(-1)
-        ids[:, t].index_copy_(0, rows, tokens)
-        finished |= (tokens[:, None] == stops).any(-1)
-        if t + 1 == limit:
-            break
-        if device.type == "cpu" or (t + 1) % _TOKENS_BETWEEN_HOST_CHECKS == 0:
-            running = (~finished).nonzero()[:, 0]
-            if not len(running):
-                break
-            if len(running) <= 0.9 * len(rows):  # dropping copies the cache, so wait until it pays
-                decoder.keep(running)
-                rows, tokens, finished = rows[running], tokens[running], finished[running]
-        decoder.advance(tokens)
+            logits[:, self._stop_ids] += decoding.stop_bias
+        if not decoding.temperature:
+            return logits.argmax(-1), torch.zeros_like(uniforms)
+        if decoding.temperature != 1:
+            logits /= decoding.temperature
+        return draw(truncate_distribution(logits, decoding.top_k, decoding.top_p), uniforms)
 
-    completions = [model.encoder.until_stop(row) for row in ids.tolist()]
-    return [Sample(c, row[: len(c)].clone()) for c, row in zip(completions, log_probs.cpu(), strict=True)]
+
+def _fill_gaps(going: np.ndarray) -> list[int]:
+    """The rows that go on, with the last of them in the places of the finished, so that few have to move."""
+    count = going.sum()
+    order = np.arange(count)
+    order[~going[:count]] = count + np.flatnonzero(going[count:])
+    return order.tolist()
+
+
+def _search_all(
+    model: LanguageModel, prompts: Sequence[Ids], decoding: Decoding, budget: SamplerBudget
+) -> list[Sample]:
+    waiting = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+    samples: dict[int, Sample] = {}
+    while waiting:
+        width = len(prompts[waiting[0]])
+        may_switch = model.rope_switch and width + decoding.max_new_tokens > model.rope_switch
+        count = 1 if may_switch else budget.rows(width, len(waiting))
+        rows, waiting = waiting[:count], waiting[count:]
+        samples.update(zip(rows, _search(model, [prompts[i] for i in rows], decoding), strict=True))
+    return [samples[i] for i in range(len(prompts))]
 
 
 def _search(model: LanguageModel, prompts: list[Ids], decoding: Decoding) -> list[Sample]:
@@ -104,7 +168,7 @@ def _search(model: LanguageModel, prompts: list[Ids], decoding: Decoding) -> lis
         eos_token_id=list(encoder.stop_ids),
         pad_token_id=encoder.pad_id,
         decoder_start_token_id=encoder.decoder_prefix[0] if encoder.decoder_prefix else None,
-        sequence_bias={(stop,): decoding.stop_bias for stop in encoder.stop_ids} if decoding.stop_bias else None,
+        sequence_bias={(stop,): float(decoding.stop_bias) for stop in encoder.stop_ids} if decoding.stop_bias else None,
         use_cache=True,
     )
     inherited, model.base.generation_config = model.base.generation_config, config  # or its settings fill our gaps

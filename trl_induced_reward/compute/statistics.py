@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..functional import pick
 from ..protocols import Tokens, TokenStatistics
+from .budget import frozen_batch_tokens
 from .head import Head
 from .language_model import LanguageModel
 
@@ -60,11 +61,12 @@ def completion_tokens(batch: Sequence[Tokens], device: torch.device) -> Tensor:
 
 def batches(model: LanguageModel, rows: Sequence[Tokens], max_tokens: int | None = None) -> Iterator[list[int]]:
     """Indices of rows that go well together: a prompt's candidates side by side, and otherwise similar lengths."""
-    budget = (max_tokens or (1536 if model.device.type == "cpu" else 16384)) if model.separates_head else 0
 
     def length(i: int) -> int:
         return sum(len(prompt) + len(completion) for prompt, completion in rows[i].turns)
 
+    longest = max(map(length, range(len(rows))), default=0)
+    budget = (max_tokens or frozen_batch_tokens(model, longest)) if model.separates_head else 0
     order = sorted(range(len(rows)), key=(lambda i: (len(rows[i].prompt), rows[i].prompt)) if model.packs else length)
     batch: list[int] = []
     size = 0

@@ -1,0 +1,116 @@
+"""What a device's free memory holds: the tokens of a pass, and the rows that are decoded at once."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..protocols import Decoding, Ids
+from .cache import cache_bytes
+from .decoding import CachedDecoder, refills, start_decoding
+from .language_model import LanguageModel
+
+# Beyond these, more at once is no faster.
+_MOST_TOKENS = {"cpu": 1536, "accelerator": 16384}
+_MOST_ROWS = {"cpu": 512, "accelerator": 2048}
+SAMPLER_SHARE = {"cpu": 0.4, "accelerator": 0.8}  # of the free memory. Other programs use the host's too
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, which version 2 leaves unnamed: the files with the limit and the use, and the entry for cached files.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+}
+
+
+def kind_of(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "accelerator"
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take, with those that PyTorch keeps for reuse."""
+    if device.type in ("cuda", "xpu"):
+        backend = torch.get_device_module(device)
+        return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def used_memory(device: torch.device) -> int:
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).memory_allocated(device)
+    return psutil.Process().memory_info().rss
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """A container or a batch job is killed at its group's limit, or at that of a group above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, use_file, cached_entry = _CGROUP_FILES[controller]
+        for path in (Path(group), *Path(group).parents):
+            folder = _CGROUPS / controller / path.relative_to("/")
+            try:
+                limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
+                entries = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+            except (OSError, ValueError):  # the group is hidden from us, or its limit is "max"
+                continue
+            yield max(limit - use + int(entries.get(cached_entry, 0)), 0)
+
+
+def frozen_token_bytes(model: LanguageModel, longest: int) -> int:
+    """At most what a token takes in a pass without gradients, which holds one layer's activations at a time."""
+    holds_scores = model.config._attn_implementation == "eager" or model.encoder.is_encoder_decoder
+    heads = vars(model.config).get("num_attention_heads", 16) if holds_scores else 0
+    return 64 * model.config.hidden_size + 12 * heads * longest
+
+
+def frozen_batch_tokens(model: LanguageModel, longest: int, memory: int | None = None) -> int:
+    """The default `max_batch_tokens` for a pass without gradients, over rows of up to `longest` tokens."""
+    memory = free_memory(model.device) // 2 if memory is None else memory
+    return min(power_of_two(memory // frozen_token_bytes(model, longest)), _MOST_TOKENS[kind_of(model.device)])
+
+
+def power_of_two(count: int) -> int:
+    """Rounded down, so that a little more or less free memory seldom changes the batches."""
+    return 1 << max(count, 1).bit_length() - 1
+
+
+class SamplerBudget:
+    """The size of a row is taken from the model's own cache, so it is right for any layers, windows and precision."""
+
+    def __init__(self, model: LanguageModel, decoding: Decoding, memory: int | None = None) -> None:
+        self._model, self._decoding, kind = model, decoding, kind_of(model.device)
+        share = int(SAMPLER_SHARE[kind] * free_memory(model.device))
+        self.memory = share if memory is None else min(memory, share)
+        self._most_rows = max(_MOST_ROWS[kind] // decoding.num_beams, 1)
+        example = start_decoding(model, model.head, [model.examples()[0].prompt], 1)
+        self._cache = example.cache if isinstance(example, CachedDecoder) else None
+        self._reads_in_parts = decoding.num_beams == 1 and refills(model)
+
+    def rows(self, prompt_tokens: int, wanted: int) -> int:
+        """How many of `wanted` rows to decode at once, so that they fit even if all reach the length limit."""
+        fit = max(min(self.memory // self.row_bytes(prompt_tokens), self._most_rows), 1)
+        batches = 1 if self._reads_in_parts else -(-wanted // fit)  # even ones, not full ones and a remnant
+        return min(fit, -(-wanted // batches))
+
+    def passes(self, prompts: list[Ids]) -> Iterator[list[Ids]]:
+        """New prompts, longest first, in parts that are each read in one pass."""
+        if not self._reads_in_parts:
+            yield prompts
+            return
+        tokens = frozen_batch_tokens(self._model, len(prompts[0]), self.memory // 8)
+        while prompts:
+            count = max(tokens // len(prompts[0]), 1)
+            yield prompts[:count]
+            prompts = prompts[count:]
+
+    def row_bytes(self, prompt_tokens: int) -> int:
+        model, decoding = self._model, self._decoding
+        copies_of_logits = 10 if decoding.top_p < 1 else 4  # top-p sorts them
+        size = 4 * copies_of_logits * model.vocabulary_size
+        size += frozen_token_bytes(model, prompt_tokens) * (1 if self._reads_in_parts else prompt_tokens)
+        if self._cache is not None:
+            size += cache_bytes(self._cache, prompt_tokens, decoding.max_new_tokens)
+        return size * decoding.num_beams
