@@ -1,109 +1,89 @@
-"""Our speed and memory beside a peer's, on a CPU or a GPU. It prints one table.
+"""A student under a teacher, by our trainer and by TRL's `DistillationTrainer`, each with its defaults.
 
     python examples/benchmarks/speed.py
-    python examples/benchmarks/speed.py --only gpu --repeats 1   # random weights, so it needs no network
+    python examples/benchmarks/speed.py --works pilot-32 --sides ours   # the other figures are kept in --output
 
-Each measurement runs in a process of its own, so that its peak memory is its own, and the sides take turns.
+The clock runs from building the trainer to the end of training.
 """
 
 import argparse
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+import json
 from pathlib import Path
+from typing import NamedTuple
 
-import speed_scoring as scoring
-from measuring import CUDA, machine, matmul_rate
-from speed_ablations import sampling, update
-from speed_training import Run, distillation, ours, rloo
+from measuring import CUDA, in_new_process, load, peak_bytes, prompts, seconds, settings, tokenizer_of
+from peft import LoraConfig
+from transformers import PrinterCallback
+from trl import DistillationConfig, DistillationTrainer
 
-from trl_induced_reward.storage.formats import write_record
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-SMALL = "random-5M", "random-14M"
+from trl_induced_reward import InducedRewardModel, SyncedReinforceConfig, SyncedReinforceTrainer
 
 
-def trainers(run: Run, with_rloo: bool = True) -> dict:
-    sides = {"ours": ours, "DistillationTrainer": distillation} | ({"RLOOTrainer": rloo} if with_rloo else {})
-    return {name: partial(side, run) for name, side in sides.items()}
+class Work(NamedTuple):
+    student: str
+    teacher: str
+    steps: int
+    batch: int
+    new_tokens: int
+    lora: bool = False
 
 
-def sides(function, *arguments, names: tuple[str, ...]) -> dict:
-    return {name: partial(function, *arguments, name) for name in names}
-
-
-# Each work's sides. Speeds are compared with the first one's.
 WORKS = {
-    "smol": trainers(Run(*SMOL, steps=20, batch=4, new_tokens=16)),
-    "small": trainers(Run(*SMALL, steps=24, batch=16, new_tokens=32)),
-    "length": {
-        f"{n} tokens": partial(ours, Run(*SMALL, 2048 // n, 4, n), sync_steps=2, collapse_guard="off")
-        for n in (128, 1024)
-    },
-    "sampler": sides(sampling, SMOL[0], 32, 32, names=("ours", "generate")),
-    "cache": sides(sampling, SMALL[0], 16, 512, names=("ours", "stock cache")),
-    "update": sides(update, SMOL[0], names=("ours", "padded", "recomputed head")),
-    "scoring": sides(scoring.mixed_rows, names=("ours", "padded and sorted")),
-    "candidates": sides(scoring.candidates, names=("ours", "padded")),
-    "vocabulary": {"ours": scoring.large_vocabulary},
-    "alignment": sides(scoring.alignment, names=("rewards", "distributions")),
-    "gpu": trainers(Run("random-1.7B", "random-8B", steps=20, batch=16, new_tokens=64), with_rloo=False),
+    "pilot-32": Work("narrow", "narrow", 32, 8, 512),
+    "pilot-128": Work("narrow", "narrow", 128, 8, 512),
+    "smol": Work("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", 4, 16, 128, lora=True),
+    "gpu": Work("1.7B", "8B", 32, 32, 512),
 }
-HEADER = ["Work", "Side", "Tokens a second (range)", "The first side's speed, ×", "Peak MB", "Also"]
+PEERS = {"trl": {}, "trl-without-checkpointing": {"activation_checkpointing": False}}
 
 
-def in_new_process(function):
-    context = multiprocessing.get_context("spawn" if CUDA else "forkserver")
-    context.set_forkserver_preload(["speed_training", "speed_scoring", "trl.trainer.rloo_trainer"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function).result()
+def measure(work: Work, side: str) -> dict:
+    student, teacher, tokenizer = load(work.student), load(work.teacher, teacher=True), tokenizer_of(work.student)
+    data, options = prompts(work.student, work.steps * work.batch), settings(work.steps, work.batch, work.new_tokens)
+    adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if work.lora else None
+    common = {"processing_class": tokenizer, "peft_config": adapter}
+    started = seconds()
+    if side == "ours":
+        reward = InducedRewardModel(teacher, tokenizer)
+        trainer = SyncedReinforceTrainer(student, reward, SyncedReinforceConfig(**options), data, **common)
+    else:
+        config = DistillationConfig(**options, **PEERS[side], dataloader_pin_memory=CUDA)
+        trainer = DistillationTrainer(student, teacher, config, data, **common)
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    elapsed = seconds() - started
+    if trainer.state.global_step != work.steps:
+        raise RuntimeError(f"{side} stopped after {trainer.state.global_step} of {work.steps} steps.")
+    tokens = trainer.state.log_history[0]["completions/mean_length"] * work.batch * work.steps
+    return {"seconds": elapsed, "tokens": tokens, "peak_bytes": peak_bytes()}
 
 
-def speed(result: dict) -> float:
-    return result["tokens"] / result["seconds"]
-
-
-def median(runs: list[dict]) -> dict:
-    return sorted(runs, key=speed)[len(runs) // 2]
-
-
-def cells(runs: list[dict], first: dict, rate: float) -> list[str]:
-    result, speeds, notes = median(runs), sorted(map(speed, runs)), []
-    if "flops" in result:
-        sampled, scored = (result[phase] / result["seconds"] for phase in ("sampling", "scoring"))
-        notes.append(f"sampling {sampled:.0%}, scoring {scored:.0%}")
-        notes.append(f"{result['flops'] / result['seconds'] / rate:.0%} of the matrix-multiply rate")
-    notes += [f"{result['peak_mb'] - result['rest_mb']:,.0f} MB above rest"] if "rest_mb" in result else []
-    spread = "{1:,.{0}f} ({2:,.{0}f} to {3:,.{0}f})".format(
-        int(speed(result) < 100), speed(result), speeds[0], speeds[-1]
-    )
-    return [
-        spread,
-        "" if result is first else f"{speed(first) / speed(result):.2f}",
-        f"{result['peak_mb']:,.0f}",
-        "; ".join(notes),
-    ]
+def print_table(results: dict) -> None:
+    print("| Work | Trainer | Seconds | Completion tokens a second | Ours is faster by | Peak GB |")
+    print("| --- " * 6 + "|")
+    for work, sides in results.items():
+        speeds = {side: result["tokens"] / result["seconds"] for side, result in sides.items()}
+        for side, result in sides.items():
+            lead = f"{speeds['ours'] / speeds[side]:.1f}×" if side != "ours" and "ours" in sides else ""
+            figures = f"{result['seconds']:.1f} | {speeds[side]:,.1f} | {lead} | {result['peak_bytes'] / 1e9:.2f}"
+            print(f"| {work} | {side} | {figures} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=WORKS, default=[work for work in WORKS if work != "gpu"])
-    parser.add_argument("--repeats", type=int, default=3, help="each side's median run is reported")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=[work for work in WORKS if work != "gpu"])
+    parser.add_argument("--sides", nargs="+", choices=["ours", *PEERS], default=["ours", "trl"])
     parser.add_argument("--output", type=Path, default=Path("runs/speed.json"))
     args = parser.parse_args()
 
-    results = {"machine": machine(), "matmul_flops": (rate := in_new_process(matmul_rate))}
-    print(f"{results['machine']}: {rate / 1e9:,.0f} GFLOP/s in matrix multiplication\n")
-    print(f"| {' | '.join(HEADER)} |\n{'| --- ' * len(HEADER)}|", flush=True)
-    for work in args.only:
-        results[work] = runs = {side: [] for side in WORKS[work]}
-        for _ in range(args.repeats):
-            for side, function in WORKS[work].items():
-                runs[side].append(in_new_process(function))
-                write_record(args.output, results)
-        first = median(next(iter(runs.values())))
-        for place, (side, own) in enumerate(runs.items()):
-            print(f"| {' | '.join([work * (not place), side, *cells(own, first, rate)])} |", flush=True)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    for work in args.works:
+        for side in args.sides:
+            result = in_new_process(measure, WORKS[work], side)
+            results = json.loads(args.output.read_text()) if args.output.exists() else {}
+            results.setdefault(work, {})[side] = result
+            args.output.write_text(json.dumps(results, indent=2))
+    print_table(results)
 
 
 if __name__ == "__main__":
