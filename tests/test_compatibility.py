@@ -67,12 +67,16 @@ def test_the_public_names_and_signatures_are_those_listed():
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: path.name)
-def test_what_a_release_stored_still_opens(folder, tmp_path):
+def test_what_a_release_stored_still_opens(folder, tmp_path, caplog):
     expected = load_file(folder / "expected.safetensors")
     assert_close(load_reward(folder / "reward")(**CALL), expected["scores"])
     trainer = trainer_from(folder / "reward" / "part-0", tmp_path)
     trainer.train(folder / "checkpoint-4")
-    assert_close(flat(trainer.model), expected["weights"])
+    if folder.name == "format_1":  # its run had the copy limit, so its later weights cannot be reached
+        assert trainer.state.global_step == 6 and caplog.text.count("copy limit") == 1
+        assert (flat(trainer.model) - expected["weights"]).abs().max() < 0.01
+    else:
+        assert_close(flat(trainer.model), expected["weights"])
     results = read_record(folder / "results.json")
     assert "synced" in markdown_table(results) and "synced" in html_report(results)
 

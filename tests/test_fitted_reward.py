@@ -28,6 +28,7 @@ from tiny import (
     word_tokenizer,
 )
 from trl import GRPOConfig, GRPOTrainer
+from trl_induced_reward.callbacks.divergence import KLTarget
 
 from trl_induced_reward import (
     InducedRewardConfig,
@@ -39,7 +40,6 @@ from trl_induced_reward import (
     SyncedReinforceTrainer,
     load_reward,
 )
-from trl_induced_reward.callbacks.divergence import KLTarget
 from trl_induced_reward.data.demonstrations import demonstrations_and_pairs
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.rewards.fitted.readout import RIDGE, fit_direction

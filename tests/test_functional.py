@@ -41,10 +41,10 @@ def test_discounted_returns_do_not_underflow_on_long_rows():
     assert_close(fn.discounted_returns(torch.ones(2000), 0.5)[:1900], torch.full((1900,), 2.0))
 
 
-def test_centring_ignores_masked_tokens():
-    credits = torch.tensor([[1.0, 2.0, math.inf], [6.0, math.nan, 0.0]])
-    mask = torch.tensor([[True, True, False], [True, False, False]])
-    assert fn.centre(credits, mask).tolist() == [[-2, -1, 0], [3, 0, 0]]
+def test_a_return_has_its_own_sampled_reward_all_later_rewards_and_its_rows_scalar():
+    sampled, exact = torch.tensor([1.0, 2.0, 4.0, 8.0]), torch.tensor([10.0, 20.0, 40.0, 80.0])
+    returns = fn.token_returns(sampled, exact, torch.tensor([100.0, 200.0]), torch.tensor([3, 1]), 0.5)
+    assert returns.tolist() == [1 + 11 + 11 + 100, 2 + 22 + 100, 104, 208]
 
 
 def test_scalar_baselines():

@@ -43,6 +43,7 @@ def test_a_new_controller_steers_logs_and_resumes(tmp_path):
     assert logs(strict)[-1]["budget/probability"] < logs(lax)[-1]["budget/probability"] / 2
     resumed.train(tmp_path / "0.0" / "checkpoint-4")
     assert flat(resumed.model).equal(flat(strict.model))
+    strict.args.output_dir = str(tmp_path / "again")
     strict.train()
     assert logs(strict)[0]["budget/penalty"] == 1
 

@@ -22,6 +22,7 @@ from tiny import (
     tiny_model,
     wrap,
 )
+from trl_induced_reward.trainers.core.lookahead import Lookahead
 
 from trl_induced_reward import InducedRewardModel
 from trl_induced_reward.cli import main
@@ -32,7 +33,6 @@ from trl_induced_reward.models.copies import checksum, frozen_copy
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline.opening import large_model
 from trl_induced_reward.protocols import Decoding, Tokens
-from trl_induced_reward.trainers.core.lookahead import Lookahead
 
 ROWS = [[row[name] for row in PAIRS] for name in ("prompt", "completion")]
 ROW = Tokens(ids_of("a b c"), ids_of("d e f"))

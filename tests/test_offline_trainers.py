@@ -87,32 +87,32 @@ def test_gold_weights_come_from_the_start_and_the_lagged_copy_whatever_the_batch
     trainer.train()
     for step, (examples, _) in enumerate(steps):
         lagged = steps[step - step % 2][1]
-        for example in examples:
-            log_p = plain_log_probs(start, *example.tokens).tolist()
+        for row, weights in zip(examples.rows, examples.weights.split(examples.lengths), strict=True):
+            log_p = plain_log_probs(start, *row).tolist()
             rewards = [
                 torch.tensor(x).exp() if reward == "s" else max(x + 10, 0) for x in log_p + [0.0] * (window or 0)
             ]
             returns = torch.tensor([sum(rewards[t : t + window] if window else rewards[t:]) for t in range(len(log_p))])
-            assert_close(example.weights, plain_log_probs(lagged, *example.tokens).exp().clamp(min=0.05) * returns)
+            assert_close(weights, plain_log_probs(lagged, *row).exp().clamp(min=0.05) * returns)
     assert len(steps) == 4
 
 
 def record_examples(trainer):
     """Fills with each step's examples, and the policy as it then was."""
-    steps, examples_of = [], trainer._examples
+    steps, examples_of = [], trainer.collect
 
     def recorded(step):
         steps.append((examples_of(step), frozen_copy(trainer.model)))
         return steps[-1][0]
 
-    trainer._examples = recorded
+    trainer.collect = recorded
     return steps
 
 
 def first_examples(trainer):
     steps = record_examples(trainer)
     trainer.train()
-    return steps[0][0]
+    return steps[0][0].rows
 
 
 def self_training(folder, model, reward=None, **overrides):
@@ -134,7 +134,7 @@ def test_self_training_is_teacher_forcing_on_the_starts_outputs(kind, labels, be
 def test_self_training_keeps_the_best_sample(tmp_path):
     def kept_matches(value):
         trainer = self_training(tmp_path, tiny_model(), PatternReward("b", value), pseudo_labels="sample", best_of=12)
-        return sum(example.tokens.completion.count(4) for example in first_examples(trainer))
+        return sum(example.completion.count(4) for example in first_examples(trainer))
 
     assert kept_matches(-1.0) == 0 and kept_matches(1.0) >= len(PROMPTS)
 
@@ -144,12 +144,12 @@ def test_another_model_can_write_the_labels(tmp_path):
     labeler.save_pretrained(tmp_path / "labeler")
     word_tokenizer().save_pretrained(tmp_path / "labeler")
     examples = first_examples(self_training(tmp_path, tiny_model(), labeler_name_or_path=str(tmp_path / "labeler")))
-    expected = sample(wrap(labeler), [example.tokens.prompt for example in examples], Decoding(6))
-    assert [example.tokens.completion for example in examples] == [drawn.ids for drawn in expected]
+    expected = sample(wrap(labeler), [example.prompt for example in examples], Decoding(6))
+    assert [example.completion for example in examples] == [drawn.ids for drawn in expected]
 
 
 def test_best_of_ranks_by_the_rewards_own_score(tmp_path):
     reward = InducedRewardModel(tiny_model(seed=1), word_tokenizer())
     rewards, options = (reward, lambda **call: reward(**call)), {"pseudo_labels": "sample", "best_of": 6}
     direct, called = (first_examples(self_training(tmp_path, tiny_model(), each, **options)) for each in rewards)
-    assert [example.tokens for example in direct] == [example.tokens for example in called]
+    assert direct == called

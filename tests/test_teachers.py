@@ -1,7 +1,6 @@
 """Learning from a teacher: the divergences, the defaults, a verifier beside it, and the guard."""
 
 import copy
-import json
 import random
 
 import pytest
@@ -11,10 +10,8 @@ from tiny import (
     ONE_SGD_STEP,
     PAIRS,
     STOP,
-    WORDS,
     assert_close,
     fix_samples,
-    flat,
     flat_gradient,
     logs,
     piece_tokenizer,
@@ -43,7 +40,6 @@ from trl_induced_reward import (
 )
 from trl_induced_reward.callbacks.guard import CollapseGuard
 from trl_induced_reward.compute.inference import generate
-from trl_induced_reward.pipeline.folders import claim
 from trl_induced_reward.protocols import Decoding, Probe
 
 SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, 9, 4, 5), (STOP,)]
@@ -88,55 +84,8 @@ def test_a_verifier_raises_the_likelihood_of_its_verdicts(tmp_path):
     policy, verdicts = tiny_model(), [1.0, 0.0, None, 0.0]
     a, b, _, d = (plain_log_probs(policy, (3, 4), ids).sum() for ids in SAMPLES)
     likelihood = 3 * (a + (-b.exp()).log1p() + (-d.exp()).log1p()) / sum(map(len, SAMPLES))
-    both = one_step(tmp_path, [teacher(), lambda **_: verdicts], reward_weights=[1.0, 3.0])
+    both = one_step(tmp_path, [teacher(), lambda **_: verdicts], reward_weights=[1.0, 3.0], verifier_likelihood=True)
     assert_close(both - one_step(tmp_path, teacher(), divergence="forward_kl"), flat_gradient(likelihood, policy))
-
-
-def test_a_graded_reward_beside_a_teacher_keeps_its_baseline(tmp_path, caplog):
-    rewards = [teacher(), lambda **_: [0.0, 1.0, 0.5, 1.0]]
-    assert_close(one_step(tmp_path, rewards), one_step(tmp_path, rewards, verifier_likelihood=False))
-    assert caplog.text.count("not always 0 or 1") == 1
-
-
-@pytest.mark.parametrize(
-    ("reward", "given", "chosen"),
-    [
-        (teacher, {"max_steps": 16}, ("symmetric_kl", 0.1, 2, 1)),
-        (teacher, {"max_steps": 900}, ("symmetric_kl", 0.1, 10, 1)),
-        (teacher, {"max_steps": -1, "num_train_epochs": 20}, ("symmetric_kl", 0.1, 5, 1)),
-        (teacher, {"entropy_coef": 1.0, "sync_steps": 20, "num_generations": 2}, ("reverse_kl", 0.3, 20, 2)),
-        (lambda: teacher(0, system_prompt="i"), {"max_steps": 16}, ("symmetric_kl", 0.1, 2, 1)),
-        (lambda: teacher(0), {"max_steps": 900}, ("reverse_kl", 0.3, 20, 2)),
-        (lambda: None, {"max_steps": 16}, ("reverse_kl", 0.3, 2, 2)),
-    ],
-)
-def test_the_defaults_follow_from_the_reward_and_the_runs_length(reward, given, chosen, tmp_path):
-    trainer = synced(tmp_path, reward=reward(), **given)
-    args = trainer.args
-    assert (args.divergence, args.discount, args.sync_steps, args.num_generations) == chosen
-    assert trainer.controllers == [trainer.guard]
-
-
-@pytest.mark.parametrize("options", [{"entropy_coef": 0.0}, {"exact_term": False}, {"reward": PatternReward("a")}])
-def test_a_divergence_without_a_distribution_to_reach_is_refused(options, tmp_path):
-    with pytest.raises(ValueError, match="divergence='jsd'"):
-        synced(tmp_path, divergence="jsd", **options)
-
-
-def test_a_run_says_what_it_chose_and_resumes_with_it_however_long_it_becomes(tmp_path, caplog):
-    options = {"reward": teacher(), "lr_scheduler_type": "constant", "num_generations": 1}
-    synced(tmp_path, max_steps=3, save_strategy="steps", **options).train()
-    assert (
-        "Defaults for a teacher: divergence='symmetric_kl', entropy_coef=0.5, discount=0.1, sync_steps=2."
-        in caplog.text
-    )
-    longer, unbroken = (
-        synced(tmp_path, max_steps=24, **options),
-        synced(tmp_path, max_steps=24, sync_steps=2, **options),
-    )
-    assert longer.args.sync_steps == 3
-    longer.train(True), unbroken.train()
-    assert_close(flat(longer.model), flat(unbroken.model), 1e-3)
 
 
 def knowing(folder, rows, tokenizer, seed, steps=80):
@@ -178,6 +127,7 @@ def test_a_verifier_overrules_a_teachers_mistakes(tmp_path):
     def verifier(completions, reference, **_):
         return [float(text == right) for text, right in zip(completions, reference, strict=True)]
 
+    verifier.kind = "verifier"
     rewards = [InducedRewardModel(judge, tokenizer), verifier]
     assert right_after(tmp_path, copy.deepcopy(student), tokenizer, rewards, truth, verifier_likelihood=False) < 8
     assert right_after(tmp_path, student, tokenizer, rewards, truth) == 8
@@ -187,7 +137,7 @@ def test_a_verifier_overrules_a_teachers_mistakes(tmp_path):
     ("teachers", "findings"), [("Thanks for your letter about {}.", []), ("As to {}, yes.", ["one phrase"])]
 )
 def test_what_the_policy_has_from_its_teacher_is_no_collapse(teachers, findings):
-    guard = CollapseGuard(teacher=lambda: [teachers.format(i) for i in range(10)])
+    guard = CollapseGuard(teacher=lambda: Probe(["Why?"] * 10, [teachers.format(i) for i in range(10)], 4, 0))
     for step, text in enumerate(["It is {} now, surely.", "Thanks for your letter about {}."]):
         guard.observe(Report(step, {}, Probe(["Why?"] * 10, [text.format(i) for i in range(10)], 4, 0)))
     assert list(guard.findings) == findings
@@ -219,7 +169,7 @@ def test_the_guard_reads_dense_grpos_samples(tmp_path, caplog):
     assert "100% of outputs are empty" in caplog.text
 
 
-@pytest.mark.parametrize(("first", "second", "target"), [(None, "start", 4), (9, 2, 2), (9, "start", 4)])
+@pytest.mark.parametrize(("first", "second", "target"), [(None, 3, 3), (9, 2, 2), (9, "start", 4)])
 def test_a_length_target_given_on_resume_takes_effect(first, second, target, tmp_path):
     rows = [{"prompt": "a", "completion": " 12"}]
     tokenizer = piece_tokenizer("a 12")
@@ -237,19 +187,3 @@ def test_a_length_target_given_on_resume_takes_effect(first, second, target, tmp
     resumed = synced(tmp_path, model, None, rows, target_length=second, max_steps=3, **options)
     resumed.train(True)
     assert logs(resumed)[-1]["length/target"] == target
-
-
-def test_the_command_resumes_an_unfinished_run_with_another_length_target(tmp_path):
-    claim(tmp_path, {"seed": 1}, overwrite=False)
-    (tmp_path / "checkpoint-2").mkdir()
-    assert claim(tmp_path, {"seed": 1, "target_length": "start"}, overwrite=False) is None
-    [record] = tmp_path.glob("*.json")
-    assert (
-        json.loads(record.read_text())["settings"]["target_length"] == "start" and (tmp_path / "checkpoint-2").is_dir()
-    )
-
-
-def test_a_student_of_another_kind_or_vocabulary_follows_the_forward_kl_alone(tmp_path):
-    other = InducedRewardModel(tiny_model(seed=1), word_tokenizer(WORDS[::-1]))
-    trainers = synced(tmp_path, tiny_model("t5"), teacher()), synced(tmp_path, reward=other)
-    assert [trainer.args.divergence for trainer in trainers] == ["forward_kl"] * 2

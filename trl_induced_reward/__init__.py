@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from .rewards.base import DenseReward, TokenCredit, load_reward
     from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
     from .rewards.fitted.ratio import RatioReward
+    from .rewards.judges.judge import JudgeReward
     from .rewards.judges.reference import ReferenceReward
     from .rewards.judges.regression import RegressionRewardModel
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
     from .rewards.teacher.induced import InducedRewardModel
-    from .rewards.teacher.scored import ScoredCompletion
+    from .rewards.teacher.scored import JudgedCompletion, ScoredCompletion
     from .rewards.teacher.served import ServedRewardModel
     from .trainers.dense_grpo import DenseGRPOTrainer
     from .trainers.gold import OfflineGOLDConfig, OfflineGOLDTrainer
@@ -32,12 +33,13 @@ _MODULES = {
     "rewards.base": ["DenseReward", "TokenCredit", "load_reward"],
     "rewards.combined": ["AverageReward", "ContrastReward", "ReverseReward", "SparseReward"],
     "rewards.teacher.induced": ["InducedRewardModel"],
+    "rewards.judges.judge": ["JudgeReward"],
     "rewards.judges.reference": ["ReferenceReward"],
     "rewards.judges.regression": ["RegressionRewardModel"],
     "rewards.fitted.ratio": ["RatioReward"],
     "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
     "rewards.teacher.served": ["ServedRewardModel"],
-    "rewards.teacher.scored": ["ScoredCompletion"],
+    "rewards.teacher.scored": ["JudgedCompletion", "ScoredCompletion"],
     "trainers.dense_grpo": ["DenseGRPOTrainer"],
     "trainers.gold": ["OfflineGOLDConfig", "OfflineGOLDTrainer"],
     "trainers.induced_reward": ["InducedRewardConfig", "InducedRewardTrainer"],

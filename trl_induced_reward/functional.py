@@ -15,17 +15,12 @@ def induced_rewards(taken_logits: Tensor, values: Tensor) -> Tensor:
 
 
 def discounted_returns(credits: Tensor, discount: float) -> Tensor:
-    """`G_t = c_t + γ · G_{t+1}` along the last axis. A recursion, because powers of γ underflow."""
-    returns = credits.clone()
-    for t in reversed(range(credits.shape[-1] - 1)):
-        returns[..., t] += discount * returns[..., t + 1]
+    """`G_t = c_t + γ · G_{t+1}` along the last axis. Each round doubles the tokens summed, and nothing is divided."""
+    returns, reach = credits, 1
+    while reach < credits.shape[-1]:
+        returns = returns + discount**reach * F.pad(returns[..., reach:], (0, reach))
+        reach *= 2
     return returns
-
-
-def centre(credits: Tensor, mask: Tensor) -> Tensor:
-    """Subtract the mean over unmasked tokens, so that an average token gains as much as no token at all."""
-    mean = credits.where(mask, 0.0).sum() / mask.sum().clamp(min=1)
-    return (credits - mean).where(mask, 0.0)
 
 
 def baselined_scores(scores: Tensor) -> Tensor:
@@ -86,22 +81,20 @@ def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_s
 
 
 def token_returns(
-    sampled: Tensor,  # [rows, tokens], rewards that only the sampled term carries
-    exact: Tensor,  # [rows, tokens], `A − α · log b` of the tokens drawn
-    scalars: Tensor,  # [prompts, samples], NaN for none
-    mask: Tensor,  # [rows, tokens], the tokens that are trained on
+    sampled: Tensor,  # [tokens], rewards that only the sampled term carries
+    exact: Tensor,  # [tokens], `A − α · log b` of the sampled tokens
+    scalars: Tensor,  # [rows]
+    lengths: Tensor,  # [rows]
     discount: float,
-    centred: bool,
 ) -> Tensor:
     """`G_t` of the sampled term: a token's own `sampled` reward, the later tokens' rewards, and its row's scalar.
 
     The exact term covers a token's own `exact` reward. Later tokens bring the entropy bonus too, or the return would
     favour predictable futures: copies and loops.
     """
-    scalars = scalars.where(mask.any(-1).view_as(scalars), torch.nan)
-    if centred:
-        sampled, exact, scalars = centre(sampled, mask), centre(exact, mask), baselined_scores(scalars)
-    return discounted_returns(sampled + exact, discount) - exact + scalars.nan_to_num().view(-1, 1)
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    padded = sampled.new_zeros(mask.shape).masked_scatter_(mask, (sampled + exact).to(sampled))
+    return (discounted_returns(padded, discount) + scalars[:, None])[mask] - exact
 
 
 def sampled_term(taken_log_probs: Tensor, ratios: Tensor, returns: Tensor, ratio_cap: float | None) -> Tensor:
@@ -110,24 +103,25 @@ def sampled_term(taken_log_probs: Tensor, ratios: Tensor, returns: Tensor, ratio
 
 
 def exact_term(
-    probs: Tensor, log_probs: Tensor, advantages: Tensor, entropy_coef: float, divergence: str = "reverse_kl"
+    probs: Tensor, log_probs: Tensor, advantages: Tensor, entropy_coef: float | Tensor, divergence: str = "reverse_kl"
 ) -> Tensor:
     """A term with the gradient of `−α · D(π, q)`, where `q ∝ exp(A / α)` is the best policy at the state.
 
     For the reverse KL that is `Σ_a π(a | s) · (A(s, a) − α · log π(a | s))`, which is defined at α = 0 too.
     The symmetric KL is the mean of the reverse and the forward. Jensen-Shannon is multiplied by 4, so that all agree
-    near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that multiplies `π` needs no gradient.
+    near `q`. Since `Σ_a π ∇log π = 0`, a logarithm that multiplies `π` needs no gradient. α may be `[tokens, 1]`.
     """
+    alpha = entropy_coef if isinstance(entropy_coef, Tensor) else probs.new_full((1, 1), entropy_coef)
     if divergence == "reverse_kl":
-        return torch.linalg.vecdot(probs, advantages.sub(log_probs.detach(), alpha=entropy_coef))
+        return torch.linalg.vecdot(probs, advantages.addcmul(log_probs.detach(), -alpha))
     if divergence == "symmetric_kl":
-        both = (exact_term(probs, log_probs, advantages, entropy_coef, way) for way in ("reverse_kl", "forward_kl"))
+        both = (exact_term(probs, log_probs, advantages, alpha, way) for way in ("reverse_kl", "forward_kl"))
         return torch.add(*both) / 2
-    best = (advantages / entropy_coef).softmax(-1)
+    best = (advantages / alpha.clamp(min=1e-6)).softmax(-1)
     if divergence == "forward_kl":
-        return entropy_coef * torch.linalg.vecdot(best, log_probs)
+        return alpha[:, 0] * torch.linalg.vecdot(best, log_probs)
     middle = best.lerp_(probs.detach(), 0.5).clamp_(min=torch.finfo(best.dtype).tiny)
-    return 2 * entropy_coef * torch.linalg.vecdot(probs, middle.log_().sub_(log_probs.detach()))
+    return 2 * alpha[:, 0] * torch.linalg.vecdot(probs, middle.log_().sub_(log_probs.detach()))
 
 
 def reinforce_objective(
@@ -136,7 +130,7 @@ def reinforce_objective(
     behavior_log_probs: Tensor,  # [tokens]
     returns: Tensor,  # [tokens], from `token_returns`
     advantages: Tensor | None = None,  # [tokens, vocabulary], the immediate reward of every possible token
-    entropy_coef: float = 0.0,
+    entropy_coef: float | Tensor = 0.0,
     ratio_cap: float | None = None,
     divergence: str = "reverse_kl",
 ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -146,7 +140,7 @@ def reinforce_objective(
     objective = sampled_term(taken, ratios, returns, ratio_cap)
     if advantages is not None:
         objective = objective + exact_term(probs, log_probs, advantages, entropy_coef, divergence)
-    elif entropy_coef:
+    elif isinstance(entropy_coef, Tensor) or entropy_coef:
         objective = objective + exact_term(probs, log_probs, probs.new_zeros(()), entropy_coef)
     entropy = -torch.linalg.vecdot(probs.detach(), log_probs.detach())
     return objective, {"ratio": ratios, "ratio/capped": ratios > (ratio_cap or torch.inf), "entropy": entropy}

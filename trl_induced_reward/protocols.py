@@ -1,10 +1,12 @@
 """The four interfaces through which the synced trainer meets its parts, and the records that they exchange."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from .functional import with_tail
@@ -120,12 +122,55 @@ class Rollout(NamedTuple):
     trainer_state: Any  # as it will be at the step that trains on this
 
 
+class Term(NamedTuple):
+    """One model's share of the rewards of every possible token."""
+
+    source: Callable[[Tensor, Tensor], Tensor]  # as `Signals.alternatives`. Ours are records, such as `HeadLogits`
+    index: Tensor | None = None  # [tokens], each one's position in the source, or −1 if the source did not read it
+    weight: float = 1.0
+    bound: float | None = None  # on the weighted reward
+
+
+@dataclass(frozen=True)
+class FullVocabulary:
+    """`A(s, ·)`, the reward of every possible token, as a sum of terms that are computed a chunk at a time."""
+
+    terms: tuple[Term, ...]
+
+    def __call__(self, positions: Tensor, log_probs: Tensor) -> Tensor:
+        total = None
+        for source, index, weight, bound in self.terms:
+            own = positions if index is None else index[positions]
+            if (read := own >= 0).all():
+                rewards = source(own, log_probs)
+            else:
+                rewards = torch.zeros_like(log_probs)
+                if read.any():
+                    rewards[read] = source(own[read], log_probs[read])
+            rewards = rewards if weight == 1 else weight * rewards
+            rewards = rewards if bound is None else rewards.clamp(-bound, bound)
+            total = rewards if total is None else total + rewards
+        assert total is not None
+        return total
+
+    def select(self, positions: Tensor) -> "FullVocabulary":
+        """For other tokens, given the position of each among these. −1 is a token that no term read."""
+        indices = (positions if t.index is None else t.index[positions].where(positions >= 0, -1) for t in self.terms)
+        return FullVocabulary(tuple(t._replace(index=index) for t, index in zip(self.terms, indices, strict=True)))
+
+    def scaled(self, weight: float, clip: float | None = None) -> "FullVocabulary":
+        terms = (
+            t._replace(weight=weight * t.weight, bound=clip or (t.bound and abs(weight) * t.bound)) for t in self.terms
+        )
+        return FullVocabulary(tuple(terms))
+
+
 @dataclass(frozen=True)
 class Signals:
     """What a scorer makes of some rollouts. Their completions' tokens, and so their states, are numbered end to end.
 
     Attributes:
-        scores: `[rollouts]`, for the logs. Here and in `scalars`, NaN is no score.
+        scores: `[rollouts]`, for the logs. Here, in `scalars` and in `sampled`, NaN is no reward.
         scalars: `[rollouts]`, rewards for whole completions.
         sampled: `[tokens]`, rewards that are known only for the tokens drawn.
         alternatives: From some states' numbers and the policy's `[states, vocabulary]` log-probabilities at them, the
@@ -134,6 +179,7 @@ class Signals:
         entropy_coef: The weight of a `−log π` that belongs to `alternatives` and `taken` and is left out of them.
         metrics: Names, each with a number or a list of numbers for each rollout. Their means are logged.
         extras: Names, each with a value for each rollout, which `log_completions` prints.
+        untaught: `[tokens]`, the part of the scorer's `likelihood_weight` that does not apply to each token's row.
     """
 
     scores: Tensor | None = None
@@ -144,6 +190,25 @@ class Signals:
     entropy_coef: float = 0.0
     metrics: tuple[tuple[str, Sequence[Any]], ...] = ()
     extras: tuple[tuple[str, Sequence[Any]], ...] = ()
+    untaught: Tensor | None = None
+
+    @property
+    def full_vocabulary(self) -> FullVocabulary | None:
+        if self.alternatives is None or isinstance(self.alternatives, FullVocabulary):
+            return self.alternatives
+        return FullVocabulary((Term(self.alternatives),))
+
+    def select(self, rows: slice, lengths: Sequence[int]) -> "Signals":
+        """The signals of some of the rollouts, whose completions have these `lengths`."""
+        tokens, table = torch.arange(sum(lengths[: rows.start]), sum(lengths[: rows.stop])), self.full_vocabulary
+        cuts = {"scores": rows, "scalars": rows, "sampled": tokens, "taken": tokens, "untaught": tokens}
+        return replace(
+            self,
+            **{name: values[cut] for name, cut in cuts.items() if (values := getattr(self, name)) is not None},
+            alternatives=table and table.select(tokens),
+            metrics=tuple((name, column[rows]) for name, column in self.metrics),
+            extras=tuple((name, column[rows]) for name, column in self.extras),
+        )
 
     @staticmethod
     def from_log_probs(ids: Tensor, log_probs: Tensor, scores: Tensor | None = None) -> "Signals":
@@ -163,10 +228,37 @@ class Scorer:
     own_weight = 0.0  # how much of that is the initial policy's own. The rest makes it a teacher
     gives_scalars = False  # whether it rewards whole completions, which need several for a prompt to compare
     ratio_weight = 0.0  # how much of a log-ratio of two policies they are, which turns on and scales the KL target
-    state_width = 0  # the numbers that its alternatives keep for each state, which bound how far a run draws ahead
+    state_width = 0  # the numbers that its alternatives keep for each token, which bound how far ahead it is asked
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """What it is, which chooses the run's defaults. Unless a subclass says so, it follows from the numbers above.
+
+        The kinds are "teacher", "own" (the initial policy), "ratio", "fitted", "judge", "score" and "verifier".
+        """
+        if self.ratio_weight > 0:
+            return frozenset({"ratio"})
+        kinds = {"score"} if self.gives_scalars else set()
+        if self.likelihood_weight > 0:
+            kinds.add("teacher" if self.likelihood_weight > self.own_weight else "own")
+        return frozenset(kinds)
+
+    def teachers(self, row: Row | None = None) -> list[Any]:
+        """The language models that it holds as teachers, of this row or of any."""
+        return []
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         raise NotImplementedError
+
+    def on_sync(self, rollouts: Sequence[Rollout]) -> None:
+        """Learn from this process's new samples, before they are scored. Every process calls it at each sync."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What it has learned, for a checkpoint. It must be the same on every process."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Take up what `state_dict` gave."""
 
 
 class Chunk(NamedTuple):
@@ -198,6 +290,7 @@ class Controller:
     """Feedback on a run. A subclass overrides what it needs, and changes its state in `observe` alone."""
 
     reads_probe = False
+    stored_as: ClassVar[str | None] = None  # its key in a checkpoint. By default its class's name
 
     def weigh(self, weights: Mapping[str, float]) -> Mapping[str, float]:
         """This step's weight for each reward, by name."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from accelerate.utils import gather_object
 
-from ..protocols import Probe, Report, Text
+from ..protocols import Probe, Text
 from ..text.messages import answer, request
 from .guard import CollapseGuard
 
@@ -16,7 +16,7 @@ _PROMPTS_COMPARED = 48
 
 class SampleGuard:
     def __init__(self) -> None:
-        self.guard = CollapseGuard("Lower learning_rate or raise beta, or add a reward against it")
+        self.guard = CollapseGuard("Lower learning_rate or raise beta, or add a reward against it", reads_samples=True)
         self._waiting: list[tuple[str, str]] = []
 
     def read(self, step: int, prompts: Sequence[Text], completions: Sequence[Text], group: int, log: bool) -> None:
@@ -26,7 +26,7 @@ class SampleGuard:
         if len(self._waiting) < _PROMPTS_COMPARED:
             return
         (asked, outputs), known, self._waiting = zip(*self._waiting, strict=True), set(self.guard.findings), []
-        self.guard.observe(Report(step, {}, Probe(asked, outputs, 0.0, 0.0)))
+        self.guard.check(step, Probe(asked, outputs, 0.0, 0.0))
         for kind, finding in self.guard.findings.items():
             if log and kind not in known:
                 logger.warning(finding)

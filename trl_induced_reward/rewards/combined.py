@@ -23,13 +23,16 @@ class WeightedSum(Reward):
                 raise ValueError(f"{name_of(reward)} gives no reward for each token. Weigh it with reward_weights.")
         self._terms = terms
 
-    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
-        """Every term's weighted rewards, each on its own spans."""
-        totals = [TokenCredit([], []) for _ in prompts]
-        for weight, reward in self._terms:
-            for total, part in zip(totals, reward.score(prompts, completions, **columns), strict=True):
-                total.credits += [weight * credit for credit in part.credits]
-                total.spans += part.spans
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
+        """Every term's weighted rewards, each on its own spans. A row that one term does not judge gets None."""
+        totals: list[TokenCredit | None] = []
+        for parts in zip(*(reward.score(prompts, completions, **columns) for _, reward in self._terms), strict=True):
+            total = TokenCredit([], [])
+            for (weight, _), part in zip(self._terms, parts, strict=True):
+                if part is not None:
+                    total.credits += [weight * credit for credit in part.credits]
+                    total.spans += part.spans
+            totals.append(None if any(part is None for part in parts) else total)
         return totals
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
@@ -66,6 +69,8 @@ class ContrastReward(WeightedSum):
         weight: How much of the baseline to subtract. Near 1, tokens that both models find absurd stop costing.
     """
 
+    _read_only = ("weight",)
+
     def __init__(self, reward: DenseReward, baseline: DenseReward | None = None, weight: float = 0.5) -> None:
         self._given = [reward] if baseline is None else [reward, baseline]
         self.weight, self._keeps_turns = weight, False
@@ -77,9 +82,6 @@ class ContrastReward(WeightedSum):
 
     def _parts(self) -> Sequence[Any]:
         return self._given
-
-    def _identity(self) -> object:
-        return {"weight": self.weight}
 
     def _settings(self) -> dict[str, Any]:
         return {"weight": self.weight, "keeps_turns": self._keeps_turns}
@@ -133,8 +135,8 @@ class SparseReward(Reward):
         super().__init__(f"sparse_{name_of(reward)}")
         self.reward = reward
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        return [row.score for row in self.reward.score(prompts, completions, **columns)]
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
+        return [None if row is None else row.score for row in self.reward.score(prompts, completions, **columns)]
 
     def _parts(self) -> Sequence[Any]:
         return [self.reward]

@@ -24,6 +24,7 @@ class Scoring:
     ranks: bool = False  # whether scores choose among completions, and are not only logged
     initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter and in each precision
     sampler_url: str | None = None
+    max_batch_tokens: int | None = None  # the run's, for a reward that has no limit of its own
 
     def bounded(self, rewards: Tensor) -> Tensor:
         """`scale` and `clip` apply to every single reward, before any weight."""

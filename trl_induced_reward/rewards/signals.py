@@ -1,60 +1,60 @@
-"""Arithmetic on `Signals`. Each function makes a new record."""
+"""Scorers made of other scorers: scaled, and added up."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..protocols import Rollout, Scorer, Signals
+from ..protocols import FullVocabulary, Rollout, Row, Scorer, Signals
+
+_MODEL_KINDS = {"teacher", "own"}
+
+
+def scaled(signals: Signals, weight: float, clip: float | None = None) -> Signals:
+    """Every reward that trains, multiplied and then bounded. The scores are only logged, and stay."""
+
+    def bounded(rewards: Tensor | None) -> Tensor | None:
+        return None if rewards is None else weight * rewards if clip is None else (weight * rewards).clamp(-clip, clip)
+
+    table = signals.full_vocabulary
+    return replace(
+        signals,
+        scalars=bounded(signals.scalars),
+        sampled=bounded(signals.sampled),
+        taken=bounded(signals.taken),
+        untaught=None if signals.untaught is None else weight * signals.untaught,
+        alternatives=table and table.scaled(weight, clip),
+    )
 
 
 def weighted_sum(terms: Iterable[tuple[float, Signals]]) -> Signals:
+    """A row that one term does not judge has no sum."""
     terms = list(terms)
-    tables = [(weight, term.alternatives) for weight, term in terms if term.alternatives]
 
-    def total(field: str) -> Tensor | None:
+    def total(field: str) -> Any:
         parts = [weight * part for weight, term in terms if (part := getattr(term, field)) is not None]
-        if not parts:
-            return None
-        stacked = torch.stack(parts)
-        return stacked.nansum(0).masked_fill(stacked.isnan().all(0), torch.nan)
+        return sum(parts) if parts else None
 
-    def alternatives(states: Tensor, log_probs: Tensor) -> Tensor:
-        (weight, first), *rest = tables
-        summed = first(states, log_probs) if weight == 1 else weight * first(states, log_probs)
-        for weight, table in rest:
-            summed = summed.add(table(states, log_probs), alpha=weight)
-        return summed
-
+    tables = [table.scaled(weight) for weight, term in terms if (table := term.full_vocabulary)]
     return Signals(
-        **{field: total(field) for field in ("scores", "scalars", "sampled", "taken")},  # type: ignore[arg-type]
-        alternatives=alternatives if tables else None,
-        entropy_coef=sum(weight * term.entropy_coef for weight, term in terms),
+        **{field: total(field) for field in ("scores", "scalars", "sampled", "taken", "untaught", "entropy_coef")},
+        alternatives=FullVocabulary(tuple(term for table in tables for term in table.terms)) if tables else None,
         metrics=tuple(column for _, term in terms for column in term.metrics),
         extras=tuple(column for _, term in terms for column in term.extras),
     )
 
 
-def mapped(signals: Signals, function: Callable[[Tensor], Tensor]) -> Signals:
-    """`function` applied to every reward that trains. The scores are only logged, and stay."""
-    table, rewards = signals.alternatives, {name: getattr(signals, name) for name in ("scalars", "sampled", "taken")}
-    changed = {name: function(values) for name, values in rewards.items() if values is not None}
-    return replace(signals, **changed, alternatives=table and (lambda *at: function(table(*at))))  # type: ignore[arg-type]
-
-
-def selected(signals: Signals, rollouts: Sequence[Rollout], part: slice) -> Signals:
-    """The signals of `rollouts[part]` alone, with their tokens numbered from 0."""
-    start, stop = (sum(len(r.tokens.completion) for r in rollouts[:end]) for end in (part.start, part.stop))
-    cuts = {"scores": part, "scalars": part, "sampled": slice(start, stop), "taken": slice(start, stop)}
-    table = signals.alternatives
-    return replace(
-        signals,
-        **{name: values[cut] for name, cut in cuts.items() if (values := getattr(signals, name)) is not None},
-        alternatives=table and (lambda states, log_probs: table(states + start, log_probs)),
-        metrics=tuple((name, column[part]) for name, column in signals.metrics),
-        extras=tuple((name, column[part]) for name, column in signals.extras),
-    )
+def kinds_of(terms: Iterable[tuple[float, Scorer]]) -> frozenset[str]:
+    """A model that is subtracted teaches nothing, and a verifier that is subtracted is a plain score."""
+    kinds: set[str] = set()
+    for weight, scorer in terms:
+        if weight > 0:
+            kinds |= scorer.kinds
+        elif weight < 0 and scorer.gives_scalars:
+            kinds.add("score")
+    return frozenset(kinds)
 
 
 class SummedScorer(Scorer):
@@ -64,6 +64,30 @@ class SummedScorer(Scorer):
         self.own_weight = sum(weight * scorer.own_weight for weight, scorer in terms)
         self.ratio_weight = sum(weight * scorer.ratio_weight for weight, scorer in terms)
         self.state_width = sum(scorer.state_width for _, scorer in terms)
+        self.gives_scalars = any(scorer.gives_scalars for _, scorer in terms)
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        kinds = kinds_of(self._terms)
+        is_ratio = self.ratio_weight > 0 and kinds <= _MODEL_KINDS
+        return frozenset({"ratio"}) if is_ratio else kinds
+
+    def teachers(self, row: Row | None = None) -> list[Any]:
+        held = [teacher for weight, scorer in self._terms if weight > 0 for teacher in scorer.teachers(row)]
+        return held if "teacher" in self.kinds else []
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         return weighted_sum((weight, scorer.signals(rollouts)) for weight, scorer in self._terms)
+
+    def on_sync(self, rollouts: Sequence[Rollout]) -> None:
+        for _, scorer in self._terms:
+            scorer.on_sync(rollouts)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        states = (scorer.state_dict() for _, scorer in self._terms)
+        return {f"{index}.{name}": tensor for index, state in enumerate(states) for name, tensor in state.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for index, (_, scorer) in enumerate(self._terms):
+            if own := {name.partition(".")[2]: x for name, x in state.items() if name.startswith(f"{index}.")}:
+                scorer.load_state_dict(own)

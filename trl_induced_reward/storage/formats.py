@@ -6,7 +6,7 @@ from typing import Any
 
 from .files import PathLike, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # What a checkpoint's run had, wherever its script gave nothing.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
@@ -29,7 +29,9 @@ def read_record(path: PathLike) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade trl-induced-reward."
         )
-    return _from_format_1(record) if version == 1 else record
+    for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+        record = migrate(record)
+    return record
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +44,33 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
         steering = probe["steering"] or {"target": None, "integral": 0.0, "bonus": 0.0}
         record["state"] = {
             "LengthTarget": {"started": probe["start"] is not None, "held": steering.pop("target"), **steering},
-            "CopyLimit": dict(zip(("integral", "penalty"), record["state"]["copy_limit"], strict=True)),
             "CollapseGuard": {"start": probe["start"]},
         }
+    return record
+
+
+def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
+    if "identity" not in record or "state" not in record:
+        return record
+    identity, settings = record["identity"], record.setdefault("settings", {})
+    record["notes"] = []
+    identity.pop("reward's settings", None)
+    if identity.pop("reward", None):
+        record["notes"].append("it is from an earlier release, so its rewards cannot be compared with this run's.")
+    if settings.pop("limit_copying", False):
+        record["notes"].append("its run had the copy limit, which is gone. It goes on without it.")
+    # What its run had, wherever its script gave nothing.
+    defaults = {
+        "learning_rate": 3e-4 if identity["trainer"] == "Teacher forcing" else 1e-4,
+        "max_completion_length": 64,
+    }
+    defaults |= {"collapse_guard": "warn", "min_effective_sample_size": 0.0, "teacher_rows": False}
+    if "KLTarget" not in record["state"]:
+        defaults |= {"beta": 0.0, "target_kl": 0.0}
+    record["settings"] = defaults | settings
+    record["settings"] |= {
+        "sync_steps": settings.get("sync_steps") or 0,
+        "target_length": str(settings.get("target_length")).lower(),
+    }
+    record["guessed_verifiers"] = settings.get("verifier_likelihood", False)
     return record

@@ -1,73 +1,78 @@
-"""The core of every trainer here: ascend `Σ_t w_t · log π(a_t | s_t)` over the tokens that a subclass chooses."""
+"""What connects every trainer here to the Trainer's loop: settings, passes, evaluation and checkpoints."""
 
+import copy
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 from accelerate.utils import gather_object
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers.trainer_utils import PredictionOutput
 
+from ..callbacks.feedback import LEAST_SAMPLES, Feedback, HealthyWeights
+from ..callbacks.guard import FATAL, CollapseGuard, probe_of
 from ..callbacks.meter import Meter
+from ..compute.inference import generate, on_every_process
+from ..compute.language_model import LanguageModel
+from ..compute.packing import pad
 from ..compute.sampling import derive_seed
 from ..compute.statistics import completion_tokens, token_statistics
 from ..evaluation import generation_metrics
 from ..functional import weighted_likelihood
 from ..models.loading import Model
 from ..models.modes import WithoutDropout, next_forward
-from ..protocols import Row, Tokens
-from ..storage.files import PathLike
+from ..protocols import Controller, Decoding, Probe, Row, Sampler, Tokens
+from ..rewards.mixture import RewardMixture
+from ..rewards.teacher.served import require_same_servers, server_signatures
+from ..rollouts.batch import Batch, plan_passes
+from ..rollouts.buffer import RolloutBuffer
+from ..rollouts.local import LAGGED_FILE
+from ..rollouts.teacher import teachers_outputs
+from ..storage.files import PathLike, sole_use
+from ..text.chat_settings import POLICY_SETTINGS
+from ..trl_internals import BaseTrainer
+from . import checkpoints, evaluation
 from .config import TokenTrainerConfig
-from .core.evaluating import EvaluatingTrainer
-from .core.progress import name_progress
 from .feed import Feed, check_dataset
 from .policy import Policy, embeddings_in_root, prepare_policy
+from .settings import RunFacts, Settings, completion_limit, resolve
 
 logger = logging.getLogger(__name__)
 
 PAIR = ("prompt", "completion")
-
-
-class Example(NamedTuple):
-    """A completion to learn from, and the weight of each of its tokens. `_loss` may define another such record."""
-
-    tokens: Tokens
-    weights: Tensor
-
-    @property
-    def units(self) -> int:
-        """Its part of the number that divides the step's loss."""
-        return len(self.weights)
-
-
-class Loss(NamedTuple):
-    value: Tensor  # summed over the examples
-    metrics: Mapping[str, Tensor] = {}
+_ROWS_MEASURED = 1000
+_LAST_CHECK_TOKENS = 64
+_SECONDS_BETWEEN_SAVES = 1800
 
 
 @dataclass
-class _MicroBatch:
-    examples: Sequence[Any]
-    scale: float
-    labeled: Sequence[Example]
-    labeled_scale: float
+class _Pass:
+    """One forward and backward pass."""
+
+    batch: Batch
+    scale: float  # turns its summed loss into its share of the step's
     seed: int
 
 
-class TokenTrainer(EvaluatingTrainer):
-    """A subclass defines `_examples`, and `_loss` if they are more than weighted tokens.
+class TokenTrainer(BaseTrainer):
+    """A subclass defines `collect`, which gives a step's tokens and their weights, and calls `_configure` once built.
 
     All trainers take these arguments.
 
     Args:
         model: A causal or encoder-decoder model, a PEFT model, or a name or folder.
-        args: The trainer's config.
+        args: The trainer's config. It is copied: `trainer.args` has the defaults filled in.
         train_dataset: Map-style or iterable. `prompt` and `completion` are text or chat messages.
         eval_dataset: Prompts to decode greedily at each evaluation, with references if it has `completion`.
         processing_class: The tokenizer. By default, the one saved with the model.
@@ -77,12 +82,24 @@ class TokenTrainer(EvaluatingTrainer):
         labeled_dataset: Pairs for teacher forcing beside the main loss, a batch of them in every step.
         compute_metrics: A function of `predictions`, `references` and `sources`, lists of text, in place of
             `generation_metrics`.
+
+    Attributes:
+        settings: The frozen record of the settings that depend on the run.
+        failure: After `train`, why the run did not end well, or None.
     """
 
     config_class: ClassVar[type[TokenTrainerConfig]]
     loss_is_scaled_for_ga = True
-    _columns: ClassVar[Sequence[str]] = PAIR
     args: Any
+    settings: Settings
+    failure: str | None = None
+    sampler: Sampler | None = None
+    rewards: RewardMixture | None = None
+    buffer: RolloutBuffer | None = None
+    guard: CollapseGuard | None = None
+    controllers: Sequence[Controller] = ()
+    _columns: ClassVar[Sequence[str]] = PAIR
+    _remedy: str | Mapping[str, str] = ""  # the guard's advice
 
     def __init__(
         self,
@@ -98,22 +115,33 @@ class TokenTrainer(EvaluatingTrainer):
         labeled_dataset: Any = None,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
     ) -> None:
-        args = args or self.config_class(output_dir=type(self).__name__)
-        if not isinstance(args, self.config_class):
-            raise ValueError(f"This trainer takes a {self.config_class.__name__}, not a {type(args).__name__}.")
+        given = args or self.config_class(output_dir=type(self).__name__)
+        if not isinstance(given, self.config_class):
+            raise ValueError(f"This trainer takes a {self.config_class.__name__}, not a {type(given).__name__}.")
+        self._given = copy.copy(given)
+        self._given.check()  # again, for values that were assigned
+        args = copy.copy(self._given)
+        args.warn_of_idle_settings()
         self._feed = Feed(train_dataset, "train_dataset", self._columns, lambda: args.prompts_per_step, args)
         self._labeled = None
         if labeled_dataset is not None:
             self._labeled = Feed(labeled_dataset, "labeled_dataset", PAIR, lambda: args.completions_per_step, args)
         elif args.labeled_weight != 1:
             logger.warning("labeled_weight has no effect without a labeled_dataset.")
-        for dataset in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
-            if dataset is not None:
-                check_dataset(dataset, "eval_dataset", ["prompt"])
+        for dataset in _parts(eval_dataset):
+            check_dataset(dataset, "eval_dataset", ["prompt"])
         if self._feed.is_stream and args.max_steps <= 0:
             raise ValueError("An iterable train_dataset has no length, so max_steps must be set.")
 
         module, tokenizer = prepare_policy(model, processing_class, peft_config, args)
+        self._model_facts: dict[str, Any] = {
+            "rows": None if self._feed.is_stream else len(train_dataset),
+            "parameters": module.num_parameters(),
+            "has_adapter": isinstance(module, PeftModel),
+        }
+        self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer reads some as it is built
+        args.fill(self.settings.of(args))
+        args.set_checkpointing(bool(args.checkpointing))
         if args.ddp_find_unused_parameters is None:  # text never reaches a multimodal model's other towers
             args.ddp_find_unused_parameters = bool(module.config.sub_configs)
         args._n_gpu = min(args.n_gpu, 1)  # several GPUs take several processes, not DataParallel
@@ -130,7 +158,6 @@ class TokenTrainer(EvaluatingTrainer):
         self.compute_loss_func = self.compute_loss
         if not self.is_deepspeed_enabled:
             self.accelerator.gradient_accumulation_steps = 1
-        name_progress(self, self._name)
         module.add_model_tags(self._tag_names)
         self._policy = Policy(module, tokenizer, args, self.accelerator)
         for feed in filter(None, (self._feed, self._labeled)):
@@ -139,15 +166,97 @@ class TokenTrainer(EvaluatingTrainer):
         self._meter, self._cut_prompts, self._losses = Meter(), 0, list[Tensor]()
         self._trained = {name for name, weight in module.named_parameters() if weight.requires_grad}
         self._metrics_of = compute_metrics or generation_metrics
-        size = {"number of completions in a step": args.completions_per_step}
-        self._identity = {"trainer": self._name, **size, "seed": args.seed}
+        self._feedback = Feedback((), None, self._probe, self._meter, None)
+        self._saves, self._interrupt = checkpoints.Saves(), checkpoints.DeferredInterrupt(args.world_size)
+        self._resumed: dict[str, Any] = {}  # the record of the checkpoint that the run began from
+        # What a resumed run must share with the run that wrote the checkpoint.
+        self._identity: dict[str, Any] = {
+            "trainer": self._name,
+            "number of completions in a step": args.completions_per_step,
+            "seed": args.seed,
+        }
 
-    def _examples(self, step: int) -> Sequence[Any]:
-        """This process's share of an optimizer step."""
+    # What a subclass defines.
+
+    def collect(self, step: int) -> Batch | None:
+        """This process's share of an optimizer step. None ends the run."""
         raise NotImplementedError
 
-    def _loss(self, examples: Sequence[Any]) -> Loss:
-        return Loss(self._likelihood_loss(examples))
+    def loss(self, batch: Batch) -> Tensor:
+        """`−Σ_t w_t · log π(a_t | s_t)`."""
+        tokens, weights = completion_tokens(batch.rows, self.args.device), batch.weights.to(self.args.device)
+        smoothing = self.args.label_smoothing_factor
+        return self._policy.model.loss(
+            batch.rows, lambda logits, c: -weighted_likelihood(logits, tokens[c], weights[c], smoothing).sum()
+        )
+
+    def _facts(self) -> RunFacts:
+        return RunFacts(**self._model_facts, completion_limit=completion_limit(self._policy.encoder, self._some_rows()))
+
+    def _build(self) -> None:
+        """Make the parts that depend on `settings`, in the state in which a run begins."""
+
+    def _begin(self) -> None:
+        """Work before a run, while the policy still has its initial weights."""
+
+    # Settings and shared parts.
+
+    def _configure(self, stored: Mapping[str, Any] | None = None) -> None:
+        for name, value in self.settings.of(self.args).items():
+            if getattr(self.args, name) != value:  # assigned to `trainer.args` since
+                setattr(self._given, name, getattr(self.args, name))
+        self._given.check()
+        self._run_facts = self._facts()
+        self.settings = resolve(self._given, self._run_facts, stored)
+        self.args.fill(self.settings.of(self.args))
+        _ = self._feed.steps_per_epoch  # refuses a step that cannot be filled
+        self._build()
+        self._plan_memory()
+
+    def _plan_memory(self) -> None:
+        self.args.set_checkpointing(bool(self._given.checkpointing))
+        self._max_batch_tokens = self.args.max_batch_tokens or (4096 if self.args.device.type == "cpu" else 16384)
+
+    def _watch(
+        self,
+        controllers: Sequence[Controller] = (),
+        teachers: Callable[[Row], Sequence[Any]] | None = None,
+        fatal: Collection[str] = FATAL,
+        ignored: Collection[str] = (),
+        reads_samples: bool = False,
+    ) -> None:
+        """Add the guard to the controllers. What the policy does as its `teachers` do is no collapse."""
+        args, mode = self.args, self.settings.collapse_guard
+
+        def teachers_probe() -> Probe:
+            assert teachers
+            if self.buffer:
+                self.buffer.wait()
+            rows = [{**row, POLICY_SETTINGS: args.chat_settings} for row in self._feed.first(args.probe_size)]
+            return teachers_outputs(teachers, rows, args.max_completion_length)
+
+        stops_at = None if mode == "stop" else fatal
+        guard = CollapseGuard(self._remedy, teachers and teachers_probe, ignored, stops_at, reads_samples)
+        self.guard = None if mode == "off" else guard
+        self.controllers = [*controllers, *filter(None, [self.guard])]
+        healthy = HealthyWeights(self.model, self._trained) if mode in ("auto", "stop") else None
+        self._feedback = Feedback(self.controllers, self.guard, self._probe, self._meter, healthy)
+        self.remove_callback(Feedback)
+        self.add_callback(self._feedback)
+
+    def _probe(self, sampled: bool = False) -> Probe:
+        policy, rows = self._policy.readable(), self._feed.first(self.args.probe_size)
+        decoding = Decoding(self.args.max_completion_length)
+        if sampled:
+            rows = [rows[i % len(rows)] for i in range(LEAST_SAMPLES)]
+            limit = min(decoding.max_new_tokens, _LAST_CHECK_TOKENS)
+            decoding = Decoding(limit, self.args.temperature, self.args.top_k or 0, self.args.top_p)
+        return probe_of(policy.encoder, rows, generate(policy, rows, decoding, seed=self.args.seed))
+
+    def _some_rows(self) -> list[Row]:
+        """A fixed sample of every data set."""
+        rows = [row for feed in (self._labeled, self._feed) if feed for row in feed.first(_ROWS_MEASURED)]
+        return rows + [row for part in _parts(self.eval_dataset) for row in islice(part, _ROWS_MEASURED)]
 
     @property
     def _planned_steps(self) -> int:
@@ -157,66 +266,157 @@ class TokenTrainer(EvaluatingTrainer):
     def _own_rows(self, step: int, feed: Feed | None = None) -> list[Row]:
         return (feed or self._feed).rows(step)[self.args.own_places.start : self.args.own_places.stop]
 
-    def _references(self, rows: Sequence[Row]) -> list[Example]:
-        pairs = [self._policy.encoder.pair(row, row["completion"]) for row in rows]
-        return [Example(pair, torch.ones(len(pair.completion))) for pair in pairs]
+    def _references(self, rows: Sequence[Row]) -> list[Tokens]:
+        return [self._policy.encoder.pair(row, row["completion"]) for row in rows]
 
-    def _likelihood_loss(self, examples: Sequence[Example]) -> Tensor:
-        batch, smoothing = [example.tokens for example in examples], self.args.label_smoothing_factor
-        tokens = completion_tokens(batch, self.args.device)
-        weights = torch.cat([example.weights for example in examples]).to(self.args.device)
-        return self._policy.model.loss(
-            batch, lambda logits, c: -weighted_likelihood(logits, tokens[c], weights[c], smoothing).sum()
-        )
+    # A run.
 
-    # What follows connects the above to the Trainer's loop.
+    def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
+        """Train. `resume_from_checkpoint=True` takes the last whole checkpoint. Ctrl-C saves one and then raises."""
+        args, checkpoint = self.args, checkpoints.choose(self.args.output_dir, resume_from_checkpoint)
+        self._resumed = record = checkpoints.read(checkpoint) if checkpoint else {}
+        self._configure(record.get("settings"))
+        if checkpoint:
+            checkpoints.require_same_run(checkpoint, record["identity"], self._identity)
+            require_same_servers(self.rewards.rewards if self.rewards else [], record.get("servers", []))
+        self.failure, self._had_gradient = None, bool(checkpoint)
+        saves_at_probes = self.settings.collapse_guard == "stop"
+        saves = args.save_strategy != "no" or saves_at_probes
+        with ExitStack() as stack:
+            if saves:
+                on_every_process(lambda: args.should_save and stack.enter_context(sole_use(args.output_dir)))
+                on_every_process(lambda: checkpoints.require_own_folder(args.output_dir, checkpoint))
+            # The Trainer would delete old checkpoints before a new one is whole, so it is not told the limit.
+            self._saves = checkpoints.Saves(args.save_total_limit or (2 if saves_at_probes else None), checkpoint)
+            stack.callback(setattr, args, "save_total_limit", args.save_total_limit)
+            args.save_total_limit = None
+            if self.buffer:
+                stack.callback(self.buffer.clear)
+            self._announce()
+            self._begin()
+            if self._feedback.healthy:
+                self._feedback.healthy.keep(0)
+            if checkpoint:
+                self._load_parts(checkpoint)
+            try:
+                with self._interrupt:
+                    output = super().train(checkpoint and os.fspath(checkpoint), **kwargs)
+            except ConnectionError as error:  # servers are asked only between steps, and every process is told
+                if not self.state.global_step:
+                    raise
+                self._save_checkpoint(self.model_wrapped, None)
+                raise ConnectionError(f"{error} The run can resume from {self._saves.last}.") from error
+            self._finish(saves)
+        return output
+
+    def _announce(self) -> None:
+        off = (None, False, "none", "off")
+        shown = [f"{name}={value!r}" for name, value in self.settings.of(self.args).items() if value not in off]
+        if self.args.should_log:
+            logger.warning(f"{self._name} into {self.args.output_dir}, with {', '.join(shown)}.")
+
+    def _load_parts(self, checkpoint: Path) -> None:
+        rewards, healthy = self.rewards and self.rewards.total, self._feedback.healthy
+        checkpoints.load_parts(checkpoint, self._resumed, self.sampler, rewards, self.controllers)
+        if healthy and (step := self._resumed.get("behavior_checked_at")) is not None:
+            healthy.load(checkpoint / LAGGED_FILE, step)
+
+    def _finish(self, saves: bool) -> None:
+        if self._feedback.must_stop:
+            assert self.guard and self._feedback.healthy
+            self._feedback.healthy.restore()
+            self.failure = f"The run collapsed and was stopped. {self.guard.collapse} "
+            self.failure += (
+                f"The model is back at its last healthy weights, those of step {self._feedback.healthy.step}"
+            )
+            if saves:
+                self.save_model(
+                    folder := os.path.join(self.args.output_dir, f"healthy-{self._feedback.healthy.step}"),
+                    _internal_call=True,
+                )
+                self.failure += f", which are saved in {folder}"
+            self.failure += "."
+        elif self.state.global_step and not self._had_gradient:
+            self.failure = "No step had a gradient, so nothing was learned: every sample was masked or rewarded alike."
+        if self.failure and self.args.should_log:
+            logger.error(self.failure)
+        self._require_sound_weights()
+        if self.args.should_save:
+            self._saves.rotate(self.args.output_dir, self.state.best_model_checkpoint, finished=True)
+
+    # A step.
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         with embeddings_in_root(self._policy.model.module) if self.is_fsdp_enabled else nullcontext():
             return super()._prepare_for_training(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
-        """Only its length is used: `get_batch_samples` asks for each step's examples by number."""
+        """Only its length is used: `get_batch_samples` asks for each step's rows by number."""
         size = self.args.completions_per_step
-        places: Any = range((self._feed.steps_per_epoch or self.args.max_steps) * size)
-        return DataLoader(places, batch_size=size // self.args.gradient_accumulation_steps)
+        indices: Any = range((self._feed.steps_per_epoch or self.args.max_steps) * size)
+        return DataLoader(indices, batch_size=size // self.args.gradient_accumulation_steps)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, None]:
+        """A step's micro-batches, each as passes of at most `max_batch_tokens`."""
         args, step, cut_before = self.args, self.state.global_step, self._policy.encoder.truncated_prompts
-        if step >= self.state.max_steps:  # resumed from the last step's checkpoint
+        if step >= self.state.max_steps or self._feedback.must_stop or (collected := self.collect(step)) is None:
             self.control.should_training_stop = True
             return [], None
-        examples = self._examples(step)
-        labeled = self._references(self._own_rows(step, self._labeled)) if self._labeled else []
-        own = [sum(example.units for example in kind) for kind in (examples, labeled)]
-        *units, cut = torch.tensor(gather_object([[*own, self._policy.encoder.truncated_prompts - cut_before]])).sum(0)
-        self._cut_prompts += int(cut)
-        # The processes' gradients are averaged, so each is scaled up by their number.
-        scale, labeled_scale = (args.world_size / max(int(count), 1) for count in units)
-        inputs = []
-        for start in range(0, len(examples), args.per_device_train_batch_size):
-            part = slice(start, start + args.per_device_train_batch_size)
-            seed = derive_seed(args.seed, step, args.own_places[start])
-            batch = _MicroBatch(examples[part], scale, labeled[part], labeled_scale * args.labeled_weight, seed)
-            seen = torch.ones(
-                sum(len(p) + len(c) for e in (*examples[part], *labeled[part]) for p, c in e.tokens.turns)
-            )
-            inputs.append({"batch": batch, "input_ids": seen, "attention_mask": seen})  # the Trainer counts these
+        batches = [(1.0, collected)]
+        if self._labeled:
+            pairs = self._references(self._own_rows(step, self._labeled))
+            batches.append((args.labeled_weight, Batch.for_likelihood(pairs)))
+        size, budget = args.per_device_train_batch_size, self._max_batch_tokens
+        inputs: list[dict[str, Any]] = [{"passes": []} for _ in range(args.gradient_accumulation_steps)]
+        self._cut_prompts += sum(gather_object([self._policy.encoder.truncated_prompts - cut_before]))
+        for weight, batch in batches:
+            parts = [batch.select(range(start, start + size)) for start in range(0, len(batch.rows), size)]
+            own = [sum(batch.counts), *(len(plan_passes(part.sizes, budget)) for part in parts)]
+            everyones = torch.tensor(gather_object([own]))
+            scale = (
+                weight * args.world_size / max(int(everyones[:, 0].sum()), 1)
+            )  # gradients are averaged over processes
+            # A sharded model needs every process in every pass, so all take as many as the one that needs most.
+            for number, (part, count) in enumerate(zip(parts, everyones[:, 1:].amax(0).tolist(), strict=True)):
+                for rows in plan_passes(part.sizes, budget, count):
+                    seed = derive_seed(args.seed, step, args.own_places[number * size + rows[0]])
+                    inputs[number]["passes"].append(_Pass(part.select(rows), scale, seed))
+        for micro_batch in inputs:  # the Trainer counts tokens by these two
+            seen = torch.ones(sum(sum(each.batch.sizes) for each in micro_batch["passes"]))
+            micro_batch.update(input_ids=seen, attention_mask=seen)
         return inputs, None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        torch.manual_seed(inputs["batch"].seed)
         self._policy.make_room()
-        with self._dropout:
-            self._losses.append(super().training_step(model, {"batch": inputs["batch"]}, num_items_in_batch))
-        return self._losses[-1]
+        passes, ends_step, losses = inputs.pop("passes"), self.accelerator.sync_gradients, []
+        for each in passes:
+            is_last = each is passes[-1]
+            self.accelerator.sync_gradients = ends_step and is_last  # DeepSpeed steps when this is set
+            # FSDP reduces after every pass, or it would hold whole gradients.
+            defers = not (is_last or self.is_fsdp_enabled or self.is_deepspeed_enabled)
+            torch.manual_seed(each.seed)
+            with self._dropout, self.accelerator.no_sync(model) if defers else nullcontext():
+                losses.append(super().training_step(model, {"pass": each}, num_items_in_batch))
+        self._losses += losses
+        return torch.stack(losses).sum()
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        """DDP and FSDP do their work around the model's `forward`, so the loss is computed in its place."""
+
+        def loss(_: Tensor) -> Tensor:
+            with self._policy.model.precision():
+                return inputs["pass"].scale * self.loss(inputs["pass"].batch)
+
+        with next_forward(self._policy.model.module, loss):
+            return model(torch.empty(0, device=self.args.device))
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         """Called before each optimizer step. Under fp16 a gradient may overflow, and the scaler skips that step."""
         norm, losses, self._losses = super()._get_grad_norm(model, grad_norm), self._losses, []
+        self._had_gradient = self._had_gradient or norm is None or float(norm) > 0
         figures = {"loss": float(sum(losses)), "gradient": 0.0 if self.args.fp16 or norm is None else float(norm)}
-        for name in gather_object([name for name, value in figures.items() if not math.isfinite(value)]):
-            raise self._diverged(f"The {name} of step {self.state.global_step + 1} is not finite")
+        if broken := gather_object([name for name, value in figures.items() if not math.isfinite(value)]):
+            raise self._diverged(f"The {broken[0]} of step {self.state.global_step + 1} is not finite")
         return norm
 
     def _require_sound_weights(self) -> None:
@@ -228,28 +428,142 @@ class TokenTrainer(EvaluatingTrainer):
             raise self._diverged(f"After step {self.state.global_step} the model's weights or logits are not finite")
 
     def _diverged(self, finding: str) -> FloatingPointError:
-        causes = f"Lower learning_rate ({self.args.learning_rate:g}), or scale down a very large reward"
-        halved = self.args.fp16 or self.args.frozen_dtype == "float16" or self.model.dtype == torch.float16
-        causes += ", or use bfloat16 in place of float16" * halved
-        return FloatingPointError(f"{finding}, so the run stopped and kept its checkpoints. {causes}.")
-
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        batch: _MicroBatch = inputs["batch"]
-        metrics: dict[str, Tensor] = {}
-
-        def loss(_: Tensor) -> Tensor:
-            with self._policy.model.precision():
-                main = self._loss(batch.examples)
-                metrics.update(main.metrics)
-                mixed_in = batch.labeled_scale * self._likelihood_loss(batch.labeled) if batch.labeled else 0
-                return batch.scale * main.value + mixed_in
-
-        with next_forward(self._policy.model.module, loss):
-            value = model(torch.empty(0, device=self.args.device))
-        self._meter.add(metrics)
-        return value
+        advice = f"Lower learning_rate ({self.args.learning_rate:g}), or scale down a very large reward"
+        if self.args.fp16 or self.args.frozen_dtype == "float16" or self.model.dtype == torch.float16:
+            advice += ", or use bfloat16 in place of float16"
+        return FloatingPointError(f"{finding}, so the run stopped and kept its checkpoints. {advice}.")
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs = logs | self._meter.drain() | ({"prompts/truncated": self._cut_prompts} if self._cut_prompts else {})
         super().log(logs, start_time)
+
+    # Evaluation.
+
+    def readable_model(self) -> LanguageModel:
+        """The policy, whole, for each process to decode with at its own pace. All processes must call it."""
+        return self._policy.readable()
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        """Log the generation metrics, each reward's mean, and the references' loss where there are references."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(dataset, str):
+            if not isinstance(self.eval_dataset, Mapping) or dataset not in self.eval_dataset:
+                raise ValueError(f"eval_dataset has no part named {dataset!r}. Give it as a dictionary of data sets.")
+            dataset = self.eval_dataset[dataset]
+        if isinstance(dataset, Mapping):
+            parts = [self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in dataset.items()]
+            return {name: value for part in parts for name, value in part.items()}
+        _, metrics = self._measure(dataset, "eval_dataset", metric_key_prefix)
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
+        return metrics
+
+    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
+        """`evaluate`'s metrics, with the completions' and the references' ids, padded for `batch_decode`."""
+        completions, metrics = self._measure(test_dataset, "test_dataset", metric_key_prefix)
+        rows = list(test_dataset)
+        references = [pair.completion for pair in self._references(rows)] if evaluation.is_labeled(rows) else []
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        padded = [pad(ids, self._policy.encoder.pad_id).numpy() if ids else None for ids in (completions, references)]
+        return PredictionOutput(*padded, metrics)
+
+    def _measure(self, dataset: Any, name: str, prefix: str) -> tuple[list[Any], dict[str, float]]:
+        check_dataset(dataset, name, PAIR if self.args.prediction_loss_only else ["prompt"])
+        if self.buffer:
+            self.buffer.wait()
+        started, policy = time.perf_counter(), self._policy.readable()
+        outputs, metrics = evaluation.measure(
+            policy, list(dataset), self.rewards, self._metrics_of, self.args, self.state
+        )
+        metrics["runtime"] = time.perf_counter() - started
+        return outputs, {f"{prefix}_{key}": value for key, value in metrics.items()}
+
+    # Checkpoints.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Runs between steps, where a run can be saved: on Ctrl-C, and when a crash would lose half an hour."""
+        saves, step = self._saves, self.state.global_step
+        if self.args.should_save and saves.step == step - 1:  # the last checkpoint's weights have given a finite loss
+            saves.rotate(self.args.output_dir, self.state.best_model_checkpoint)
+        own = [self._interrupt.requested, time.monotonic() - saves.time > _SECONDS_BETWEEN_SAVES]
+        interrupted, overdue = map(any, zip(*gather_object([own]), strict=True))
+        by_clock = (
+            overdue and self.args.save_strategy != "no" and not (self.control.should_save or self._feedback.must_stop)
+        )
+        if interrupted:
+            self.control.should_evaluate = False
+        self.control.should_save |= interrupted or by_clock
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if by_clock and saves.last:
+            saves.temporary.append(saves.last)
+        if interrupted:
+            self._wait_for_all()
+            raise KeyboardInterrupt
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        args, push, step = self.args, self.args.push_to_hub, self.state.global_step
+        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{step}"
+        if folder.resolve() == self._saves.last:  # writing it again would only put it at risk
+            return
+        if self._saves.last is None:  # a run that was not to save has not yet claimed its folder
+            on_every_process(lambda: checkpoints.require_own_folder(folder.parent, None))
+        self._require_sound_weights()
+        if args.should_save:
+            checkpoints.begin(
+                folder, None if args.save_only_model else self.sampler, self.rewards and self.rewards.total
+            )
+            self.create_model_card(model_name=(args.hub_model_id or Path(args.output_dir).name).rpartition("/")[2])
+        self._wait_for_all()
+        args.push_to_hub = False  # the Trainer would push before every process has written its part
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            args.push_to_hub = push
+        self._wait_for_all()
+        if args.should_save:
+            record = {"identity": self._identity, "settings": self.settings.of(args)}
+            record["servers"] = server_signatures(self.rewards.rewards if self.rewards else [])
+            record["guessed_verifiers"] = self._resumed.get("guessed_verifiers", False)
+            if (
+                self._feedback.healthy
+                and self._feedback.sampled_at == self._feedback.healthy.step
+                and (folder / LAGGED_FILE).is_file()
+            ):
+                record["behavior_checked_at"] = self._feedback.sampled_at
+            checkpoints.finish(folder, record, self.controllers)
+        self._saves.add(folder, step)
+        if push:
+            self._push_from_checkpoint(os.fspath(folder))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """A finished run's rate has decayed to 0. If the run is now longer, its schedule gives another."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        if checkpoint and isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+            for group, rate, factor in zip(
+                self.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+            ):
+                group["lr"] = rate * factor(schedule.last_epoch)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """A README that the user wrote is left alone."""
+        card = Path(self.args.output_dir) / "README.md"
+        if not card.is_file() or not card.stat().st_size or b"generated_from_trainer" in card.read_bytes():
+            super().create_model_card(*args, **kwargs)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A checkpoint holds a tied weight once, so its other names are not missing."""
+        named = list(self.model.named_parameters(remove_duplicate=False))
+        loaded = {id(weight) for name, weight in named if name not in load_result.missing_keys}
+        tied = {name for name, weight in named if id(weight) in loaded}
+        missing = [name for name in load_result.missing_keys if name not in tied]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
+    def _wait_for_all(self) -> None:
+        if torch.distributed.is_initialized():
+            self.accelerator.wait_for_everyone()
+
+
+def _parts(dataset: Any) -> list[Any]:
+    return [] if dataset is None else list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]

@@ -1,12 +1,26 @@
 """A run's checkpoints on disk. Each is whole or ignored, whenever its writer or its deleter was killed."""
 
+import logging
 import re
 import shutil
+import signal
+import threading
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from ..storage.files import PathLike, check_files
+from safetensors.torch import load_file, save_file
+
+from ..protocols import Controller, Sampler, Scorer
+from ..storage.files import PathLike
+from ..storage.formats import read_record, write_record
+
+logger = logging.getLogger(__name__)
 
 STATE_FILE = "induced_reward_state.json"  # written last and deleted first, so it marks a checkpoint as whole
+_UNFINISHED_FILE = "_unfinished"  # tells a broken checkpoint of ours from a whole one of another trainer
+_REWARDS_FILE = "rewards.safetensors"
 
 
 def checkpoints_in(output_dir: PathLike) -> list[Path]:
@@ -19,42 +33,149 @@ def last_whole_checkpoint(output_dir: PathLike) -> Path | None:
     return next((path for path in checkpoints_in(output_dir)[::-1] if (path / STATE_FILE).is_file()), None)
 
 
-def require_resumable(checkpoint: Path) -> None:
+def choose(output_dir: PathLike, asked: PathLike | bool | None) -> Path | None:
+    if not isinstance(asked, bool):
+        return Path(asked) if asked else None
+    if asked and last_whole_checkpoint(output_dir) is None:
+        raise ValueError(f"{output_dir} has no whole checkpoint to resume from.")
+    return last_whole_checkpoint(output_dir) if asked else None
+
+
+def require_own_folder(output_dir: PathLike, resumed: Path | None) -> None:
+    """Refuse a run that would replace or rotate away another run's checkpoints."""
+    if resumed and resumed.resolve().parent == Path(output_dir).resolve():
+        return
+    for path in reversed(checkpoints_in(output_dir)):
+        is_foreign = (path / "trainer_state.json").is_file() and not (path / _UNFINISHED_FILE).is_file()
+        if is_foreign or (path / STATE_FILE).is_file():
+            raise FileExistsError(
+                f"{path} is an earlier run's, which this run would replace. "
+                "Pass resume_from_checkpoint=True to go on from it, or choose another output_dir."
+            )
+
+
+def read(checkpoint: Path) -> dict[str, Any]:
     if not (checkpoint / STATE_FILE).is_file():
         raise ValueError(f"{checkpoint} is not a whole checkpoint of this trainer: it has no {STATE_FILE}.")
-    # The Trainer would go on without them, from a fresh optimizer or from step 0. DeepSpeed keeps two in one folder.
-    for name, pattern in {
-        "optimizer": "optimizer*",
-        "scheduler": "scheduler.pt",
-        "state": "trainer_state.json",
-    }.items():
-        if not any(checkpoint.glob(pattern)) and (name == "state" or not any(checkpoint.glob("global_step*"))):
+    # The Trainer would go on without these, from a fresh optimizer or from step 0. DeepSpeed keeps two in one folder.
+    needed = {"state": "trainer_state.json"}
+    if not any(checkpoint.glob("global_step*")):
+        needed |= {"optimizer": "optimizer*", "scheduler": "scheduler.pt"}
+    for name, pattern in needed.items():
+        if not any(checkpoint.glob(pattern)):
             raise ValueError(
                 f"Cannot resume {checkpoint}: it lacks the {name} ({pattern}), as one saved with save_only_model does. "
                 "Start a new run in another output_dir, with the checkpoint as its model."
             )
-    check_files(checkpoint)
+    record = read_record(checkpoint / STATE_FILE)
+    for note in record.get("notes", ()):
+        logger.warning(f"{checkpoint}: {note}")
+    return record
 
 
-def protect(model: str, output_dir: PathLike, limit: int | None, steps: int) -> None:
-    """Refuse a run that would delete or rewrite the checkpoint that is its model."""
-    for checkpoint in checkpoints_in(output_dir) if model else ():
-        if Path(model).resolve() == checkpoint.resolve() and (limit or _step(checkpoint) <= steps):
-            raise ValueError(f"The model is {checkpoint}, which this run would replace. Choose another output_dir.")
+def require_same_run(checkpoint: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    for name, now in identity.items():
+        if (then := stored.get(name, now)) != now:
+            raise ValueError(
+                f"Cannot resume {checkpoint}: its {name} was {then!r} and is now {now!r}. "
+                "To go on with other settings, start a new run with the checkpoint as its model."
+            )
 
 
-def rotate(output_dir: Path, limit: int, best: str | None, finished: bool) -> None:
-    """Keep the newest, and the best. As in the Trainer, a finished run with a limit of 1 keeps the best alone."""
-    found = sorted(checkpoints_in(output_dir), key=lambda path: (_written(path), _step(path)), reverse=True)
-    kept = [path for path in found if best and path.name == Path(best).name]
-    room = limit if finished else max(limit, len(kept) + 1 - (kept == found[:1]))
-    for path in [path for path in found if path not in kept][room - len(kept) :]:
-        remove(path)
+def begin(folder: Path, sampler: Sampler | None, rewards: Scorer | None) -> None:
+    """Write our tensors, before the Trainer writes its own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _mark_unfinished(folder)
+    if sampler:
+        sampler.save(folder)
+    if rewards and (state := rewards.state_dict()):
+        save_file({name: tensor.cpu().clone() for name, tensor in state.items()}, folder / _REWARDS_FILE)
+
+
+def finish(folder: Path, record: dict[str, Any], controllers: Sequence[Controller]) -> None:
+    states = {key: controller.state_dict() for key, controller in _by_key(controllers).items()}
+    write_record(folder / STATE_FILE, record | {"state": states})
+    (folder / _UNFINISHED_FILE).unlink()
+
+
+def load_parts(
+    folder: Path,
+    record: Mapping[str, Any],
+    sampler: Sampler | None,
+    rewards: Scorer | None,
+    controllers: Sequence[Controller],
+) -> None:
+    for key, controller in _by_key(controllers).items():
+        if key in record["state"]:
+            controller.load_state_dict(record["state"][key])
+    if rewards and (folder / _REWARDS_FILE).is_file():
+        rewards.load_state_dict(load_file(folder / _REWARDS_FILE))
+    if sampler:
+        sampler.load(folder)
 
 
 def remove(checkpoint: Path) -> None:
-    (checkpoint / STATE_FILE).unlink(missing_ok=True)
+    _mark_unfinished(checkpoint)
+    (checkpoint / "trainer_state.json").unlink(missing_ok=True)  # before the mark goes
     shutil.rmtree(checkpoint)
+
+
+class Saves:
+    """What one run has saved, and which of it to keep."""
+
+    def __init__(self, limit: int | None = None, resumed: Path | None = None) -> None:
+        self._limit, self.last, self.time = limit, resumed and resumed.resolve(), time.monotonic()
+        self.step: int | None = None
+        self.temporary: list[Path] = []  # saved only against a crash, and deleted once there is a later one
+
+    def add(self, folder: Path, step: int) -> None:
+        self.last, self.step, self.time = folder.resolve(), step, time.monotonic()
+
+    def rotate(self, output_dir: PathLike, best: str | None, finished: bool = False) -> None:
+        """Keep the newest, and the best. As in the Trainer, a finished run with a limit of 1 keeps the best alone."""
+        if self.last is None:
+            return
+        found = sorted(checkpoints_in(output_dir), key=lambda path: (_written(path), _step(path)), reverse=True)
+        kept = [path for path in found if best and path.name == Path(best).name]
+        others = [path for path in found if path not in kept]
+        surplus = [path for path in others if path.resolve() in self.temporary and path.resolve() != self.last]
+        if self._limit:
+            room = self._limit if finished else max(self._limit, len(kept) + (kept != found[:1]))
+            surplus += [path for path in others if path not in surplus][room - len(kept) :]
+        for path in surplus:
+            remove(path)
+
+
+class DeferredInterrupt:
+    """Within this context Ctrl-C only sets `requested`, so that the step can end and be saved."""
+
+    def __init__(self, processes: int) -> None:
+        self.requested, self._processes = False, processes
+
+    def __enter__(self) -> None:
+        self.requested = False
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        self._previous = signal.signal(signal.SIGINT, self._defer) if in_main_thread else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGINT, self._previous)
+
+    def _defer(self, *_: object) -> None:
+        if self.requested and self._processes == 1:  # under a launcher, each process gets the one Ctrl-C twice
+            raise KeyboardInterrupt
+        self.requested = True
+        logger.warning("Interrupted: saving a checkpoint at the end of this step.")
+
+
+def _by_key(controllers: Sequence[Controller]) -> dict[str, Controller]:
+    keys = [controller.stored_as or type(controller).__name__ for controller in controllers]
+    return {keys[i] + "'" * keys[:i].count(keys[i]): controller for i, controller in enumerate(controllers)}
+
+
+def _mark_unfinished(checkpoint: Path) -> None:
+    (checkpoint / _UNFINISHED_FILE).touch()
+    (checkpoint / STATE_FILE).unlink(missing_ok=True)
 
 
 def _written(checkpoint: Path) -> float:

@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections import UserString
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -24,34 +24,22 @@ def setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
-class _Int(int): ...
-
-
-class _Float(float): ...
-
-
-class _Bool(int):
-    def __repr__(self) -> str:
-        return repr(bool(self))
-
-
-_MARKED: dict[type, Any] = {int: _Int, float: _Float, bool: _Bool, str: UserString}
-
-
-def adaptive(default: Any, description: str) -> Any:
-    """A setting that a trainer may fit to the run. The default's class shows that the user did not give it."""
-    return setting(_MARKED[type(default)](default), description)
-
-
 @dataclass
 class TokenTrainerConfig(BaseConfig):
     """TRL's training arguments, with defaults that work untouched on a CPU and on a GPU.
 
-    bf16 is on only where a GPU supports it, and activation checkpointing is off.
+    bf16 is on only where a GPU supports it. A setting that is left at None follows from the run: see `settings.py`.
     """
 
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
+    learning_rates: ClassVar[tuple[float, float]] = (1e-4, 3e-4)  # for a small model: all its weights, or an adapter
+    least_steps: ClassVar[int] = 1  # where the number of epochs is left to the trainer
+
+    learning_rate: float | None = setting(
+        None, "The peak learning rate. By default, one for the model's size and LoRA."
+    )
+    max_batch_tokens: int | None = setting(None, "The most tokens in one pass. By default, what fits in memory.")
     per_device_train_batch_size: int = setting(16, "Completions in a batch on each device.")
     per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once, if they fit.")
     remove_unused_columns: bool = setting(False, "Templates and rewards may read any column, so none is removed.")
@@ -61,7 +49,9 @@ class TokenTrainerConfig(BaseConfig):
     chat_template_kwargs: dict | str | None = setting(None, "For the chat template, such as enable_thinking.")
     tools: Any = setting(None, "Functions or their JSON schemas, for the chat template.")
     max_length: int | None = setting(None, "The most tokens in a row, if fewer than the model's own limit.")
-    max_completion_length: int = setting(64, "The most tokens generated for a prompt.")
+    max_completion_length: int | None = setting(
+        None, "The most tokens generated for a prompt. By default the references fit, or else 512."
+    )
     disable_dropout: bool = setting(False, "Train without dropout.")
     labeled_weight: float = setting(1.0, "The weight of teacher forcing on `labeled_dataset`, where one is given.")
     frozen_dtype: str | None = setting(
@@ -70,39 +60,42 @@ class TokenTrainerConfig(BaseConfig):
     offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
 
     def __post_init__(self) -> None:
-        plain_types = {marked: plain for plain, marked in _MARKED.items()}
-        left_alone = {name: plain_types[type(x)](x) for name, x in vars(self).items() if type(x) in plain_types}
-        self.__dict__.update(left_alone)
-        self._check()
-        self._defaults = {name: getattr(self, name) for name in left_alone}
-        self._chosen = dict(self._defaults)
+        self.check()
         deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         if not torch.accelerator.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not deepspeed:
             self.use_cpu = True  # or Accelerate would run the processes as unrelated jobs
         if self.bf16 is None:  # type: ignore[has-type]
             on_gpu = torch.cuda.is_available() and not self.use_cpu
             self.bf16 = on_gpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
-        if not hasattr(self, "activation_checkpointing"):
-            self.gradient_checkpointing = bool(self.gradient_checkpointing)  # type: ignore[has-type]
-        elif self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
-            self.activation_checkpointing = False
+        # TRL would turn checkpointing on. Left at None, it comes on only when one row needs it.
+        unset = all(getattr(self, name) is None for name in self._checkpointing_names)
+        if unset:
+            setattr(self, self._checkpointing_names[0], False)
         super().__post_init__()
-
-    def adapt(self, **values: Any) -> None:
-        """Give these values to those of the settings that the user left alone. Any other returns to its default."""
-        for name in self.chosen:
-            self._chosen[name] = values.get(name, self._defaults[name])
-            setattr(self, name, self._chosen[name])
+        if unset:
+            self.set_checkpointing(None)
 
     @property
-    def chosen(self) -> dict[str, Any]:
-        """The adaptive settings that the user left alone."""
-        chosen = vars(self).get("_chosen", {})  # a config pickled in format 1 has none
-        return {name: value for name, value in chosen.items() if getattr(self, name) == value}
+    def _checkpointing_names(self) -> list[str]:
+        return [name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(self, name)]
 
     @property
-    def adaptive_settings(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if type(f.default) in _MARKED.values()}
+    def checkpointing(self) -> bool | None:
+        """Activation checkpointing, under either of transformers' names."""
+        values = [value for name in self._checkpointing_names if (value := getattr(self, name)) is not None]
+        return any(values) if values else None
+
+    def set_checkpointing(self, value: bool | None) -> None:
+        vars(self).update(dict.fromkeys(self._checkpointing_names, value))
+
+    def fill(self, settings: Mapping[str, Any]) -> None:
+        """Write resolved settings into a trainer's own copy."""
+        vars(self).update(settings)
+        if self.deepspeed_plugin:  # its "auto" rates may have been read while ours was None
+            for key in ("optimizer.params.lr", "scheduler.params.warmup_max_lr"):
+                node, name = self.deepspeed_plugin.hf_ds_config.find_config_node(key)
+                if node and node.get(name, "absent") is None:
+                    node[name] = self.learning_rate
 
     @property
     def chat_settings(self) -> ChatSettings:
@@ -127,16 +120,27 @@ class TokenTrainerConfig(BaseConfig):
         size = self.completions_per_step // self.world_size
         return range(self.process_index * size, (self.process_index + 1) * size)
 
-    def _check(self) -> None:
-        for name in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], None)):
+    def warn_of_idle_settings(self) -> None:
+        for name in self._changed():
+            if name.startswith(_IDLE) and name not in ("dataloader_drop_last", "dataloader_pin_memory"):
+                logger.warning(f"{name} has no effect on this trainer, which reads whole rows without a data loader.")
+
+    def _changed(self) -> list[str]:
+        return [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], None)]
+
+    def check(self) -> None:
+        for name in self._changed():
             if name in _REFUSED:
                 raise ValueError(f"{name}={getattr(self, name)!r} is not supported by this trainer. Leave it out.")
-            if name.startswith(_IDLE) and name != "dataloader_drop_last":
-                logger.warning(f"{name} has no effect on this trainer, which reads whole rows without a data loader.")
         self._choose("train_sampling_strategy", "random", "sequential")
         self._require("at least 1", lambda x: x >= 1, "per_device_train_batch_size", "gradient_accumulation_steps")
         self._require(
-            "at least 1", lambda x: x >= 1, "max_completion_length", "max_length", "per_device_eval_batch_size"
+            "at least 1",
+            lambda x: x >= 1,
+            "max_completion_length",
+            "max_length",
+            "max_batch_tokens",
+            "per_device_eval_batch_size",
         )
         self._require("0 or more", lambda x: x >= 0, "labeled_weight", "learning_rate")
         self._require("in [0, 1)", lambda x: 0 <= x < 1, "label_smoothing_factor")
@@ -159,13 +163,13 @@ class TokenTrainerConfig(BaseConfig):
 class GuardedConfig(TokenTrainerConfig):
     """The shared settings, and those of the guard, for a trainer whose policy can collapse."""
 
-    collapse_guard: str = setting("warn", "'warn', 'stop' (and keep the last healthy checkpoint) or 'off'.")
-    probe_steps: int = adaptive(20, "Steps between the greedy probes that the guard and a length target read.")
-    probe_size: int = adaptive(48, "Prompts in a probe.")
+    collapse_guard: str | None = setting(
+        None, "'auto' stops at a plain collapse, 'stop' at nearly any finding; 'warn'; 'off'. By default 'auto'."
+    )
+    probe_steps: int | None = setting(None, "Steps between greedy probes, where a run needs them.")
+    probe_size: int | None = setting(None, "Prompts in a probe.")
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         self._require("at least 1", lambda x: x >= 1, "probe_steps", "probe_size")
-        self._choose("collapse_guard", "warn", "stop", "off")
-        if self.collapse_guard == "stop" and self.save_total_limit is None:  # type: ignore[has-type]
-            self.save_total_limit = 2  # it saves at every healthy probe
+        self._choose("collapse_guard", None, "auto", "stop", "warn", "off")

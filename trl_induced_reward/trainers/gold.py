@@ -1,29 +1,26 @@
 """GOLD (Pang and He, 2021): the references, each token weighted by `max(u, b(a_t | s_t)) · Q_t`."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compute.inference import shared_out
 from ..compute.statistics import token_statistics
 from ..functional import gold_returns
 from ..protocols import Tokens
+from ..rollouts.batch import Batch
 from ..rollouts.local import LaggedCopy
-from .base import Example, TokenTrainer
+from .base import TokenTrainer
 from .config import GuardedConfig, setting
-from .core.guarded import GuardedTrainer
 
 
 @dataclass
 class OfflineGOLDConfig(GuardedConfig):
     """The shared settings, and GOLD's. `p` is the initial policy's probability of a reference's token."""
 
-    learning_rate: float = setting(1e-4, "The peak learning rate.")
     gold_reward: str = setting("s", "'s' rewards a token with p; 'p' with log p + reward_shift.")
     reward_shift: float = setting(10.0, "Added to log p in GOLD-p, whose returns would otherwise never be positive.")
     reward_floor: float = setting(0.0, "A token's least reward.")
@@ -31,14 +28,14 @@ class OfflineGOLDConfig(GuardedConfig):
     weight_floor: float = setting(0.1, "The least importance weight, u.")
     sync_steps: int | None = setting(100, "Optimizer steps between syncs of the lagged copy. None or 0: never.")
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         self._choose("gold_reward", "s", "p")
         self._require("0 or more", lambda x: x >= 0, "return_window", "sync_steps")
         self._require("in [0, 1]", lambda x: 0 <= x <= 1, "weight_floor")
 
 
-class OfflineGOLDTrainer(GuardedTrainer):
+class OfflineGOLDTrainer(TokenTrainer):
     """Offline RL from the references. Start it from a teacher-forced model, which also serves as its reward.
 
     GOLD raises perplexity on purpose, so choose checkpoints by a generation metric and not by `eval_loss`.
@@ -55,42 +52,38 @@ class OfflineGOLDTrainer(GuardedTrainer):
         super().__init__(*args, **kwargs)
         self.sampler: LaggedCopy = LaggedCopy(self.model, self._policy.frozen())
         self._initial_log_probs: dict[Tokens, Tensor] = {}
-        initial = self.sampler.model.checksum
-        self._identity |= {"sync_steps": self.args.sync_steps or None, "starting model": initial}
-        self.args.adapt(**self._cheap_probes())
-        self._watch()
+        self._identity["starting model"] = self.sampler.model.checksum
+        self._configure()
 
-    def _examples(self, step: int) -> list[Example]:
-        args, window = self.args, self.args.return_window or None
-        references = [example.tokens for example in self._references(self._own_rows(step))]
+    def collect(self, step: int) -> Batch:
+        args, references = self.args, self._references(self._own_rows(step))
         initial = [self._initial_log_probs[tokens] for tokens in references]
         if args.sync_steps and step % args.sync_steps == 0:
             self.sampler.sync(self.model)
         has_synced = args.sync_steps and step >= args.sync_steps
         self._policy.make_whole()
         lagged = self._lagged_log_probs(references) if has_synced else initial
+        importance = torch.cat(lagged).exp().clamp(min=args.weight_floor)
+        reward = args.gold_reward, args.reward_shift, args.reward_floor, args.return_window or None
+        returns = torch.cat([gold_returns(log_probs, *reward) for log_probs in initial])
+        self._meter.add({"gold/return": returns, "gold/importance": importance})
+        return Batch.for_likelihood(references, importance * returns)
 
-        examples = []
-        for tokens, log_p, log_b in zip(references, initial, lagged, strict=True):
-            returns = gold_returns(log_p, args.gold_reward, args.reward_shift, args.reward_floor, window)
-            importance = log_b.exp().clamp(min=args.weight_floor)
-            self._meter.add({"gold/return": returns, "gold/importance": importance})
-            examples.append(Example(tokens, importance * returns))
-        return examples
+    def _build(self) -> None:
+        self._identity["sync_steps"] = self.settings.sync_steps or None
+        self._watch()
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _begin(self) -> None:
         """Score the references that the run will see, once, while the lagged copy is still the initial policy."""
-        epoch = self._feed.steps_per_epoch or math.inf
-        steps = min(
-            self._planned_steps, math.inf if self.args.dataloader_drop_last else epoch
-        )  # each epoch drops other rows
-        seen = [example.tokens for step in range(int(steps)) for example in self._references(self._feed.rows(step))]
+        steps, epoch = self._planned_steps, self._feed.steps_per_epoch
+        if epoch and not self.args.dataloader_drop_last:  # which drops other rows in each epoch
+            steps = min(steps, epoch)
+        seen = [pair for step in range(steps) for pair in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
         self._policy.make_whole()
         scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))
         self._initial_log_probs.update(zip(new, scored, strict=True))
-        yield
 
     def _lagged_log_probs(self, references: list[Tokens]) -> list[Tensor]:
-        return [row.advantages for row in token_statistics(self.sampler.model, references)]
+        rows = token_statistics(self.sampler.model, references, max_batch_tokens=self.args.max_batch_tokens)
+        return [row.advantages for row in rows]

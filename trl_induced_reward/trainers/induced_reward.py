@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
@@ -26,13 +26,13 @@ from ..protocols import Decoding, Ids, Row, Tokens
 from ..rewards.base import Reward
 from ..rewards.fitted.resemblance import Fit, fit_resemblance
 from ..rewards.fitted.reward import FittedReward
+from ..rollouts.batch import Batch
 from ..storage.files import PathLike
-from .base import PAIR, Example, TokenTrainer
-from .config import TokenTrainerConfig, adaptive, setting
+from .base import PAIR, TokenTrainer
+from .config import TokenTrainerConfig, setting
 from .feed import check_dataset
+from .settings import RunFacts
 
-_LEAST_STEPS = 12
-_ADAPTER_LEARNING_RATE = 1e-3
 _FEWEST_SAMPLES, _MOST_SAMPLES = 128, 4096
 _RATIOS_MEASURED = 128
 
@@ -41,14 +41,15 @@ _RATIOS_MEASURED = 128
 class InducedRewardConfig(TokenTrainerConfig):
     """The shared settings, for tuning on the demonstrations."""
 
-    learning_rate: float = adaptive(1e-4, "The peak learning rate. 1e-3 for an adapter.")
-    num_train_epochs: float = adaptive(1.0, "Passes over the demonstrations. More, if one has fewer than 12 steps.")
-    max_completion_length: int = adaptive(64, "The most tokens in a sample. As many as 19 in 20 demonstrations need.")
+    learning_rates, least_steps = (1e-4, 1e-3), 12
+
+    num_train_epochs: float | None = setting(None, "Passes over the demonstrations. By default, enough for 12 steps.")
+    max_completion_length: int | None = setting(None, "The most tokens in a sample. As 19 in 20 demonstrations need.")
     disable_dropout: bool = setting(True, "Train without dropout.")
     num_samples: int | None = setting(None, "Samples to set them against. By default 4 for each, from 128 to 4,096.")
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         self._require("at least 2", lambda x: x >= 2, "num_samples")
 
 
@@ -98,13 +99,12 @@ class InducedRewardTrainer(TokenTrainer):
         if self._unlabeled and self.args.num_samples:
             raise ValueError("unlabeled_dataset takes the samples' place. Leave out num_samples.")
         self._identity["starting model"] = self._initial.checksum
-        lengths = [example.units for example in self._references(rows)]
         self._references([*self._pairs, *held_out, *(self._unlabeled or ())])  # refuses what cannot fit
-        self.args.adapt(
-            **{"learning_rate": _ADAPTER_LEARNING_RATE} if isinstance(self.model, PeftModel) else {},
-            num_train_epochs=math.ceil(_LEAST_STEPS / (self._feed.steps_per_epoch or 1)),
-            max_completion_length=math.ceil(np.quantile(lengths, 0.95)),
-        )
+        self._configure()
+
+    def _facts(self) -> RunFacts:
+        lengths = [len(pair.completion) for pair in self._references(self._demonstrations)]
+        return RunFacts(**self._model_facts, completion_limit=math.ceil(np.quantile(lengths, 0.95)))
 
     @property
     def reward(self) -> Reward:
@@ -130,15 +130,15 @@ class InducedRewardTrainer(TokenTrainer):
         scores, metrics = self._measure(test_dataset, "test_dataset", metric_key_prefix)
         return PredictionOutput(np.array(scores), None, metrics)
 
-    def _examples(self, step: int) -> list[Example]:
-        return self._references(self._own_rows(step))
+    def collect(self, step: int) -> Batch:
+        return Batch.for_likelihood(self._references(self._own_rows(step)))
 
     def _samples(self, rows: Sequence[Row]) -> list[Ids]:
         """At the policy's own temperature. Cooler samples are blander, and the reward would learn that instead."""
         return generate(self._initial, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed)
 
     def _encoded(self, rows: Sequence[Row]) -> list[tuple[Row, Tokens]]:
-        return [(row, example.tokens) for row, example in zip(rows, self._references(rows), strict=True)]
+        return list(zip(rows, self._references(rows), strict=True))
 
     @cached_property
     def _others(self) -> list[tuple[Row, Tokens]]:

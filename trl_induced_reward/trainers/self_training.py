@@ -1,6 +1,5 @@
 """Self-training: the frozen initial policy's own outputs, each token with weight 1."""
 
-from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,17 +10,17 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..compute.language_model import LanguageModel, frozen_model
 from ..compute.sampling import derive_seed, sample
-from ..models.loading import Model, load_model, load_tokenizer
-from ..protocols import Decoding, Rollout, Row, Tokens
+from ..models.loading import Model, load_frozen, load_tokenizer
+from ..protocols import Decoding, Rollout, Row, Signals
 from ..rewards.mixture import RewardMixture
 from ..rewards.scoring import Scoring
+from ..rollouts.batch import Batch
+from ..rollouts.buffer import RolloutBuffer
+from ..rollouts.teacher import in_policys_tokens
 from ..storage.files import PathLike
 from ..text.vocabularies import SharedVocabulary
-from .base import Example
+from .base import TokenTrainer
 from .config import GuardedConfig, setting
-from .core.guarded import GuardedTrainer
-from .core.lookahead import Lookahead
-from .core.rollouts import RolloutSource
 
 _BUFFERED_ROWS = 512
 
@@ -30,7 +29,6 @@ _BUFFERED_ROWS = 512
 class SelfTrainingConfig(GuardedConfig):
     """The shared settings, and how the pseudo-labels are decoded. A batch size counts the labels that are kept."""
 
-    learning_rate: float = setting(1e-4, "The peak learning rate.")
     pseudo_labels: str = setting("greedy", "'greedy', 'beam' or 'sample'.")
     labeler_name_or_path: str | None = setting(None, "A model to write the labels in place of the initial policy.")
     num_beams: int = setting(5, "Beams for 'beam'.")
@@ -40,8 +38,8 @@ class SelfTrainingConfig(GuardedConfig):
     best_of: int = setting(1, "Draw this many samples and keep the one that `reward_funcs` likes best.")
     reward_weights: list[float] | None = setting(None, "A weight for each reward.")
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         self._choose("pseudo_labels", "greedy", "beam", "sample")
         self._require("at least 1", lambda x: x >= 1, "best_of")
         if self.best_of > 1 and self.pseudo_labels != "sample":
@@ -51,11 +49,13 @@ class SelfTrainingConfig(GuardedConfig):
     @property
     def decoding(self) -> Decoding:
         if self.pseudo_labels == "sample":
-            return Decoding(self.max_completion_length, self.temperature, self.top_k or 0, self.top_p)
-        return Decoding(self.max_completion_length, num_beams=self.num_beams if self.pseudo_labels == "beam" else 1)
+            return Decoding(self.max_completion_length or 1, self.temperature, self.top_k or 0, self.top_p)
+        return Decoding(
+            self.max_completion_length or 1, num_beams=self.num_beams if self.pseudo_labels == "beam" else 1
+        )
 
 
-class SelfTrainingTrainer(GuardedTrainer):
+class SelfTrainingTrainer(TokenTrainer):
     """Teacher forcing on what the initial policy writes for unlabeled prompts. Mix in pairs with `labeled_dataset`.
 
     Args:
@@ -63,6 +63,7 @@ class SelfTrainingTrainer(GuardedTrainer):
     """
 
     config_class = SelfTrainingConfig
+    buffer: RolloutBuffer
     _columns = ("prompt",)
     _remedy = "Train for fewer steps, mix in a labeled_dataset, or name a better labeler_name_or_path"
     _name = "Self-training"
@@ -84,31 +85,54 @@ class SelfTrainingTrainer(GuardedTrainer):
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
         if (self.args.best_of > 1) != (reward_funcs is not None):
             raise ValueError("reward_funcs and a best_of above 1 go together.")
-        labeler = self._load_labeler() if self.args.labeler_name_or_path else self._policy.frozen()
+        args = self.args
+        self._labeler = labeler = self._load_labeler() if args.labeler_name_or_path else self._policy.frozen()
         self._vocabulary = SharedVocabulary.of(self._policy.encoder, labeler.encoder)
-        scoring = Scoring(labeler.encoder, self.args.device, self.args.device, ranks=True)
-        rewards = None if reward_funcs is None else RewardMixture(reward_funcs, self.args.reward_weights, scoring)
-        ahead: Any = Lookahead(max(_BUFFERED_ROWS // (len(self.args.own_places) * self.args.best_of), 1))
-        self._source: RolloutSource = RolloutSource(
-            self._requests,
-            partial(sample, labeler),
-            self.args.decoding,
-            labeler.encoder,
-            rewards,
-            ahead,
-            self._policy.make_whole if self._policy.lends_base else None,
-        )
+        scoring = Scoring(labeler.encoder, args.device, args.device, ranks=True, max_batch_tokens=args.max_batch_tokens)
+        self.rewards = None if reward_funcs is None else RewardMixture(reward_funcs, args.reward_weights, scoring)
         self._identity |= {
             "starting model": labeler.checksum,
-            "reward": rewards.fingerprints if rewards else [],
-            "reward's settings": rewards.details if rewards else [],
+            "reward": self.rewards.fingerprints if self.rewards else [],
         }
-        self.args.adapt(**self._cheap_probes())
-        self._watch(teacher=labeler if self.args.labeler_name_or_path else None)
+        self._configure()
+
+    def collect(self, step: int) -> Batch:
+        rollouts = self.buffer.rollouts(self.state, range(self.state.max_steps))
+        if self.rewards:
+            rollouts = self._best(rollouts, self.rewards, self.buffer.signals(step))
+        batch = Batch.for_likelihood([in_policys_tokens(self._policy.model, self._vocabulary, r) for r in rollouts])
+        self._meter.add({"completions/length": batch.lengths})
+        self._meter.add({"completions/clipped_ratio": [rollout.truncated for rollout in rollouts]})
+        return batch
+
+    def _best(self, rollouts: list[Rollout], rewards: RewardMixture, signals: dict[str, Signals]) -> list[Rollout]:
+        """Each prompt's best sample. One that a reward does not judge gets the mean of those that it does."""
+        self._meter.add(rewards.columns(signals))
+        totals = torch.zeros(len(rollouts), dtype=torch.float64).view(-1, self.args.best_of)
+        for name, scores in rewards.scores(signals).items():
+            groups = scores.view_as(totals)
+            totals += rewards.weights[name] * (groups - groups.nanmean(-1, keepdim=True)).nan_to_num()
+        return [rollouts[group * self.args.best_of + best] for group, best in enumerate(totals.argmax(-1).tolist())]
+
+    def _build(self) -> None:
+        args, policy = self.args, self._policy
+        steps = max(_BUFFERED_ROWS // (len(args.own_places) * args.best_of), 1)
+        self.buffer = RolloutBuffer(
+            self._requests,
+            partial(sample, self._labeler),
+            self.rewards.signals if self.rewards else lambda _: {},
+            args.decoding,
+            self._labeler.encoder,
+            sampled_steps=steps,
+            scored_steps=steps,
+            before_work=lambda: policy.make_whole() if policy.lends_base else None,
+            steps_per_epoch=self._feed.steps_per_epoch,
+        )
+        self._watch(teachers=(lambda _: [self._labeler]) if args.labeler_name_or_path else None)
 
     def _load_labeler(self) -> LanguageModel:
         args, name = self.args, self.args.labeler_name_or_path
-        module = load_model(name, dtype=args.frozen_dtype or "float32").to(args.device)
+        module = load_frozen(name, args.device, **({"dtype": args.frozen_dtype} if args.frozen_dtype else {}))
         labeler = frozen_model(module, load_tokenizer(name), max_length=args.max_length)
         labeler = labeler.with_view(self._policy.encoder.view, args.chat_settings)
         labeler.autocast = self._policy.model.autocast
@@ -117,23 +141,3 @@ class SelfTrainingTrainer(GuardedTrainer):
     def _requests(self, step: int) -> list[tuple[Row, int]]:
         rows, args = self._feed.rows(step), self.args
         return [(rows[i], derive_seed(args.seed, step, i, n)) for i in args.own_places for n in range(args.best_of)]
-
-    def _examples(self, step: int) -> list[Example]:
-        scored, best_of, examples = self._source.get(self.state, self._feed.steps_per_epoch), self.args.best_of, []
-        scores = scored.scores.get("reward", [0.0] * len(scored.rollouts))
-        for first in range(0, len(scores), best_of):
-            best = scored.rollouts[max(range(first, first + best_of), key=scores.__getitem__)]
-            label = self._label(best)
-            examples.append(Example(label, torch.ones(len(label.completion))))
-        self._meter.add([*scored.columns(), ("completions/length", [example.units for example in examples])])
-        return examples
-
-    def _label(self, sample: Rollout) -> Tokens:
-        policy = self._policy.encoder
-        if self._vocabulary is None:
-            return policy.located_pair(sample.row, sample.text, stop=not sample.truncated)[0]
-        ids = self._vocabulary.read(sample.row, sample.tokens.completion, self._policy.model.config.vocab_size)
-        return Tokens(policy.prompt(sample.row, self.args.max_completion_length), ids)
-
-    def _running(self) -> AbstractContextManager[Any]:
-        return closing(self._source)

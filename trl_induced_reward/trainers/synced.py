@@ -1,30 +1,66 @@
 """Importance-weighted REINFORCE with a periodically synchronised behavior policy: Algorithm 1 of Hao (2023).
 
-By default it departs from the thesis in these ways, each a setting. `functional.py` has the equations.
+A step reads from the top: `collect` syncs, samples and scores, `with_returns` makes the batch, and `reinforce_loss` is
+what is descended. `functional.py` has the equations. These settings depart from the thesis:
 
 - `exact_term`: a token's own advantage is summed over the vocabulary, not sampled.
 - `baseline`: V(s) is subtracted and the rest is centred, so stopping early gains nothing.
 - `discount`, `ratio_cap`: later tokens' advantages count less, and ratios are capped.
 - `entropy_coef`: an entropy bonus.
 - `divergence`: under a teacher, the sum over the vocabulary follows the forward KL too, or alone.
-- `verifier_likelihood`: beside a teacher, rewards of 0 or 1 are verdicts, whose likelihood is ascended.
+- `verifier_likelihood`: beside a teacher, the likelihood of a verifier's passes and failures is ascended.
 """
 
+import copy
+import logging
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+from typing import Any
 
 import torch
+from accelerate.utils import gather_object
+from peft import PeftConfig
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from ..functional import reinforce_objective
+from .. import functional
+from ..callbacks.guard import FATAL, REMEDIES, typical_length
+from ..callbacks.targets import KLTarget, LengthTarget, SyncPeriod
+from ..compute.language_model import LanguageModel
+from ..compute.sampling import derive_seed
+from ..compute.statistics import completion_tokens
+from ..models.copies import checksum
+from ..models.loading import Model
+from ..protocols import Chunk, Controller, Rollout, Row, Sampler, Signals
+from ..rewards.kl import KL_PENALTY, KLScorer
+from ..rewards.mixture import RewardMixture, listed
+from ..rewards.scoring import Scoring
 from ..rewards.signals import weighted_sum
-from .base import Loss
-from .core.episodes import Episode, States, episodes_of
-from .core.verifier import take_verdicts
-from .synced_setup import SyncedSetup
+from ..rewards.teacher.induced import InducedRewardModel
+from ..rollouts.batch import Batch
+from ..rollouts.buffer import RolloutBuffer
+from ..rollouts.local import LaggedCopy
+from ..rollouts.vllm import VLLMSampler
+from ..rollouts.vllm_engines import ColocatedEngine, ServerEngine
+from ..storage.files import PathLike
+from ..text.vocabularies import SharedVocabulary
+from .base import TokenTrainer
+from .settings import RunFacts
+from .synced_config import SyncedReinforceConfig
+
+logger = logging.getLogger(__name__)
+
+_MOST_SAMPLED_ROWS = 8192
+_SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
+_LONGEST_WATCHED_PERIOD = 100  # samples that lag further say too little of the policy, so the guard probes
+_FIRST_BETA = 0.1  # where a KL target is given without a `beta`
 
 
-class SyncedReinforceTrainer(SyncedSetup):
+class SyncedReinforceTrainer(TokenTrainer):
     """Learns from rewards on unlabeled prompts. It takes the shared arguments, and these.
 
     Args:
@@ -35,35 +71,327 @@ class SyncedReinforceTrainer(SyncedSetup):
         controllers: `Controller`s beside those that the config asks for.
     """
 
-    def _examples(self, step: int) -> list[Episode]:
-        since_sync = step % self.args.sync_steps if self.args.sync_steps else step
-        if since_sync == 0:
+    config_class = SyncedReinforceConfig
+    sampler: Sampler
+    rewards: RewardMixture
+    buffer: RolloutBuffer
+    _columns = ("prompt",)
+    _remedy = REMEDIES
+    _name = "Synced REINFORCE"
+    _tag_names = ["trl", "synced-reinforce"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        reward_funcs: Any = None,
+        args: SyncedReinforceConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        *,
+        reward_processing_classes: Any = None,
+        sampler: Sampler | None = None,
+        controllers: Sequence[Controller] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
+        if self.args.label_smoothing_factor and not self._labeled:
+            logger.warning("label_smoothing_factor has no effect on this trainer without a labeled_dataset.")
+        if sampler and self.args.use_vllm:
+            raise ValueError("A sampler takes the place of use_vllm. Give one or the other.")
+        rewards = [self._own_reward() if reward is None else reward for reward in listed(reward_funcs)]
+        self.rewards = RewardMixture(rewards, self.args.reward_weights, self._scoring, reward_processing_classes)
+        self._given_controllers = [(each, copy.deepcopy(each.state_dict())) for each in controllers or ()]
+        self._configure()
+        self.sampler = sampler or self._make_sampler()
+
+    def collect(self, step: int) -> Batch | None:
+        period = self._period.around(step, self.state.max_steps)
+        if step == period.start:
+            self.buffer.clear()
             self.sampler.sync(self.model)
-        scored = self._source.get(self.state, self._feed.steps_per_epoch)  # sampled and scored, many steps at once
-        args, weights, signals = self.args, self._weights(), scored.signals
-        verdicts = torch.zeros(len(scored.rollouts))
-        if args.verifier_likelihood:
-            signals, verdicts = take_verdicts(signals, weights, scored.rollouts)
-        total = weighted_sum((weight, signals[name]) for name, weight in weights.items())
-        self._record(scored, since_sync)
-        if total.scalars is not None and args.verifier_likelihood and args.chosen.get("num_generations") == 1:
-            self._policy.encoder.warn("A reward is not always 0 or 1. Set num_generations=4 to compare its scores.")
-        entropy_coef = self._entropy_coef + total.entropy_coef
-        return episodes_of(scored.rollouts, total, entropy_coef, args.reward_scale * verdicts, args)
+        rollouts = self.buffer.rollouts(self.state, period)  # samples the whole period at once
+        if step == period.start:
+            self._feedback.read_samples(step, self.buffer.waiting)
+            if self._feedback.must_stop:
+                return None
+            self.rewards.total.on_sync(self.buffer.waiting)
+        signals, weights = self.buffer.signals(step), self._weights()
+        self._record(rollouts, signals, step - period.start)
+        self._check_verifiers(signals)
+        return with_returns(
+            rollouts, signals, weights, self._verifiers, self.rewards.total.likelihood_weight, self.args
+        )
 
-    def _loss(self, episodes: Sequence[Episode]) -> Loss:
-        args, states = self.args, States(episodes, self.args.device)
-        metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(states.returns))
+    def loss(self, batch: Batch) -> Tensor:
+        if batch.behavior_log_probs is None:
+            return super().loss(batch)
+        loss, metrics = reinforce_loss(self._policy.model, batch, self.args, self.controllers)
+        self._meter.add(metrics)
+        return loss
 
-        def chunk_loss(logits: Tensor, c: slice) -> Tensor:
-            log_probs = (logits if args.temperature == 1 else logits / args.temperature).log_softmax(-1)
-            advantages, measured = states.advantages(c, log_probs.detach(), self.controllers)
-            drawn = states.tokens[c], states.behavior_log_probs[c], states.returns[c]
-            objective, logged = reinforce_objective(
-                log_probs, *drawn, advantages, states.entropy_coef, args.ratio_cap, args.divergence
+    def _weights(self) -> Mapping[str, float]:
+        weights: Mapping[str, float] = dict(self.rewards.weights)
+        for controller in self.controllers:
+            weights = controller.weigh(weights)
+        return weights
+
+    def _check_verifiers(self, signals: Mapping[str, Signals]) -> None:
+        verdicts = {
+            name: x / self.args.reward_scale for name in self._verifiers if (x := signals[name].scalars) is not None
+        }
+        graded = gather_object([name for name, x in verdicts.items() if ((x * (1 - x)).abs() > 1e-6).any()])
+        if graded and not self._resumed.get("guessed_verifiers"):
+            raise ValueError(
+                f"The reward {graded[0]!r} is taken for a verifier, and gave a score other than 0 or 1. "
+                "Set its attribute `kind` to 'score'."
             )
-            for name, values in (logged | measured).items():
-                metrics[name][c] = values
-            return -objective.sum()
+        self._verifiers -= set(graded)  # an earlier format did not record which rewards were verifiers
 
-        return Loss(self._policy.model.loss([episode.tokens for episode in episodes], chunk_loss, states.kept), metrics)
+    def _record(self, rollouts: Sequence[Rollout], signals: Mapping[str, Signals], since_sync: int) -> None:
+        self._meter.add([*self.rewards.columns(signals), ("steps_since_sync", [since_sync])])
+        self._meter.add({"completions/length": [len(rollout.tokens.completion) for rollout in rollouts]})
+        self._meter.add({"completions/clipped_ratio": [rollout.truncated for rollout in rollouts]})
+        if self.args.log_completions:
+            self._latest = rollouts, {name: replace(each, alternatives=None) for name, each in signals.items()}
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self.args.log_completions and self.is_world_process_zero():
+            self.rewards.print(*self._latest, self.args.num_completions_to_print, self.state.global_step)
+        super().log(logs, start_time)
+
+    # The parts.
+
+    def _facts(self) -> RunFacts:
+        rewards, policy = self.rewards.total, self._policy.encoder
+        alike = all(SharedVocabulary.of(teacher.encoder, policy) for teacher in rewards.teachers())
+        return replace(
+            super()._facts(),
+            kinds=rewards.kinds if alike and not policy.is_encoder_decoder else rewards.kinds | {"unlike"},
+            likelihood_weight=rewards.likelihood_weight,
+            ratio_weight=max(rewards.ratio_weight, 0.0),
+        )
+
+    def _build(self) -> None:
+        args, settings, rewards = self.args, self.settings, self.rewards.total
+        # Fail early if the template leaves no room for a completion.
+        self._policy.encoder.prompt({**self._feed.first(1)[0], "prompt": ""}, settings.max_completion_length)
+        has_penalty = bool(settings.beta or settings.target_kl)
+        has_optimum = (rewards.ratio_weight or rewards.likelihood_weight > 0) and (settings.entropy_coef or has_penalty)
+        if self._given.divergence not in (None, "reverse_kl") and not (has_optimum and args.exact_term):
+            raise ValueError(
+                f"divergence={settings.divergence!r} needs a language model among the rewards, exact_term, and "
+                "entropy_coef above 0."
+            )
+        self._verifiers = self.rewards.verifiers() if settings.verifier_likelihood else set()
+        penalty = KLScorer(self._initial, self._scoring, args.temperature) if has_penalty else None
+        self.rewards.set_penalty(KL_PENALTY, settings.beta, penalty)
+        self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
+        self.buffer = self._make_buffer()
+        self._watch(
+            self._controllers(),
+            rewards.teachers if rewards.teachers() else None,
+            # A verifier or a score may want one answer to many prompts. These rewards never do.
+            fatal=FATAL | {"are alike"} if rewards.kinds & {"ratio", "fitted", "judge"} else FATAL,
+            ignored=() if settings.target_length in ("none", "start") else ("shorter", "longer"),
+            reads_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
+        )
+        self._identity["reward"] = self.rewards.fingerprints
+        self._identity |= {"sync_steps": settings.sync_steps or None, "num_generations": settings.num_generations}
+
+    def _controllers(self) -> list[Controller]:
+        settings, controllers = self.settings, list[Controller]([self._period])
+        if settings.target_kl:
+            # At β = the reward's weight the best policy is the tuned model, which the default target always allows.
+            is_default = settings.target_kl == self._run_facts.defaults.target_kl
+            most = max(self.rewards.total.ratio_weight, settings.beta) if is_default else math.inf
+            controllers.append(KLTarget(settings.target_kl, settings.beta or _FIRST_BETA, most))
+        if settings.target_length != "none":
+            controllers.append(LengthTarget(self._target_length(), self._policy.encoder.stop_ids))
+        for controller, first_state in self._given_controllers:
+            controller.load_state_dict(copy.deepcopy(first_state))
+            controllers.append(controller)
+        return controllers
+
+    def _target_length(self) -> float | None:
+        if (target := self.settings.target_length) != "references":
+            return None if target == "start" else float(target)
+        if not (pairs := [row for row in self._some_rows() if row.get("completion") is not None][:1000]):
+            raise ValueError("target_length='references' needs a completion column in one of the data sets.")
+        return typical_length([len(pair.completion) for pair in self._references(pairs)])
+
+    def _make_buffer(self) -> RolloutBuffer:
+        args, policy, rows = self.args, self._policy, len(self.args.own_places)
+        overlap_on = None if policy.lends_base else args.own_rollout_device or (args.device if args.vllm_url else None)
+        sampled = max(_MOST_SAMPLED_ROWS // rows, 1)
+        if args.steps_per_generation:
+            sampled = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
+        elif overlap_on and args.sync_steps:  # a period's first samples wait for the sync, so they cannot overlap
+            sampled = min(sampled, math.ceil(args.sync_steps / 4))
+        width = max(sum(scorer.state_width for scorer in self.rewards.scorers.values()), 1)
+        scored = _SCORED_BYTES // (4 * rows * args.max_completion_length * width)
+        return RolloutBuffer(
+            self._requests,
+            lambda *request: self.sampler.sample(*request),
+            self.rewards.signals,
+            args.decoding,
+            policy.encoder,
+            sampled,
+            max(min(scored, sampled // 4 if overlap_on else sampled), 1),
+            overlap_on,
+            lambda: policy.make_whole() if policy.lends_base else None,
+            self._feed.steps_per_epoch,
+        )
+
+    def _requests(self, step: int) -> list[tuple[Row, int]]:
+        rows, args = self._feed.rows(step), self.args
+        return [(rows[index // args.num_generations], derive_seed(args.seed, step, index)) for index in args.own_places]
+
+    def _make_sampler(self) -> Sampler:
+        args, policy = self.args, self._policy
+        if not args.use_vllm:
+            return LaggedCopy(self.model, policy.frozen(args.own_rollout_device))
+        if policy.encoder.is_encoder_decoder or policy.model.has_virtual_tokens:
+            raise ValueError("use_vllm takes a causal model, whole or with LoRA.")
+        lends, lagged = policy.lends_base, LaggedCopy(self.model, policy.frozen(offload=True))
+        policy.lends_base = lends  # this copy never samples
+        engine = (ServerEngine if args.vllm_url else ColocatedEngine)(lagged.model, args, self.accelerator)
+        policy.encoder.max_length = min(policy.encoder.max_length, engine.max_length or policy.encoder.max_length)
+        return VLLMSampler(lagged, engine, args.decoding, policy.make_whole)
+
+    def _own_reward(self) -> InducedRewardModel:
+        reward = InducedRewardModel(self._initial, **self.args.reading, device=self._scoring.device)
+        reward.__name__ = "induced"
+        return reward
+
+    @cached_property
+    def _initial(self) -> LanguageModel:
+        return self._policy.frozen(self.args.own_rollout_device)
+
+    @cached_property
+    def _scoring(self) -> Scoring:
+        args, precisions = self.args, (None, torch.bfloat16, torch.float16)
+        return Scoring(
+            encoder=copy.deepcopy(self._policy.encoder),  # a tokenizer must not be used by two threads
+            device=args.own_rollout_device or args.device,
+            update_device=args.device,
+            offload=args.offload_frozen,
+            bf16=args.bf16,
+            exact=args.exact_term,
+            raw=args.baseline == "none",
+            scale=args.reward_scale,
+            clip=args.reward_clip,
+            initial=tuple(checksum(self.model, *way) for way in product((True, False), precisions)),
+            sampler_url=args.vllm_url,
+            max_batch_tokens=args.max_batch_tokens,
+        )
+
+
+def with_returns(
+    rollouts: Sequence[Rollout],
+    signals: Mapping[str, Signals],
+    weights: Mapping[str, float],
+    verifiers: Collection[str],
+    likelihood_weight: float,
+    args: Any,
+) -> Batch:
+    """The step's batch. Baselines come from all processes, so the returns do not depend on how a step is split.
+
+    Each reward is centred on the rows that it judges, and the others get 0 from it.
+    """
+    lengths = torch.tensor([len(rollout.tokens.completion) for rollout in rollouts])
+    trained_rows = torch.tensor([not (args.mask_truncated_completions and r.truncated) for r in rollouts])
+    trained, behavior = trained_rows.repeat_interleave(lengths), torch.cat([r.log_probs for r in rollouts])
+
+    def centred(rewards: Tensor) -> Tensor:
+        judged = trained & ~rewards.isnan()
+        if args.baseline == "centred":
+            total, count = torch.tensor(gather_object([[rewards[judged].sum().item(), int(judged.sum())]])).sum(0)
+            rewards = rewards - total / count.clamp(min=1)
+        return rewards.where(judged, 0.0)
+
+    def baselined(scalars: Tensor) -> Tensor:
+        scalars = scalars.where(trained_rows, torch.nan)
+        if args.baseline != "centred":
+            return scalars.nan_to_num()
+        groups = torch.tensor(gather_object(scalars.tolist())).view(-1, args.num_generations)
+        return functional.baselined_scores(groups).flatten()[args.own_places]
+
+    sampled, scalars = torch.zeros_like(behavior), torch.zeros(len(rollouts))
+    for name, weight in weights.items():
+        if (own := signals[name]).sampled is not None:
+            sampled += weight * centred(own.sampled)
+        if own.scalars is not None and name in verifiers:
+            log_probs = torch.stack([rollout.log_probs.sum() for rollout in rollouts])
+            scalars += (
+                weight * args.reward_scale * functional.verdict_returns(own.scalars / args.reward_scale, log_probs)
+            )
+        elif own.scalars is not None:
+            scalars += weight * baselined(own.scalars)
+
+    total = weighted_sum((weight, signals[name]) for name, weight in weights.items())
+    entropy_coef = args.entropy_coef + total.entropy_coef
+    discounts = None if total.untaught is None else total.untaught * args.entropy_coef / (likelihood_weight or 1.0)
+    alpha = torch.full_like(behavior, entropy_coef) - (0.0 if discounts is None else discounts)
+    exact = (0.0 if total.taken is None else total.taken) - alpha * behavior
+    if _divergence(args, entropy_coef) != "reverse_kl":  # a state's gradient is bounded, so later ones must be too
+        exact = exact.clamp(-alpha, alpha)
+    if discounts is not None:
+        exact = exact.where(alpha > 0, torch.nan)
+    return Batch(
+        rows=[rollout.tokens for rollout in rollouts],
+        weights=functional.token_returns(sampled, centred(exact), scalars, lengths, args.discount),
+        counts=(trained_rows * (lengths if args.loss_normalization == "tokens" else 1)).tolist(),
+        behavior_log_probs=behavior,
+        full_vocabulary=total.full_vocabulary,
+        entropy_coef=entropy_coef,
+        entropy_discounts=discounts,
+        rollouts=rollouts,
+    )
+
+
+def reinforce_loss(
+    policy: LanguageModel, batch: Batch, args: Any, controllers: Sequence[Controller] = ()
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss summed over the batch's trained tokens, and metrics for each of them."""
+    assert batch.behavior_log_probs is not None
+    device, rows = policy.device, [row for row, count in enumerate(batch.counts) if count]
+    kept, divergence = batch.positions(rows), _divergence(args, batch.entropy_coef)
+    tokens = completion_tokens(batch.rows, device)[kept]
+    behavior, returns = batch.behavior_log_probs[kept].to(device), batch.weights[kept].to(device)
+    discounts = None if batch.entropy_discounts is None else batch.entropy_discounts[kept, None].to(device)
+    rollouts = [batch.rollouts[row] for row in rows] if batch.rollouts else []
+    states = [(rollout, t) for rollout in rollouts for t in range(len(rollout.tokens.completion))]
+    metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(returns))
+
+    @torch.no_grad()
+    def advantages_at(c: slice, log_probs: Tensor) -> Tensor | None:
+        """`A(s, ·)` as the controllers shape it, or None if it is 0 everywhere."""
+        chunk, zero = Chunk(states[c], log_probs, batch.entropy_coef), log_probs.new_zeros(()).expand_as(log_probs)
+        advantages = batch.full_vocabulary(kept[c], log_probs) if batch.full_vocabulary else zero
+        for controller in controllers:
+            for name, values in controller.measure(advantages, chunk).items():
+                metrics[name][c] = values
+        for controller in controllers:
+            advantages = controller.shape(advantages, chunk)
+        return None if advantages is zero else advantages
+
+    def chunk_loss(logits: Tensor, c: slice) -> Tensor:
+        log_probs = (logits if args.temperature == 1 else logits / args.temperature).log_softmax(-1)
+        alpha = batch.entropy_coef if discounts is None else batch.entropy_coef - discounts[c]
+        advantages = advantages_at(c, log_probs.detach())
+        objective, logged = functional.reinforce_objective(
+            log_probs, tokens[c], behavior[c], returns[c], advantages, alpha, args.ratio_cap, divergence
+        )
+        for name, values in logged.items():
+            metrics[name][c] = values
+        return -objective.sum()
+
+    return policy.loss(batch.rows, chunk_loss, kept.to(device)), metrics
+
+
+def _divergence(args: Any, entropy_coef: float) -> str:
+    """Without a full-vocabulary term or an entropy bonus, only the reverse KL's objective is defined."""
+    return args.divergence if args.exact_term and entropy_coef > 0 else "reverse_kl"

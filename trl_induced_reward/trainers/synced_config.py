@@ -1,14 +1,14 @@
 """The settings of the synced trainer: our default update, and the thesis's."""
 
 import logging
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..models.server import Server
 from ..protocols import Decoding
-from .config import GuardedConfig, adaptive, setting
+from .config import GuardedConfig, setting
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ THESIS: dict[str, Any] = {
     "reward_scale": 0.01,
     "reward_clip": 1.0,
     "loss_normalization": "sequences",
-    "target_length": None,
-    "limit_copying": False,
+    "min_effective_sample_size": 0.0,
+    "probe_steps": 100,
     "divergence": "reverse_kl",
     "verifier_likelihood": False,
     "num_generations": 1,
@@ -36,15 +36,15 @@ THESIS: dict[str, Any] = {
 class SyncedReinforceConfig(GuardedConfig):
     """The shared settings, and those of sampling and of the update. A batch size counts completions."""
 
-    learning_rate: float = setting(1e-4, "The peak learning rate.")
     disable_dropout: bool = setting(True, "Train without dropout, so that ratios are 1 right after a sync.")
-    sync_steps: int | None = adaptive(20, "Optimizer steps between syncs. 1 is on-policy. None or 0: never.")
+    sync_steps: int | None = setting(None, "The most optimizer steps between syncs. 1 is on-policy, and 0 is never.")
+    min_effective_sample_size: float | None = setting(None, "Below this a period ends early. By default 0.5.")
 
-    num_generations: int = adaptive(2, "Samples for each prompt.")
+    num_generations: int | None = setting(None, "Samples for each prompt.")
     temperature: float = setting(1.0, "The temperature of the behavior policy, and of the policy in the loss.")
     top_k: int | None = setting(0, "Sample from this many likeliest tokens. 0 or None: all.")
     top_p: float = setting(1.0, "Sample from the likeliest tokens of this total probability.")
-    steps_per_generation: int | None = setting(None, "Batches sampled at once. By default, as many as fit the buffer.")
+    steps_per_generation: int | None = setting(None, "Batches sampled at once. By default, a whole period's.")
     rollout_device: str | None = setting(None, "A device that samples and scores during the update, such as cuda:1.")
     mask_truncated_completions: bool = setting(False, "Do not train on samples that reached no stop token.")
 
@@ -66,23 +66,24 @@ class SyncedReinforceConfig(GuardedConfig):
     reward_clip: float | None = setting(None, "Bounds each scaled reward on both sides.")
     baseline: str = setting("centred", "'centred' subtracts V(s) and centres the rest. 'none' is equation 3.12.")
     exact_term: bool = setting(True, "Sum the current step's advantage over the vocabulary instead of sampling it.")
-    divergence: str = adaptive(
-        "reverse_kl", "What the full-vocabulary term lowers: 'reverse_kl', 'forward_kl', 'symmetric_kl' or 'jsd'."
+    divergence: str | None = setting(
+        None, "What the full-vocabulary term lowers: 'reverse_kl', 'forward_kl', 'symmetric_kl' or 'jsd'."
     )
     entropy_coef: float | None = setting(None, "The entropy bonus α. By default half the induced rewards' weight.")
-    discount: float = adaptive(0.3, "γ, on later tokens' dense rewards. Scalar rewards are not discounted.")
-    verifier_likelihood: bool = adaptive(
-        False, "For rewards of 0 or 1, raise log p of a pass and log(1 − p) of a failure."
+    discount: float | None = setting(None, "γ, on later tokens' dense rewards. Scalar rewards are not discounted.")
+    verifier_likelihood: bool | None = setting(
+        None, "For verifiers, raise log p of a pass and log(1 − p) of a failure."
     )
     ratio_cap: float | None = setting(2.0, "The largest importance ratio, c.")
-    beta: float = setting(0.0, "The weight of a KL penalty toward the initial policy. With `target_kl`, the first.")
+    beta: float | None = setting(
+        None, "The weight of a KL penalty toward the initial policy. With `target_kl`, the first."
+    )
     target_kl: float | None = setting(
         None, "Nats for each completion, to which feedback on `beta` holds the KL. 0: off."
     )
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
-    target_length: str | None = adaptive("none", "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
-    limit_copying: bool = adaptive(False, "Penalise copying the prompt more often than the reward model does.")
+    target_length: str | None = setting(None, "The greedy length to hold: 'start', 'references', tokens, or 'none'.")
     log_completions: bool = setting(False, "Print some samples with each log.")
     num_completions_to_print: int | None = setting(4, "How many. None: the whole step's.")
 
@@ -91,22 +92,21 @@ class SyncedReinforceConfig(GuardedConfig):
         """Algorithm 1 as printed, with the thesis's scaling and clipping. `settings` override any part of it."""
         return cls(**{"output_dir": output_dir, **THESIS, **settings})
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         self._require("0 or more", lambda x: x >= 0, "sync_steps", "entropy_coef", "beta", "target_kl")
         self._require("at least 1", lambda x: x >= 1, "num_generations", "steps_per_generation")
         self._require("above 0", lambda x: x > 0, "temperature", "reward_scale", "reward_clip", "ratio_cap")
-        self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount")
+        self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount", "min_effective_sample_size")
         self._choose("baseline", "centred", "none")
         self._choose("loss_normalization", "tokens", "sequences")
-        self._choose("divergence", "reverse_kl", "forward_kl", "symmetric_kl", "jsd")
-        if self.divergence != "reverse_kl" and not self.exact_term:
+        self._choose("divergence", None, "reverse_kl", "forward_kl", "symmetric_kl", "jsd")
+        if self.divergence not in (None, "reverse_kl") and not self.exact_term:
             raise ValueError(f"divergence={self.divergence!r} is a sum over the vocabulary, so it needs exact_term.")
         _ = self.decoding
-        self._check_vllm()
-        if self.neftune_noise_alpha:  # type: ignore[has-type]
-            logger.warning("neftune_noise_alpha is turned off: the behavior policy would not share the policy's noise.")
-            self.neftune_noise_alpha = None
+        self._choose("vllm_mode", "colocate", "server")
+        if self.use_vllm and self.rollout_device and self.vllm_mode == "colocate":
+            raise ValueError("A colocated vLLM samples on the training device. Leave out rollout_device.")
         if self.baseline == "none" and (self.exact_term or self.discount != 1):
             raise ValueError(
                 "baseline='none' keeps the logits' offsets, which cancel only with discount=1 and exact_term=False."
@@ -116,20 +116,22 @@ class SyncedReinforceConfig(GuardedConfig):
             target.replace(".", "", 1).isdigit() and float(target) >= 1
         ):
             raise ValueError(f"target_length must be 'start', 'references', 'none' or a number, not {target!r}.")
-        self.target_length = None if target == "none" else target
+        if self.target_length is not None:
+            self.target_length = target
 
-    def _check_vllm(self) -> None:
-        self._choose("vllm_mode", "colocate", "server")
-        for own in (f for f in fields(self) if f.name.startswith("vllm_") and getattr(self, f.name) != f.default):
+    def warn_of_idle_settings(self) -> None:
+        super().warn_of_idle_settings()
+        if self.neftune_noise_alpha:  # type: ignore[has-type]
+            logger.warning("neftune_noise_alpha is turned off: the behavior policy would not share the policy's noise.")
+            self.neftune_noise_alpha = None
+        for name in (name for name in self._changed() if name.startswith("vllm_")):
             mode = (
                 "server"
-                if own.name.startswith(("vllm_server", "vllm_group")) or own.name == "vllm_mode"
+                if name.startswith(("vllm_server", "vllm_group", "vllm_mode")) and name != "vllm_model_impl"
                 else "colocate"
             )
             if not self.use_vllm or mode != self.vllm_mode:
-                logger.warning(f"{own.name} has no effect without use_vllm=True and vllm_mode={mode!r}.")
-        if self.use_vllm and self.rollout_device and self.vllm_mode == "colocate":
-            raise ValueError("A colocated vLLM samples on the training device. Leave out rollout_device.")
+                logger.warning(f"{name} has no effect without use_vllm=True and vllm_mode={mode!r}.")
 
     @property
     def vllm_url(self) -> str | None:
@@ -139,16 +141,16 @@ class SyncedReinforceConfig(GuardedConfig):
 
     @property
     def prompts_per_step(self) -> int:
-        if self.completions_per_step % self.num_generations:
+        if self.completions_per_step % (samples := self.num_generations or 1):
             raise ValueError(
                 f"A step has {self.completions_per_step} completions (batch size × accumulation × processes), which "
                 f"must be a multiple of num_generations ({self.num_generations})."
             )
-        return self.completions_per_step // self.num_generations
+        return self.completions_per_step // samples
 
     @property
     def decoding(self) -> Decoding:
-        return Decoding(self.max_completion_length, self.temperature, self.top_k or 0, self.top_p)
+        return Decoding(self.max_completion_length or 1, self.temperature, self.top_k or 0, self.top_p)
 
     @property
     def own_rollout_device(self) -> torch.device | None:

@@ -1,8 +1,11 @@
 """Teacher forcing: the references, each token with weight 1."""
 
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any
 
-from .base import Example, TokenTrainer
+from ..rollouts.batch import Batch
+from .base import TokenTrainer
 from .config import TokenTrainerConfig, setting
 
 
@@ -10,7 +13,8 @@ from .config import TokenTrainerConfig, setting
 class TeacherForcingConfig(TokenTrainerConfig):
     """The shared settings, with the thesis's label smoothing."""
 
-    learning_rate: float = setting(3e-4, "The peak learning rate.")
+    learning_rates = (3e-4, 6e-4)
+
     label_smoothing_factor: float = setting(0.1, "The share of each target spread over the whole vocabulary.")
 
 
@@ -21,5 +25,10 @@ class TeacherForcingTrainer(TokenTrainer):
     _name = "Teacher forcing"
     _tag_names = ["trl", "teacher-forcing"]  # noqa: RUF012
 
-    def _examples(self, step: int) -> list[Example]:
-        return self._references(self._own_rows(step))
+    @wraps(TokenTrainer.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure()
+
+    def collect(self, step: int) -> Batch:
+        return Batch.for_likelihood(self._references(self._own_rows(step)))

@@ -10,7 +10,7 @@ import torch
 
 from ...protocols import Rollout, Scorer, Signals
 from ..scoring import Scoring
-from ..signals import mapped
+from ..signals import SummedScorer, scaled
 from .alignment import align
 from .calling import call, call_dense, keywords, require_finite
 
@@ -44,6 +44,8 @@ class FunctionScorer(Scorer):
 
     def __init__(self, name: str, reward: Any, scoring: Scoring) -> None:
         self._name, self._reward, self._scoring = name, reward, scoring
+        if self.gives_scalars and getattr(reward, "kind", None) == "verifier":
+            self.kinds = frozenset({"verifier"})
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         steps = _Calls(rollouts)
@@ -62,25 +64,28 @@ class DenseScorer(FunctionScorer):
         steps, sampled = _Calls(rollouts), []
         rows = call_dense(self._name, self._reward, steps.calls)
         for row, rollout in zip(rows, rollouts, strict=True):
+            if row is None:
+                sampled += [math.nan] * len(rollout.tokens.completion)
+                continue
             credits = self._scoring.bounded(torch.tensor(getattr(row, self.field))).tolist()
             sampled += align(credits, row.spans, self._scoring.encoder.spans(rollout.tokens.completion, rollout.text))
-        scores = torch.tensor([row.score for row in rows], dtype=torch.float64)
+        scores = torch.tensor([math.nan if row is None else row.score for row in rows], dtype=torch.float64)
         return steps.signals(scores=scores, sampled=torch.tensor(sampled))
 
 
-class BoundedScorer(Scorer):
+class BoundedScorer(SummedScorer):
     """Another scorer under the run's `reward_scale` and `reward_clip`."""
 
     def __init__(self, name: str, scorer: Scorer, scoring: Scoring) -> None:
-        self._name, self._scorer, self._scoring = name, scorer, scoring
-        self.likelihood_weight, self.state_width = scoring.scale * scorer.likelihood_weight, scorer.state_width
-        self.ratio_weight, self.own_weight = scoring.scale * scorer.ratio_weight, scoring.scale * scorer.own_weight
-        self.gives_scalars = scorer.gives_scalars
+        super().__init__([(scoring.scale, scorer)])
+        self._name, self._scorer, self._scoring, self.kinds = name, scorer, scoring, frozenset(scorer.kinds)
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         signals = self._scorer.signals(rollouts)
-        for rewards in (signals.sampled, signals.taken):
-            require_finite(self._name, () if rewards is None else rewards.tolist())
+        if signals.sampled is not None:
+            require_finite(self._name, signals.sampled[~signals.sampled.isnan()].tolist())
+        if signals.taken is not None:
+            require_finite(self._name, signals.taken.tolist())
         if signals.alternatives and not self._scoring.exact:
             raise ValueError(f"The reward {self._name!r} gives alternatives, which need exact_term=True.")
-        return mapped(signals, self._scoring.bounded)
+        return scaled(signals, self._scoring.scale, self._scoring.clip)

@@ -8,18 +8,19 @@ drawn share that chunk's log-probability, as they share the behavior policy's.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...compute.language_model import LanguageModel
 from ...functional import LEAST_LOG_PROB, with_tail
-from ...protocols import Rollout, Scorer, Signals, Tokens, TokenStatistics
+from ...protocols import Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
 from ..scoring import Scoring
 from .bridge import ENDS_HERE, Bridge
 from .chunks import Aligner, State
-from .full_vocabulary import table_of
+from .full_vocabulary import HeadLogits, Tables, TopLogProbs
 
 _TINY = 1e-30
 
@@ -29,6 +30,24 @@ class _Next(NamedTuple):
 
     tokens: Tensor
     groups: Tensor
+
+
+@dataclass(frozen=True)
+class BridgedLogits:
+    """The teacher's log-probability of every token of the policy's vocabulary."""
+
+    states: Sequence[State]  # for each of the policy's tokens
+    teacher: HeadLogits | TopLogProbs
+    aligner: Aligner
+
+    def __call__(self, positions: Tensor, log_probs: Tensor) -> Tensor:
+        chosen, table = [self.states[position] for position in positions.tolist()], torch.empty_like(log_probs)
+        for bridge, first in ((self.aligner.first_bridge, True), (self.aligner.bridge, False)):
+            if part := [i for i, state in enumerate(chosen) if state.first == first]:
+                table[part] = _target(
+                    [chosen[i] for i in part], log_probs[part], bridge, self.teacher.in_own_vocabulary
+                )
+        return table
 
 
 class BridgedScorer(Scorer):
@@ -41,31 +60,30 @@ class BridgedScorer(Scorer):
         credits: Callable[..., list[list[float]]],
         scoring: Scoring,
     ) -> None:
-        self._teacher, self._policy = model.encoder, scoring.encoder
-        self._statistics, self._credits, self._table = statistics, credits, table_of(model, scoring)
+        self._model, self._teacher, self._policy = model, model.encoder, scoring.encoder
+        self._statistics, self._credits, self._table = statistics, credits, Tables(model, scoring)
         self._aligner = Aligner(self._teacher, self._policy)
         self.state_width = 2 * self._table.state_width  # the teacher may need more tokens
+
+    def teachers(self, row: Row | None = None) -> list[Any]:
+        return [self._model]
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         tokens, aligner = [self._read(rollout) for rollout in rollouts], self._aligner
         rows = self._statistics(tokens, keep_states=True, log_probs=True)
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
-        states, offset, teacher = [], 0, self._table.advantages(rows)
+        states, offset = [], 0
         for rollout, (_, ids), row in zip(rollouts, tokens, rows, strict=True):
             assert row.log_probs is not None
             states += aligner.states(rollout, ids, row.log_probs.tolist(), offset)
             offset += len(ids)
-
-        def alternatives(numbers: Tensor, log_probs: Tensor) -> Tensor:
-            chosen, table = [states[number] for number in numbers.tolist()], torch.empty_like(log_probs)
-            for bridge, first in ((aligner.first_bridge, True), (aligner.bridge, False)):
-                if part := [i for i, state in enumerate(chosen) if state.first == first]:
-                    table[part] = _target([chosen[i] for i in part], log_probs[part], bridge, teacher)
-            return table
-
         scores = [sum(shares[:-1] if r.truncated else shares) for shares, r in zip(credits, rollouts, strict=True)]
         taken = torch.tensor([state.log_prob for state in states])
-        return Signals(torch.tensor(scores, dtype=torch.float64), alternatives=alternatives, taken=taken)
+        return Signals(
+            torch.tensor(scores, dtype=torch.float64),
+            alternatives=BridgedLogits(states, self._table.of(rows), aligner),
+            taken=taken,
+        )
 
     def _read(self, rollout: Rollout) -> Tokens:
         """Always with a stop token, for the state at the text's end. A policy that cannot think skips thinking."""

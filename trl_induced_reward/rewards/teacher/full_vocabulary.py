@@ -1,10 +1,12 @@
-"""A frozen model's advantage for every token of the vocabulary, from its buffered hidden states or top tokens."""
+"""A frozen model's advantage for every token of the vocabulary, from its hidden states or its top tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...compute.head import Head
 from ...compute.language_model import LanguageModel
 from ...functional import filled
 from ...models.served import ServedModel
@@ -13,60 +15,72 @@ from ...text.vocabularies import SharedVocabulary
 from ..scoring import Scoring
 
 
-class HeadTable:
-    def __init__(self, model: LanguageModel, scoring: Scoring, temperature: float = 1.0) -> None:
-        here = torch.empty(0, device=scoring.update_device).device
-        self._head = model.head.apart(here, model.comes_and_goes or model.head.device != here)
-        self._scoring, self._temperature = scoring, temperature
-        self.state_width: int = model.config.hidden_size if model.separates_head else model.config.vocab_size
+@dataclass(frozen=True)
+class HeadLogits:
+    """`A(s, ·) = head(hidden) − V(s)`. Without a `vocabulary`, the model has the policy's."""
 
-    def advantages(self, statistics: Sequence[TokenStatistics]) -> Callable[[Tensor], Tensor]:
-        """From some states' numbers to `A(s, ·)` in the model's own vocabulary."""
-        hidden = torch.cat([row.states for row in statistics if row.states is not None])
-        values, device = torch.cat([row.values for row in statistics]), self._scoring.update_device
+    hidden: Tensor  # [tokens, width]
+    head: Head
+    values: Tensor  # [tokens]
+    scoring: Scoring
+    temperature: float = 1.0
+    vocabulary: SharedVocabulary | None = None
 
-        def at(states: Tensor) -> Tensor:
-            with self._scoring.precision(device):
-                logits = self._head(hidden[states].to(device))
-            return (logits if self._temperature == 1 else logits / self._temperature) - values[states, None].to(device)
+    def __call__(self, positions: Tensor, log_probs: Tensor) -> Tensor:
+        advantages = self.in_own_vocabulary(positions)
+        return self.vocabulary.table(advantages, log_probs) if self.vocabulary else advantages
 
-        return at
-
-    def over(
-        self, statistics: Sequence[TokenStatistics], vocabulary: SharedVocabulary | None = None
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """The same as a scorer's `alternatives`. Without a `vocabulary`, the model is a copy of the policy."""
-        at = self.advantages(statistics)
-        return lambda states, log_probs: vocabulary.table(at(states), log_probs) if vocabulary else at(states)
+    def in_own_vocabulary(self, positions: Tensor) -> Tensor:
+        device = self.scoring.update_device
+        with self.scoring.precision(device):
+            logits = self.head(self.hidden[positions].to(device))
+        return (logits if self.temperature == 1 else logits / self.temperature) - self.values[positions, None].to(
+            device
+        )
 
 
-class TopTable:
+@dataclass(frozen=True)
+class TopLogProbs:
     """The same for a served model. The tokens that it does not list share the mass that is left."""
 
-    def __init__(self, model: ServedModel, scoring: Scoring) -> None:
-        self._size, self._device, self.state_width = model.vocabulary_size, scoring.update_device, 2 * model.top_k + 2
+    listed: Tensor  # [tokens, 2, k]: ids, and their log-probabilities
+    vocabulary_size: int
+    values: Tensor
+    device: torch.device
+    vocabulary: SharedVocabulary | None = None
 
-    def advantages(self, statistics: Sequence[TokenStatistics]) -> Callable[[Tensor], Tensor]:
-        return self._completed(statistics, lambda listed: filled(listed, torch.zeros_like(listed)))
+    def __call__(self, positions: Tensor, log_probs: Tensor) -> Tensor:
+        assert self.vocabulary
+        table = filled(self.vocabulary.table(self._table(positions), log_probs), log_probs)
+        return table - self.values[positions, None].to(self.device)
 
-    def over(
-        self, statistics: Sequence[TokenStatistics], vocabulary: SharedVocabulary
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        return self._completed(statistics, lambda listed, own: filled(vocabulary.table(listed, own), own))
+    def in_own_vocabulary(self, positions: Tensor) -> Tensor:
+        table = self._table(positions)
+        return filled(table, torch.zeros_like(table)) - self.values[positions, None].to(self.device)
 
-    def _completed(
-        self, statistics: Sequence[TokenStatistics], complete: Callable[..., Tensor]
-    ) -> Callable[..., Tensor]:
-        tops = torch.cat([row.states for row in statistics if row.states is not None])
-        values, size = torch.cat([row.values for row in statistics]), max(self._size, int(tops[:, 0].max()) + 1)
-
-        def at(states: Tensor, *policy: Tensor) -> Tensor:
-            ids, known = tops[states].to(self._device).unbind(1)
-            listed = known.new_full((len(states), size), -torch.inf).scatter_(-1, ids.long(), known)
-            return complete(listed, *policy) - values[states, None].to(self._device)
-
-        return at
+    def _table(self, positions: Tensor) -> Tensor:
+        ids, known = self.listed[positions].to(self.device).unbind(1)
+        return known.new_full((len(positions), self.vocabulary_size), -torch.inf).scatter_(-1, ids.long(), known)
 
 
-def table_of(model: LanguageModel | ServedModel, scoring: Scoring) -> HeadTable | TopTable:
-    return TopTable(model, scoring) if isinstance(model, ServedModel) else HeadTable(model, scoring)
+class Tables:
+    """Makes one of the two records from a model's statistics."""
+
+    def __init__(self, model: LanguageModel | ServedModel, scoring: Scoring, temperature: float = 1.0) -> None:
+        self._size, self._scoring, self._temperature, self._head = model.vocabulary_size, scoring, temperature, None
+        if isinstance(model, ServedModel):
+            self.state_width: int = 2 * model.top_k + 2
+        else:
+            here = torch.empty(0, device=scoring.update_device).device
+            self._head = model.head.apart(here, model.comes_and_goes or model.head.device != here)
+            self.state_width = model.config.hidden_size if model.separates_head else model.config.vocab_size
+
+    def of(
+        self, statistics: Sequence[TokenStatistics], vocabulary: SharedVocabulary | None = None
+    ) -> HeadLogits | TopLogProbs:
+        states = torch.cat([row.states for row in statistics if row.states is not None])
+        values = torch.cat([row.values for row in statistics])
+        if self._head:
+            return HeadLogits(states, self._head, values, self._scoring, self._temperature, vocabulary)
+        size = max(self._size, int(states[:, 0].max()) + 1)
+        return TopLogProbs(states, size, values, self._scoring.update_device, vocabulary)

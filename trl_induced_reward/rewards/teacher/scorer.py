@@ -1,15 +1,16 @@
 """An induced reward on a policy with its vocabulary: it reads the very ids that were drawn."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from ...compute.language_model import LanguageModel
 from ...functional import induced_rewards
-from ...protocols import Rollout, Scorer, Signals, Tokens, TokenStatistics
+from ...protocols import Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
 from ...text.vocabularies import SharedVocabulary
 from ..scoring import Scoring
-from .full_vocabulary import table_of
+from .full_vocabulary import Tables
 
 
 class InducedScorer(Scorer):
@@ -25,8 +26,11 @@ class InducedScorer(Scorer):
     ) -> None:
         self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
         self._vocabulary = vocabulary
-        self._table = table_of(model, scoring) if scoring.exact else None
+        self._table = Tables(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0
+
+    def teachers(self, row: Row | None = None) -> list[Any]:
+        return [] if self.own_weight else [self._model]
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         size = self._model.vocabulary_size
@@ -38,4 +42,4 @@ class InducedScorer(Scorer):
         rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
         if self._table is None:
             return Signals(scores, sampled=rewards)
-        return Signals(scores, alternatives=self._table.over(rows, self._vocabulary), taken=rewards)
+        return Signals(scores, alternatives=self._table.of(rows, self._vocabulary), taken=rewards)

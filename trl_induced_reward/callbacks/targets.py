@@ -1,0 +1,118 @@
+"""Controllers that hold a run at a target: its KL, its length, and the freshness of its samples."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..protocols import Chunk, Controller, Report
+from ..rewards.kl import KL_PENALTY
+
+
+def _bound(value: float, limit: float) -> float:
+    return max(-limit, min(value, limit))
+
+
+class KLTarget(Controller):
+    """Steers β. With a `most` for β the KL may pass the target: imitating what the reward describes is allowed."""
+
+    stored_as = "KLTarget"
+    # In the logarithm of β, for each unit of log(KL / target). Every run starts below its target, so β falls slowly.
+    PROPORTIONAL_GAIN, RISING_GAIN, FALLING_GAIN = 1.0, 0.06, 0.02
+    MAX_ERROR = 1.0
+    MAX_DRIFT = 3.0  # from the first β, so that a target out of reach does not wind the integral up
+    SMOOTHING = 0.7  # one step's estimate is noisy
+
+    def __init__(self, target: float, beta: float, most: float = math.inf) -> None:
+        self._target, self._first, self._most = target, beta, most
+        self.kl, self.integral, self.beta = 0.0, 0.0, beta
+
+    def weigh(self, weights: Mapping[str, float]) -> Mapping[str, float]:
+        return {**weights, KL_PENALTY: self.beta}
+
+    def observe(self, report: Report) -> Mapping[str, float]:
+        if "kl" not in report.metrics:
+            return {}
+        measured = report.metrics["kl"] * report.metrics["completions/mean_length"]
+        self.kl = self.SMOOTHING * self.kl + (1 - self.SMOOTHING) * measured
+        error = _bound(math.log(max(self.kl, 1e-9) / self._target), self.MAX_ERROR)
+        self.integral = _bound(self.integral + max(self.RISING_GAIN * error, self.FALLING_GAIN * error), self.MAX_DRIFT)
+        self.beta = min(self._first * math.exp(self.integral + self.PROPORTIONAL_GAIN * error), self._most)
+        return {"kl/completion": measured, "kl/beta": self.beta}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kl": self.kl, "integral": self.integral, "beta": self.beta}
+
+
+class LengthTarget(Controller):
+    """Makes stopping cost more or less. Without a `target`, it holds the greedy length of its first probe."""
+
+    stored_as, reads_probe = "LengthTarget", True
+    # In logits of the policy, for each unit of log(target / length).
+    PROPORTIONAL_GAIN, INTEGRAL_GAIN = 2.0, 3.0
+    MAX_ERROR, MAX_BONUS = 0.5, 8.0
+
+    def __init__(self, target: float | None, stop_ids: Sequence[int]) -> None:
+        self._given, self._stop_ids = target, list(stop_ids)
+        self.started, self.held, self.integral, self.bonus = False, target, 0.0, 0.0
+
+    def shape(self, advantages: Tensor, chunk: Chunk) -> Tensor:
+        if not self.bonus:
+            return advantages
+        cost = advantages.new_zeros(advantages.shape[-1])
+        cost[self._stop_ids] = self.bonus * max(chunk.entropy_coef, 0.25)  # an advantage of α moves a logit by 1
+        return advantages - cost
+
+    def observe(self, report: Report) -> Mapping[str, float]:
+        if (probe := report.probe) is None:
+            return {}
+        if not self.started and probe.truncated < 0.5 and probe.length > 1:  # else it has no length worth holding
+            self.held = probe.length
+        self.started, target = True, self._given or self.held
+        if target is None:
+            return {}
+        error = _bound(math.log(target / probe.length), self.MAX_ERROR)
+        self.integral = _bound(self.integral + self.INTEGRAL_GAIN * error, self.MAX_BONUS)
+        self.bonus = self.integral + self.PROPORTIONAL_GAIN * error
+        return {"length/target": target, "length/bonus": self.bonus}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"started": self.started, "held": self.held, "integral": self.integral, "bonus": self.bonus}
+
+
+class SyncPeriod(Controller):
+    """When the behavior policy is synced. A period ends early if its samples go stale, and the next is no longer.
+
+    The effective sample size is measured against the period's first step, since `top_k` and `top_p` lower it too.
+    """
+
+    stored_as = "SyncPeriod"
+    PATIENCE = 2  # steps in a row, because one large ratio can spoil one step's estimate
+
+    def __init__(self, longest: int, least_size: float) -> None:
+        self._longest, self._least_size = longest, least_size
+        self.start, self.length, self.first_size, self.stale_steps = 0, longest, 1.0, 0
+
+    def around(self, step: int, max_steps: int) -> range:
+        """The steps that share this one's behavior policy."""
+        if not self.length:
+            return range(max_steps)
+        start = step - (step - self.start) % self.length
+        return range(start, min(start + self.length, max_steps))
+
+    def observe(self, report: Report) -> Mapping[str, float]:
+        if not (self.length and report.step):
+            return {}
+        taken, size = (report.step - 1 - self.start) % self.length + 1, report.metrics.get("effective_sample_size", 1.0)
+        if taken == 1:
+            self.first_size, self.stale_steps = size, 0
+        self.stale_steps = self.stale_steps + 1 if size < self._least_size * self.first_size else 0
+        if self.stale_steps >= self.PATIENCE:
+            self.start, self.length = report.step, taken - 1
+        elif taken == self.length:
+            self.start, self.length = report.step, min(taken if self.stale_steps else 2 * taken, self._longest)
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("start", "length", "first_size", "stale_steps")}

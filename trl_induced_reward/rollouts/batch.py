@@ -1,0 +1,80 @@
+"""The record that every loss reads, and its division into passes of bounded size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..protocols import FullVocabulary, Rollout, Tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Completions to learn from. A tensor has an entry for each of their tokens, end to end.
+
+    Attributes:
+        rows: The prompts and completions.
+        weights: What multiplies each token's `log π`: 1 in fine-tuning, and the return in REINFORCE.
+        counts: What each row adds to the divisor of the step's loss. A row with 0 is masked, but still passes through
+            the model, so that no process falls out of step.
+        behavior_log_probs: Those of the policy that sampled the rows. None for rows that train by plain likelihood.
+        full_vocabulary: The rewards of every possible token.
+        entropy_coef: α, the weight of the policy's entropy.
+        entropy_discounts: What each token's α is lower by, where a teacher does not read its row.
+        rollouts: For the controllers.
+    """
+
+    rows: Sequence[Tokens]
+    weights: Tensor
+    counts: Sequence[int]
+    behavior_log_probs: Tensor | None = None
+    full_vocabulary: FullVocabulary | None = None
+    entropy_coef: float = 0.0
+    entropy_discounts: Tensor | None = None
+    rollouts: Sequence[Rollout] = ()
+
+    @staticmethod
+    def for_likelihood(rows: Sequence[Tokens], weights: Tensor | None = None) -> "Batch":
+        lengths = [len(row.completion) for row in rows]
+        return Batch(rows, torch.ones(sum(lengths)) if weights is None else weights, lengths)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(row.completion) for row in self.rows]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The tokens that the model reads for each row."""
+        return [sum(len(prompt) + len(completion) for prompt, completion in row.turns) for row in self.rows]
+
+    def positions(self, rows: Sequence[int]) -> Tensor:
+        """Where these rows' tokens are in the tensors."""
+        by_row = torch.arange(len(self.weights)).split(self.lengths)
+        return torch.cat([torch.arange(0), *(by_row[row] for row in rows)])
+
+    def select(self, rows: Sequence[int]) -> "Batch":
+        positions = self.positions(rows)
+        return replace(
+            self,
+            rows=[self.rows[row] for row in rows],
+            weights=self.weights[positions],
+            counts=[self.counts[row] for row in rows],
+            behavior_log_probs=None if self.behavior_log_probs is None else self.behavior_log_probs[positions],
+            full_vocabulary=self.full_vocabulary and self.full_vocabulary.select(positions),
+            entropy_discounts=None if self.entropy_discounts is None else self.entropy_discounts[positions],
+            rollouts=[self.rollouts[row] for row in rows] if self.rollouts else (),
+        )
+
+
+def plan_passes(sizes: Sequence[int], max_tokens: int, at_least: int = 1) -> list[list[int]]:
+    """Row indices for each pass, which holds at most `max_tokens` even when padded, or else a single row."""
+    passes: list[list[int]] = []
+    for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
+        if passes and (len(passes[-1]) + 1) * sizes[passes[-1][0]] <= max_tokens:
+            passes[-1].append(row)
+        else:
+            passes.append([row])
+    while len(passes) < at_least:
+        passes.append([max(passes, key=len).pop()])
+    return [sorted(rows) for rows in passes]

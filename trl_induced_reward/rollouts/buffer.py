@@ -1,0 +1,162 @@
+"""Rollouts for many steps at once, which a fixed behavior policy allows."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from typing import Any, Generic, TypeVar
+
+import torch
+from transformers import TrainerState
+
+from ..compute.inference import on_every_process
+from ..protocols import Decoding, Ids, Rollout, Row, Sample, Signals, Tokens
+from ..text.chat_settings import POLICY_SETTINGS
+from ..text.encoding import Encoder
+
+T = TypeVar("T")
+Job = Callable[[], list[T]]  # gives a result for each step
+
+
+def rollout_of(encoder: Encoder, row: Row, prompt: Ids, sample: Sample, state: TrainerState) -> Rollout:
+    text, truncated = encoder.decode(sample.ids), encoder.is_truncated(sample.ids)
+    if encoder.chat_settings:
+        row = {**row, POLICY_SETTINGS: encoder.chat_settings}
+    return Rollout(row, Tokens(prompt, tuple(sample.ids)), sample.log_probs, text, truncated, state)
+
+
+class RolloutBuffer:
+    """This process's rollouts. They wait as token ids, and are scored only a few steps before they train.
+
+    All processes must make the same calls.
+
+    Args:
+        requests: From a step to its rows and their seeds.
+        sample: As `Sampler.sample`.
+        score: From rollouts to each reward's signals.
+        sampled_steps: The most steps that are sampled at once.
+        scored_steps: The most steps that are scored at once.
+        overlap_on: A device on which another thread prepares the next steps during the update.
+        before_work: Called on every process before a frozen model is used.
+        steps_per_epoch: For the state that the rewards see.
+    """
+
+    def __init__(
+        self,
+        requests: Callable[[int], Sequence[tuple[Row, int]]],
+        sample: Callable[[Sequence[Ids], Decoding, Sequence[int]], list[Sample]],
+        score: Callable[[Sequence[Rollout]], dict[str, Signals]],
+        decoding: Decoding,
+        encoder: Encoder,
+        sampled_steps: int,
+        scored_steps: int,
+        overlap_on: torch.device | None = None,
+        before_work: Callable[[], None] = lambda: None,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        self._requests, self._sample, self._score, self._decoding = requests, sample, score, decoding
+        self._encoder, self._decoder = encoder, copy.deepcopy(encoder)  # a tokenizer must not be used by two threads
+        self._sampled = _Window[list[Rollout]](sampled_steps, overlap_on)
+        self._scored = _Window[dict[str, Signals]](scored_steps, overlap_on)
+        self._before_work, self._steps_per_epoch = before_work, steps_per_epoch
+        self.seconds: Any = Counter()
+
+    @property
+    def waiting(self) -> list[Rollout]:
+        """The rollouts of all the steps that were last sampled."""
+        return [rollout for rollouts in self._sampled.results.values() for rollout in rollouts]
+
+    def rollouts(self, state: TrainerState, period: range) -> list[Rollout]:
+        """The current step's. Nothing is sampled past the `period` in which the behavior policy stays as it is."""
+
+        def prepare(steps: range) -> Job[list[Rollout]]:
+            self._before_work()
+            states = [self._state_at(state, step) for step in steps]
+            asked = [(later, *request) for later in states for request in self._requests(later.global_step)]
+            prompts = [self._encoder.prompt(row, self._decoding.max_new_tokens) for _, row, _ in asked]
+
+            def job() -> list[list[Rollout]]:
+                started = time.perf_counter()
+                samples = self._sample(prompts, self._decoding, [seed for _, _, seed in asked])
+                rollouts = [
+                    rollout_of(self._decoder, row, prompt, sample, later)
+                    for (later, row, _), prompt, sample in zip(asked, prompts, samples, strict=True)
+                ]
+                self.seconds["sampling"] += time.perf_counter() - started
+                size = len(rollouts) // len(steps)
+                return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+
+            return job
+
+        return on_every_process(lambda: self._sampled.get(state.global_step, period, prepare))
+
+    def signals(self, step: int) -> dict[str, Signals]:
+        """Each reward's, for the step's `rollouts`."""
+
+        def prepare(steps: range) -> Job[dict[str, Signals]]:
+            self._before_work()
+            by_step = [self._sampled.results[step] for step in steps]
+
+            def job() -> list[dict[str, Signals]]:
+                started, rollouts = time.perf_counter(), [rollout for each in by_step for rollout in each]
+                signals, lengths = self._score(rollouts), [len(rollout.tokens.completion) for rollout in rollouts]
+                self.seconds["scoring"] += time.perf_counter() - started
+                parts = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, by_step))])]
+                return [{name: each.select(part, lengths) for name, each in signals.items()} for part in parts]
+
+            return job
+
+        return on_every_process(lambda: self._scored.get(step, self._sampled.steps, prepare))
+
+    def wait(self) -> None:
+        """Return once no other thread uses the sampler or the rewards."""
+        self._sampled.wait()
+        self._scored.wait()
+
+    def clear(self) -> None:
+        self._sampled.clear()
+        self._scored.clear()
+
+    def _state_at(self, state: TrainerState, step: int) -> TrainerState:
+        later = copy.copy(state)
+        later.global_step, later.epoch = step, step / (self._steps_per_epoch or state.max_steps)
+        return later
+
+
+class _Window(Generic[T]):
+    """Results for at most `size` steps. Windows depend on the step alone, so a resumed run makes the same batches."""
+
+    def __init__(self, size: int, overlap_on: torch.device | None) -> None:
+        self._size, self._device = size, overlap_on
+        self._next: tuple[range, Future[list[T]]] | None = None
+        self.clear()
+
+    def get(self, step: int, within: range, prepare: Callable[[range], Job[T]]) -> T:
+        """`prepare` runs in this thread, and the job that it returns may run in another."""
+        if step not in self.results:
+            start = step - (step - within.start) % self._size
+            steps, prepared = range(start, min(start + self._size, within.stop)), self._next
+            self.clear()
+            results = prepared[1].result() if prepared and prepared[0] == steps else prepare(steps)()
+            self.steps, self.results = steps, dict(zip(steps, results, strict=True))
+            if self._device and (following := range(steps.stop, min(steps.stop + self._size, within.stop))):
+                worker = ThreadPoolExecutor(1, initializer=_use, initargs=(self._device,))
+                self._next = following, worker.submit(prepare(following))
+                worker.shutdown(wait=False)
+        return self.results[step]
+
+    def wait(self) -> None:
+        if self._next:
+            self._next[1].exception()
+
+    def clear(self) -> None:
+        self.wait()
+        self.steps, self.results, self._next = range(0), dict[int, T](), None
+
+
+def _use(device: torch.device) -> None:
+    """A new thread's current device is the first one, whatever its process's is."""
+    if device.type != "cpu" and device.index is not None:
+        torch.accelerator.set_device_index(device.index)

@@ -1,0 +1,73 @@
+"""What `evaluate` and `predict` measure, by greedy decoding."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import TrainerState
+
+from ..callbacks.meter import Meter
+from ..compute.inference import generate, on_every_process, own_share, token_losses
+from ..compute.language_model import LanguageModel
+from ..protocols import Decoding, Ids, Row, Sample
+from ..rewards.mixture import RewardMixture
+from ..rollouts.buffer import rollout_of
+from ..text.encoding import Encoder
+from ..text.messages import answer, plain
+from ..text.vocabularies import SharedVocabulary
+
+_SCORED_AT_ONCE = 256
+
+
+def is_labeled(rows: Sequence[Row]) -> bool:
+    return all(row.get("completion") is not None for row in rows)
+
+
+def measure(
+    policy: LanguageModel,
+    rows: Sequence[Row],
+    rewards: RewardMixture | None,
+    compute_metrics: Callable[..., dict[str, float]],
+    args: Any,
+    state: TrainerState,
+) -> tuple[list[Ids], dict[str, float]]:
+    """The completions, and their metrics. All processes must call it."""
+    size, encoder, metrics, completions = args.per_device_eval_batch_size, policy.encoder, {}, []
+    if not args.prediction_loss_only:
+        completions = generate(policy, rows, Decoding(args.max_completion_length), at_once=size)
+        metrics = _mean_rewards(encoder, rows, completions, rewards, args, state) if rewards else {}
+        metrics["completions/clipped_ratio"] = fmean(map(encoder.is_truncated, completions))
+        metrics |= compute_metrics(
+            predictions=[encoder.decode(ids) for ids in completions],
+            references=[answer(row["completion"]) for row in rows] if is_labeled(rows) else None,
+            sources=[plain(row["prompt"]) for row in rows],
+        )
+    if is_labeled(rows):
+        metrics["loss"] = fmean(loss for row in token_losses(policy, rows, at_once=size) for loss in row)
+    return completions, metrics
+
+
+def _mean_rewards(
+    encoder: Encoder, rows: Sequence[Row], completions: Sequence[Ids], rewards: RewardMixture, args: Any, state: Any
+) -> dict[str, float]:
+    meter, reader = Meter(), rewards.encoder
+    if not SharedVocabulary.of(reader, encoder):  # self-training's rewards read a labeler's tokens
+        completions = [
+            reader.located_pair(row, encoder.decode(ids), stop=not encoder.is_truncated(ids))[0].completion
+            for row, ids in zip(rows, completions, strict=True)
+        ]
+
+    def score() -> None:
+        for part in own_share(len(rows), min(args.per_device_eval_batch_size, _SCORED_AT_ONCE)):
+            rollouts = [
+                rollout_of(reader, row, reader.prompt(row, len(ids)), Sample(ids, torch.zeros(len(ids))), state)
+                for row, ids in zip(rows[part], completions[part], strict=True)
+            ]
+            signals = rewards.signals(rollouts, penalties=False)
+            meter.add(rewards.columns(signals))
+            if part.start == 0 and getattr(args, "log_completions", False):
+                rewards.print(rollouts, signals, args.num_completions_to_print, state.global_step)
+
+    on_every_process(score)
+    return meter.drain()

@@ -1,0 +1,135 @@
+"""The settings that depend on the run, resolved by one pure function. docs/teachers.md has the reasons."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from ..protocols import Row
+from ..text.encoding import Encoder
+
+TRL_COMPLETION_LENGTH = 512
+_LEAST_COMPLETION_LENGTH, _REFERENCES_TOKENISED = 64, 16
+_LARGEST_TUNED_MODEL = 250e6  # parameters. Learning rates fall from here on
+_PERIODS_IN_A_RUN = 4
+
+
+class Defaults(NamedTuple):
+    rewards: str
+    divergence: str
+    discount: float
+    num_generations: int
+    longest_period: int
+    target_kl: float = 0.0
+    beta: float = 0.0  # for each unit of the rewards' `ratio_weight`
+    verifier_likelihood: bool = False
+
+
+# A run takes the first row whose kinds are all among its rewards' kinds.
+TABLE: dict[tuple[str, ...], Defaults] = {
+    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
+    ("ratio",): Defaults("a ratio", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
+    ("teacher", "verifier"): Defaults("a teacher and a verifier", "forward_kl", 0.1, 1, 8, verifier_likelihood=True),
+    ("teacher", "judge"): Defaults("a teacher and a judge", "forward_kl", 0.1, 1, 8),
+    ("teacher", "score"): Defaults("a teacher and a score", "forward_kl", 0.1, 1, 8),
+    ("teacher", "unlike"): Defaults("a teacher unlike the student", "forward_kl", 0.1, 1, 32),
+    ("teacher",): Defaults("a teacher", "symmetric_kl", 0.1, 1, 32),
+    ("judge",): Defaults("a judge", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
+    (): Defaults("the policy's own model, or any other reward", "reverse_kl", 0.3, 2, 20),
+}
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """All that the defaults depend on, beside the config."""
+
+    rows: int | None = None  # of the training data, unless it is a stream
+    parameters: int = 0
+    has_adapter: bool = False
+    completion_limit: int = TRL_COMPLETION_LENGTH
+    kinds: frozenset[str] = frozenset()  # of the rewards. "unlike": the policy cannot follow a teacher's reverse KL
+    likelihood_weight: float = 0.0
+    ratio_weight: float = 0.0
+
+    @property
+    def defaults(self) -> Defaults:
+        return next(row for kinds, row in TABLE.items() if self.kinds.issuperset(kinds))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run trains with. A setting that its trainer lacks has the value that turns it off."""
+
+    learning_rate: float
+    max_completion_length: int
+    num_train_epochs: float
+    num_generations: int = 1
+    sync_steps: int = 0
+    min_effective_sample_size: float = 0.0
+    divergence: str = "reverse_kl"
+    entropy_coef: float = 0.0
+    discount: float = 1.0
+    beta: float = 0.0
+    target_kl: float = 0.0
+    verifier_likelihood: bool = False
+    target_length: str = "none"
+    collapse_guard: str = "off"
+    probe_steps: int = 20
+    probe_size: int = 48
+
+    def of(self, config: Any) -> dict[str, Any]:
+        """The settings that this kind of config has."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if hasattr(config, f.name)}
+
+
+def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = None) -> Settings:
+    """A value in the config wins, then the checkpoint's, then the default."""
+    names = [f.name for f in fields(Settings) if hasattr(config, f.name)]
+    known = {name: value for name, value in (stored or {}).items() if name in names}
+    known |= {name: value for name in names if (value := getattr(config, name)) is not None}
+    row, reinforces = facts.defaults, "divergence" in names
+
+    samples = known.get("num_generations", row.num_generations) if reinforces else 1
+    steps_per_epoch = math.ceil((facts.rows or 1) * samples / config.completions_per_step)
+    epochs = known.get("num_train_epochs", math.ceil(config.least_steps / steps_per_epoch))
+    steps = config.max_steps if config.max_steps > 0 else math.ceil(epochs * steps_per_epoch)
+    defaults: dict[str, Any] = {
+        "learning_rate": learning_rate(config.learning_rates, facts),
+        "max_completion_length": facts.completion_limit,
+        "num_train_epochs": epochs,
+        "collapse_guard": "auto",
+    }
+    if reinforces:
+        defaults |= row._asdict() | {
+            "sync_steps": min(max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1), row.longest_period),
+            "min_effective_sample_size": 0.5,
+            "entropy_coef": max(facts.likelihood_weight, 0.0) / 2,  # the best policy is the teacher at temperature 0.5
+            "beta": row.beta * facts.ratio_weight,
+        }
+    else:  # the guard has no samples to read, so it probes: for one row in 16 of the run, about eight times
+        defaults["probe_size"] = min(max(steps * config.completions_per_step // 16, 16), 48)
+        defaults["probe_steps"] = min(max(steps // 8, 20), 100)
+    return Settings(**{name: value for name, value in defaults.items() if name in names} | known)
+
+
+def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts) -> float:
+    """The rate tuned on small models, for all weights or for an adapter, lowered for a large model."""
+    share = min(_LARGEST_TUNED_MODEL / max(facts.parameters, 1), 1.0)
+    rate = tuned_rates[1] * share ** (1 / 3) if facts.has_adapter else tuned_rates[0] * share
+    return float(f"{rate:.1e}")
+
+
+def completion_limit(encoder: Encoder, rows: Iterable[Row]) -> int:
+    """Half as long again as the longest reference, or TRL's limit if there is none. Prompts keep their room."""
+    room = encoder.max_length - len(encoder.decoder_prefix) if encoder.is_encoder_decoder else encoder.max_length // 2
+    labeled = sorted((row for row in rows if row.get("completion")), key=lambda row: -len(str(row["completion"])))
+    if not labeled:
+        return min(TRL_COMPLETION_LENGTH, room)
+    encoder = copy.copy(encoder)
+    encoder.truncated_prompts = 1  # the run itself reports the prompts that it cuts
+    try:
+        longest = max(len(encoder.pair(row, row["completion"]).completion) for row in labeled[:_REFERENCES_TOKENISED])
+    except ValueError:  # a reference that the model cannot write sets no limit
+        return room
+    return min(max(math.ceil(1.5 * longest), _LEAST_COMPLETION_LENGTH), max(room, longest))
