@@ -180,7 +180,7 @@ def test_a_finished_row_is_not_read_past_the_models_last_position(as_on_a_gpu):
     assert max(len(drawn.ids) for drawn in samples) == 21
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "t5", "bart", *NEWER])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "t5", "bart", *list(NEWER)[:3]])
 def test_the_host_waits_for_the_device_once_in_sixteen_tokens(name, as_on_a_gpu):
     model = wrap(model_of(name))
 

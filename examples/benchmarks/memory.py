@@ -1,89 +1,39 @@
-"""What one GPU holds to train an 8B policy under a 70B teacher, by formula, and the formula checked on small models.
+"""The memory that a trainer expects beside its measured peak, and what a larger step adds under one budget.
 
-    python examples/benchmarks/memory.py
-
-It counts weights, gradients and AdamW's two moments. Activations, the sampler's cache and the buffer come on top.
+python examples/benchmarks/memory.py
 """
 
-import gc
-import tempfile
-from typing import NamedTuple
-
+import psutil
 import torch
+from measuring import CUDA, in_new_process, load, peak_bytes, random_text, settings, tokenizer_of
 from peft import LoraConfig
-from speed_models import load, tokenizer_of
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback
 
-from trl_induced_reward import InducedRewardModel, LengthReward, SyncedReinforceConfig, SyncedReinforceTrainer
-from trl_induced_reward.pipeline.opening import large_model
+from trl_induced_reward import InducedRewardModel, SyncedReinforceConfig, SyncedReinforceTrainer
 
 
-class Size(NamedTuple):
-    weights: float
-    vocabulary: float  # of those, the embeddings' and the head's, which are not quantised
-
-    @property
-    def in_4_bits(self) -> float:
-        return (0.5 + 4 / 64) * (self.weights - self.vocabulary) + 2 * self.vocabulary  # a scale for every 64
-
-
-POLICY, TEACHER, ADAPTER = Size(8.03e9, 1.05e9), Size(70.6e9, 2.1e9), 42e6  # Llama 3, and LoRA of rank 16 throughout
-
-# For each way: the policy, the teacher, the GPUs that train, and the bytes for a policy, a teacher and an adapter.
-WAYS = {
-    "LoRA, teacher in 4 bits": ("lora", "4 bits", 8, lambda p, t, a, n: 2 * p.weights + 18 * a + t.in_4_bits),
-    "QLoRA, teacher in 4 bits": ("qlora", "4 bits", 8, lambda p, t, a, n: p.in_4_bits + 18 * a + t.in_4_bits),
-    "LoRA, teacher served": ("lora", "served", 4, lambda p, t, a, n: 2 * p.weights + 18 * a),
-    "Every weight, sharded, teacher served": ("whole", "served", 4, lambda p, t, a, n: (16 / n + 2) * p.weights),
-}
-
-
-def saved(name: str) -> tuple[str, Size]:
-    model, folder = load(name), tempfile.mkdtemp()
-    model.save_pretrained(folder)
-    tokenizer_of(name).save_pretrained(folder)
-    return folder, Size(model.num_parameters(), model.lm_head.weight.numel())
-
-
-def measure(policy: str, teacher: str, formula) -> float:
-    """The bytes of the distinct tensors after a step in one process, as a share of the formula's."""
-    (student, size), (larger, teacher_size), held = saved("random-5M"), saved("random-14M"), {}
-    loading = {} if policy == "whole" else large_model(policy == "qlora", dtype="bfloat16")
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "collapse_guard": "off", "per_device_train_batch_size": 2}
-    config = SyncedReinforceConfig(
-        tempfile.mkdtemp(),
-        max_steps=1,
-        max_completion_length=2,
-        model_init_kwargs=loading,
-        frozen_dtype="bfloat16",
-        **quiet,
+def train(
+    name: str, steps: int, rows: int, prompt_tokens: int, new_tokens: int, lora: bool, budget: int | None
+) -> dict:
+    tokenizer, data = tokenizer_of(name), [{"prompt": random_text(prompt_tokens, i)} for i in range(steps * rows)]
+    trainer = SyncedReinforceTrainer(
+        load(name),
+        InducedRewardModel(load(name, teacher=True), tokenizer),
+        SyncedReinforceConfig(**settings(steps, rows, new_tokens), max_batch_tokens=budget),
+        data,
+        processing_class=tokenizer,
+        peft_config=LoraConfig(r=16, target_modules="all-linear") if lora else None,
     )
-    reward = (
-        LengthReward()
-        if teacher == "served"
-        else InducedRewardModel.from_pretrained(larger, **large_model(True, dtype="bfloat16"))
-    )
-    adapter = None if policy == "whole" else LoraConfig(r=16, target_modules="all-linear")
-    trainer = SyncedReinforceTrainer(student, reward, config, [{"prompt": "w2"}], peft_config=adapter)
-
-    class Count(TrainerCallback):
-        def on_optimizer_step(self, args, state, control, optimizer, **_):
-            gc.collect()  # the last way's models
-            alive = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Parameter)]
-            tensors = [t for p in alive for t in (p, p.grad, getattr(getattr(p, "quant_state", None), "absmax", None))]
-            tensors += [t for moments in optimizer.state.values() for t in moments.values()]
-            held.update(
-                {t.data_ptr(): t.nbytes for t in tensors if t is not None and t.device.type == args.device.type}
-            )
-
-    trainer.add_callback(Count())
     trainer.remove_callback(PrinterCallback)
+    before = torch.cuda.memory_allocated() if CUDA else psutil.Process().memory_info().rss
     trainer.train()
-    return sum(held.values()) / formula(size, teacher_size, trainer.get_num_trainable_parameters(), 1)
+    return {"expected": trainer.memory_plan.peak, "peak": peak_bytes(), "added": peak_bytes() - before}
 
 
 if __name__ == "__main__":
-    print("| Way | GPUs that train | GB on each | Measured / formula |\n| --- | --- | --- | --- |")
-    for name, (policy, teacher, gpus, formula) in WAYS.items():
-        budget = formula(POLICY, TEACHER, ADAPTER, gpus) / 1e9
-        print(f"| {name} | {gpus} | {budget:.0f} | {measure(policy, teacher, formula):.3f} |", flush=True)
+    for name, lora in ("1.7B, 2 layers", True), ("1.7B, 2 layers, 32K words", False):
+        run = in_new_process(train, name, 2, 4, 232, 24, lora, None)
+        way = "LoRA" if lora else "every weight"
+        print(f"{name}, {way}: expected {run['expected'] / 1e9:.2f} GB, measured {run['peak'] / 1e9:.2f} GB")
+    few, many = (in_new_process(train, "small", 1, rows, 20, 480, False, 2048)["added"] for rows in (8, 64))
+    print(f"A step adds {few / 1e6:.0f} MB for 8 rows of 500 tokens, and {many / 1e6:.0f} MB for 64: {many / few:.2f}×")

@@ -1,0 +1,36 @@
+"""What a trainer's settings mean for its memory."""
+
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from ..compute.memory import Shards
+
+
+def shards_of(accelerator: Accelerator) -> Shards:
+    count, state = accelerator.num_processes, accelerator.state
+    if fsdp := getattr(state, "fsdp_plugin", None):
+        offloads = isinstance(fsdp.cpu_offload, torch.distributed.fsdp.CPUOffloadPolicy)
+        return Shards(0, 0, 0) if offloads else Shards(count, count, count)
+    if deepspeed := state.deepspeed_plugin:
+        stage = deepspeed.zero_stage
+        weights, gradients, optimizer = (count if stage >= least else 1 for least in (3, 2, 1))
+
+        def offloaded(what: str) -> bool:
+            return deepspeed.hf_ds_config.get_value(f"zero_optimization.offload_{what}.device") in ("cpu", "nvme")
+
+        if offloaded("optimizer"):
+            gradients = optimizer = 0
+        return Shards(0 if offloaded("param") else weights, gradients, optimizer)
+    return Shards()
+
+
+def optimizer_bytes(args: Any, optimizer: torch.optim.Optimizer | None) -> float:
+    """The state kept on the device for each trained weight. An unknown optimizer counts as none, so it refuses no run."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # inside Accelerate's wrapper
+    name = type(optimizer).__name__.lower() if optimizer else args.optim.value
+    moments = 2 if name.startswith("adam") else 1 if name.startswith(("lion", "rmsprop", "adagrad")) else 0
+    if "4bit" in name:
+        return moments / 2
+    return moments if "8bit" in name else 4 * moments
