@@ -27,7 +27,7 @@ def shards_of(accelerator: Accelerator) -> Shards:
 
 
 def optimizer_bytes(args: Any, optimizer: torch.optim.Optimizer | None) -> float:
-    """The state kept on the device for each trained weight. An unknown optimizer counts as none, so it refuses no run."""
+    """The state on the device for each trained weight. An unknown optimizer counts as none, and so refuses no run."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # inside Accelerate's wrapper
     name = type(optimizer).__name__.lower() if optimizer else args.optim.value
     moments = 2 if name.startswith("adam") else 1 if name.startswith(("lion", "rmsprop", "adagrad")) else 0
