@@ -4,92 +4,89 @@
     accelerate launch examples/paraphrase.py --dataset_name questions.csv --max_pairs 4000 --max_steps 200
 
 `--dataset_name` takes a file, a folder of splits or a Hub name, GLUE's and Kaggle's Quora layouts included.
-Every setting of `induced-reward train` is a flag here too. Another `--model` is its own reward, unless you name a
-`--reward_model`, and `--methods thesis synced` trains several methods.
+Every setting of `SyncedReinforceConfig` is a flag too. `induced-reward train` adds other methods, LoRA and a report.
 """
 
-import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from trl_induced_reward import InducedRewardModel, SyncedReinforceTrainer, TeacherForcingTrainer
-from trl_induced_reward.pipeline import Experiment
-from trl_induced_reward.pipeline.options import parse_options
+from trl import TrlParser
 
-STUDENT, TEACHER = "google-t5/t5-small", "google/flan-t5-base"
+from trl_induced_reward import (
+    InducedRewardModel,
+    SyncedReinforceConfig,
+    SyncedReinforceTrainer,
+    TeacherForcingConfig,
+    TeacherForcingTrainer,
+)
+from trl_induced_reward.evaluation import generation_metrics, paired_bootstrap
+from trl_induced_reward.pipeline import generate_texts, split_dataset
+
 SAMPLE = str(Path(__file__).parent / "data" / "paraphrase")
-FOR_THE_SAMPLE = {"teacher_forcing_batch_size": 8, "max_steps": 60, "learning_rate": 5e-4, "decodings": "greedy"}
 
 
-def teacher_force(experiment: Experiment, **model):
-    """A stage that has finished before is kept, and an interrupted one goes on from its checkpoint."""
-    stage, run = experiment.begin_first(**model)
-    if run is None:
-        pairs = experiment.data.pairs[: experiment.settings.max_pairs]
-        trainer = TeacherForcingTrainer(stage.model, stage.config, pairs, peft_config=stage.peft_config)
-        trainer.train(stage.checkpoint)
-        run = experiment.end(stage, trainer)
-    return run
+@dataclass
+class Arguments:
+    model_name_or_path: str = field(default="google-t5/t5-small", metadata={"aliases": ["--model"]})
+    teacher: str = "google/flan-t5-base"
+    dataset_name: str = SAMPLE
+    max_pairs: int | None = None
 
 
-def train(experiment: Experiment):
-    data, settings = experiment.data, experiment.settings
+parser = TrlParser((Arguments, SyncedReinforceConfig))
+parser.set_defaults(
+    output_dir="runs/paraphrase",
+    template="paraphrase: {prompt}",
+    max_completion_length=40,
+    max_steps=60,
+    learning_rate=5e-4,
+)
+args, config = parser.parse_args_and_config()
+folder = Path(config.output_dir)
+if any(folder.rglob("*.safetensors")) and not config.resume_from_checkpoint:
+    raise SystemExit(f"{folder} holds an earlier run. Choose another --output_dir, or pass --resume_from_checkpoint.")
 
-    sft = teacher = teacher_force(experiment)
-    stage, run = experiment.begin_second()
-    if run is None:
-        # Teacher-force the larger model too, unless this is a checkpoint of a run that had no teacher.
-        if experiment.options["model_name_or_path"] == STUDENT != sft.model:
-            larger = {"model_name_or_path": TEACHER}
-            teacher = (
-                (experiment.begin_first(**larger)[1] or sft)
-                if stage.checkpoint
-                else teacher_force(experiment, **larger)
-            )
+# 1. Load the data. A single file is divided into pairs, unlabeled prompts and held-out rows.
+data = split_dataset(args.dataset_name, args.max_pairs)
 
-        # Induce a reward from it, and learn from that on the unlabeled prompts.
-        reward = InducedRewardModel.from_pretrained(teacher.model, **stage.view, **stage.own_loading)
-        trainer = SyncedReinforceTrainer(
-            sft.model,
-            reward_funcs=reward,
-            args=stage.config,
-            train_dataset=data.unlabeled[: settings.max_unlabeled],
-            eval_dataset=data.validation[: settings.curve_rows] or None,
-            peft_config=stage.peft_config,
-            compute_metrics=experiment.compute_metrics,
+# 2. Fine-tune both models on the pairs, for two epochs or 50 steps.
+student, teacher = str(folder / "start"), str(folder / "teacher")
+if not config.resume_from_checkpoint:
+    for model, output_dir in [(args.model_name_or_path, student), (args.teacher, teacher)]:
+        sft = TeacherForcingConfig(
+            output_dir,
+            template=config.template,
+            per_device_train_batch_size=8,
+            max_steps=max(2 * len(data.pairs) // (8 * config.world_size), 50),
+            learning_rate=3e-4,
+            seed=0,
+            save_strategy="no",
+            use_cpu=config.use_cpu,
         )
-        trainer.train(stage.checkpoint)
-        run = experiment.end(stage, trainer)
-    return run
+        trainer = TeacherForcingTrainer(model, sft, data.pairs)
+        trainer.train()
+        trainer.save_model()
+        del trainer  # frees its model and optimizer
 
+# 3. Induce a reward from the larger model, and let the small one learn from it on the unlabeled prompts.
+reward = InducedRewardModel.from_pretrained(teacher, template=config.template)
+trainer = SyncedReinforceTrainer(student, reward, config, data.unlabeled)
+trainer.train(config.resume_from_checkpoint)
+trainer.save_model()
+if trainer.failure:
+    raise SystemExit(trainer.failure)
 
-# Parse the flags over these defaults, and load the data.
-defaults = {
-    "task": "paraphrase",
-    "model_name_or_path": STUDENT,
-    "dataset_name": SAMPLE,
-    "output_dir": "runs/paraphrase",
-    "template": "paraphrase: {prompt}",
-    "max_completion_length": 40,
-    "max_steps": 100,
-    "decodings": ["num_beams=5", "greedy", "temperature=1"],
-}
-on_the_sample = "dataset_name" not in parse_options(sys.argv[1:])
-experiment = Experiment.from_command_line(**defaults | (FOR_THE_SAMPLE if on_the_sample else {}))
-methods = experiment.settings.methods or []
-
-# Flags that ask for another method or reward are served as `induced-reward train` serves them.
-OTHER = ("method", "after", "reward", "sparse", "contrast", "copy_", "repetition_", "mix_pairs", "frozen_", "load_in_")
-if methods:
-    for method in methods:
-        experiment.check(method, method=method)  # a mistake is refused before any training
-    runs = {method: [experiment.train(method, method=method)] for method in methods}
-elif any(flag.startswith(OTHER) for flag in experiment.options):
-    runs = {experiment.settings.method: [experiment.train()]}
-else:
-    experiment.check()
-    runs = {"synced": [train(experiment)]}
-
-# Score the test split: a table, some outputs, results.json and report.html.
-experiment.report(runs)
-if on_the_sample:
-    print("The sample is model-written, and far more regular than real text. Pass --dataset_name for your own.")
+# 4. Score the small model on held-out rows, before and after.
+rows = list(data.test or data.validation)
+prompts, references = [row["prompt"] for row in rows], [row["completion"] for row in rows]
+before, after = (generate_texts(model, rows, template=config.template) for model in (student, config.output_dir))
+if trainer.is_world_process_zero():
+    changed = [texts for texts in zip(prompts, before, after, strict=True) if texts[1] != texts[2]]
+    for prompt, old, new in changed[:3]:
+        print(f"\nPrompt  {prompt!r}\nBefore  {old!r}\nAfter   {new!r}")
+    old_score, new_score = (generation_metrics(texts, references, prompts)["ibleu4"] for texts in (before, after))
+    gain = paired_bootstrap("ibleu4", [after], [before], references, prompts)
+    print(f"\niBLEU4 on {len(rows):,} rows went from {old_score:.1f} to {new_score:.1f}.")
+    print(f"The gain is {gain.value:+.1f} (95% interval: {gain.low:+.1f} to {gain.high:+.1f}).")
+    if args.dataset_name == SAMPLE:
+        print("The sample is model-written, and far more regular than real text. Pass --dataset_name for your own.")

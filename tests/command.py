@@ -1,9 +1,12 @@
 """A folder with two tiny models and some data, in which the tests run the command."""
 
 import json
+import signal
+from contextlib import contextmanager
 
 import pytest
 from tiny import PAIRS, WORDS, saved, tiny_model, word_tokenizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trl_induced_reward.cli import main
 
@@ -44,3 +47,17 @@ def refusal(command, capsys):
     error = capsys.readouterr().err
     assert stopped.value.code and "Traceback" not in error
     return error.splitlines()[-1]
+
+
+@contextmanager
+def optimizer_steps(interrupt_at=None):
+    """Yields a list that grows by one at each step of any optimizer. Ctrl-C is pressed during that one."""
+    taken = []
+
+    def count(*_):
+        taken.append(1)
+        if len(taken) == interrupt_at:
+            signal.raise_signal(signal.SIGINT)
+
+    with register_optimizer_step_post_hook(count):
+        yield taken

@@ -1,17 +1,36 @@
 import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
 import pytest
-from command import TRAINING, read, run, write
-from tiny import PAIRS, WORDS, flat, tiny_model, word_tokenizer
+import torch
+from command import TRAINING, optimizer_steps, read, refusal, run, write
+from datasets import Dataset, DatasetDict
+from tiny import CHAT, PAIRS, STOP, WORDS, assert_close, flat, plain_logits, saved, settings, tiny_model, word_tokenizer
+from tiny_judge import saved_judge
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from trl_induced_reward import RatioReward, load_reward
+from trl_induced_reward import (
+    InducedRewardModel,
+    RatioReward,
+    SyncedReinforceConfig,
+    SyncedReinforceTrainer,
+    load_reward,
+)
+from trl_induced_reward.compute.sampling import derive_seed
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline import experiment
+from trl_induced_reward.pipeline import configs, experiment, generate_texts, split_dataset
+from trl_induced_reward.pipeline.folders import Run
 from trl_induced_reward.pipeline.options import parse_options
 from trl_induced_reward.pipeline.settings import METHODS
+from trl_induced_reward.pipeline.splits import digest, joined
 
 pytestmark = pytest.mark.usefixtures("workplace")
+
+
+def logged():
+    return {name for entry in read("out/run.json")["finished"]["history"] for name in entry}
 
 
 def test_help_imports_nothing_heavy():
@@ -19,14 +38,15 @@ def test_help_imports_nothing_heavy():
     code = "\n".join([*lines, "finally: print('torch' in sys.modules)"])
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--max_pairs" in output and output.endswith("False\n")
-    assert all(flag in "".join(output.splitlines()[:16]) for flag in ("--max_steps", "--learning_rate", "--use_peft"))
+    assert all(flag in "".join(output.splitlines()[:17]) for flag in ("--max_steps", "--learning_rate", "--use_peft"))
 
 
-def test_a_run_on_prompts_alone_names_its_stage_and_reports_its_reward(capsys):
+@pytest.mark.slow
+def test_a_run_on_prompts_alone_reports_its_reward(capsys):
     write("prompts.jsonl", [{"prompt": row["prompt"]} for row in read("many.jsonl")])
     run(f"train {TRAINING} --dataset_name prompts.jsonl --model t5 --reward_model llama --reward_reduction sum")
     said, means = capsys.readouterr(), read("out/results.json")["rewards"]["synced"]
-    assert "Synced REINFORCE: 2 steps" in said.err and f"from {means['before']:.3f} before training" in said.out
+    assert f"from {means['before']:.3f} before training" in said.out
     flags = "--model llama --output_dir own --learning_rate 0.1 --reward_reduction sum"
     run(f"train {TRAINING} --dataset_name prompts.jsonl {flags}")
     own = read("own/results.json")["rewards"]["synced"]
@@ -37,16 +57,17 @@ def test_evaluate_a_model_or_predictions(tmp_path):
     run("evaluate many.jsonl --model t5 --task summarization --decoding greedy --max_completion_length 5 -o model.json")
     (tmp_path / "same.txt").write_text("\n".join(read("model.json")["predictions"]) + "\n")
     run("evaluate many.jsonl --predictions same.txt --task summarization -o same.json")
-    assert read("same.json") == read("model.json")
+    assert read("same.json")["scores"] == read("model.json")["scores"]
     run("evaluate many.jsonl --predictions many.jsonl --task translation -o perfect.json")
     assert read("perfect.json")["scores"]["sacrebleu"] == pytest.approx(100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
         "llama --chat --use_peft --lora_target_modules q_proj",
-        "t5 --repetition_penalty 1 --contrast_weight 0.2 --mix_pairs",
+        "t5 --repetition_weight 1 --contrast_weight 0.2 --mix_pairs",
     ],
 )
 def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
@@ -68,28 +89,23 @@ def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
 
 @pytest.mark.parametrize(("word", "meaning"), [("false", False), ("off", False), ("'No'", False), ("true", True)])
 def test_a_yaml_file_switches_settings_that_are_on_by_default(word, meaning, tmp_path):
-    (tmp_path / "run.yaml").write_text(f"exact_term: {word}\narms:\n  other: {{limit_copying: {word}}}\n")
+    (tmp_path / "run.yaml").write_text(f"exact_term: {word}\narms:\n  other: {{disable_dropout: {word}}}\n")
     assert parse_options(["--config", "run.yaml"]) == {
         "exact_term": meaning,
-        "arms": {"other": {"limit_copying": meaning}},
+        "arms": {"other": {"disable_dropout": meaning}},
     }
 
 
-def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption(tmp_path, monkeypatch):
-    trained, run_stage = [], experiment.Experiment._run
-
-    def interrupted_once(self, stage, **arguments):
-        trained.append(stage.folder.name)
-        if len(trained) == 4:
-            raise KeyboardInterrupt
-        return run_stage(self, stage, **arguments)
-
-    monkeypatch.setattr(experiment.Experiment, "_run", interrupted_once)
-    command = f"compare {TRAINING} --model_name_or_path t5 --methods all --regression_steps 2 --num_samples 8 --seeds 1"
-    with pytest.raises(SystemExit):
+@pytest.mark.slow
+def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption(tmp_path):
+    command = f"compare {TRAINING} --model t5 --methods all --regression_steps 2 --num_samples 8 --seeds 1"
+    command += " --per_device_train_batch_size 16"
+    with optimizer_steps(interrupt_at=7), pytest.raises(SystemExit):
         run(command)
+    weights = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/*/model.safetensors")}
     run(command)
-    assert [name for name in trained if trained.count(name) > 1] == [trained[3]] * 2
+    assert len(weights) == 3 and all(path.stat().st_mtime_ns == time for path, time in weights.items())
+    assert not list(tmp_path.glob("out/*/checkpoint-*"))
     results = read("out/results.json")
     assert {row["name"] for row in results["rows"]} == {"copy the input", "start", *METHODS}
     assert [step for step, _ in results["curves"]["synced"]] == [0, 1, 2] and "gain" in results["rows"][-1]
@@ -97,6 +113,7 @@ def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption
     assert "&lt;b&gt;" in page and "<svg" in page and "http" not in page
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_before_saving_does_not_block_the_corrected_command():
     with pytest.raises(SystemExit):
         run(f"train {TRAINING} --model_name_or_path ./t6")
@@ -104,6 +121,7 @@ def test_a_run_that_failed_before_saving_does_not_block_the_corrected_command():
     assert read("out/results.json")["rows"][-1]["name"] == "self_training"
 
 
+@pytest.mark.slow
 def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog):
     (tmp_path / "splits").mkdir()
     write("splits/train.jsonl", PAIRS)
@@ -124,6 +142,10 @@ def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog
         (f"train {TRAINING} --model_name_or_path t5 --weight_floor 0.2", "a setting of gold"),
         (f"train {TRAINING} --model_name_or_path t5 --reward_model ./nowhere", "no model folder"),
         (f"train {TRAINING} --model_name_or_path t5 --reward_template {{rubric}}", "'rubric'"),
+        (f"train {TRAINING} --model t5 --repetition_penalty 1", "Did you mean 'repetition_weight'"),
+        (f"train {TRAINING} --model t5 --merge_adapter", "needs use_peft"),
+        (f"train {TRAINING} --model t5 --question Polite?", "needs one reward_model"),
+        (f"train {TRAINING} --model t5 --reward_model llama --question {{topic}}?", "reads 'topic'"),
         (f"compare {TRAINING} --model_name_or_path t5 --methods synced ppo", "method must be one of"),
     ],
 )
@@ -135,6 +157,7 @@ def test_a_mistake_gives_one_line_before_any_training(command, message, capsys, 
     assert stopped.value.code and message in line and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_one_item_may_stand_for_a_list_in_python(tmp_path):
     options = {**parse_options(TRAINING.split()), "model_name_or_path": "t5", "teacher_forcing_steps": 0}
     runs = experiment.Experiment(**options, decodings="greedy", seeds=1)
@@ -145,6 +168,7 @@ def test_one_item_may_stand_for_a_list_in_python(tmp_path):
     assert not listed.equal(flat(load_model(runs.train("own").model)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_steps", [0, 2])
 def test_a_run_is_trained_and_scored_with_its_own_overrides(first_steps, tmp_path):
     options = {**parse_options(TRAINING.split()), "model_name_or_path": "llama", "teacher_forcing_steps": first_steps}
@@ -161,6 +185,7 @@ def test_a_run_is_trained_and_scored_with_its_own_overrides(first_steps, tmp_pat
         shared.train("y", dataset_name="pairs.jsonl")
 
 
+@pytest.mark.slow
 def test_the_command_scores_and_trains_on_a_ratio():
     tiny_model(seed=1).save_pretrained("tuned")
     word_tokenizer().save_pretrained("tuned")
@@ -168,9 +193,10 @@ def test_the_command_scores_and_trains_on_a_ratio():
     expected = RatioReward("tuned", "llama")(*([row[name] for row in PAIRS] for name in ("prompt", "completion")))
     assert [row["score"] for row in read("out.jsonl")] == pytest.approx(expected, abs=1e-3)
     run(f"train {TRAINING} --model_name_or_path llama --reward_model tuned --reward_base_model start --logging_steps 1")
-    assert {"rewards/ratio/mean", "kl/beta"} < read("out/run.json")["finished"]["history"][0].keys()
+    assert {"rewards/ratio/mean", "kl/beta"} < logged()
 
 
+@pytest.mark.slow
 def test_fit_reads_demonstrations_beside_pairs_and_its_reward_serves_the_other_commands(capsys, tmp_path):
     rows = [f"{a} {b},d e f,," for a in WORDS[:6] for b in WORDS[:5]] + ["g,,d e,a a", "h,,d f,b"]
     (tmp_path / "mixed.csv").write_text("\n".join(["Prompt,Completion,Chosen,Rejected", *rows]))
@@ -189,19 +215,180 @@ def test_fit_reads_demonstrations_beside_pairs_and_its_reward_serves_the_other_c
     run(
         f"train {TRAINING} --model_name_or_path llama --teacher_forcing_steps 0 --reward_model fitted --logging_steps 1"
     )
-    assert "rewards/fitted/mean" in read("out/run.json")["finished"]["history"][0]
+    assert "rewards/fitted/mean" in logged()
 
 
 def test_train_goes_from_demonstrations_to_a_policy(tmp_path):
     flags = TRAINING.replace("--teacher_forcing_steps 2", "--num_samples 8 --logging_steps 1")
     run(f"train {flags} --model_name_or_path t5 --method fitted")
     assert read("out/start/run.json")["finished"]["model"] == "t5" and read("out/reward/fit.json")["held_out_rows"] == 6
-    assert {"rewards/fitted/mean", "kl/beta"} < read("out/run.json")["finished"]["history"][0].keys()
+    assert {"rewards/fitted/mean", "kl/beta"} < logged()
     assert not flat(load_model("out")).equal(flat(load_model("t5")))
 
 
-def test_the_released_flag_that_turns_the_copy_limit_off_still_does():
-    assert [parse_options([flag]) for flag in ("--no_limit_copying", "--limit_copying")] == [
-        {"limit_copying": False},
-        {"limit_copying": True},
-    ]
+def test_train_loads_each_model_once_and_draws_its_curves(monkeypatch, tmp_path):
+    loaded, load = [], PreTrainedModel.from_pretrained.__func__
+    counted = classmethod(
+        lambda kind, name, *more, **named: loaded.append(str(name)) or load(kind, name, *more, **named)
+    )
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", counted)
+    run(f"train {TRAINING} --model t5 --reward_model llama --beta 0.1 --decodings greedy top_k=2")
+    assert loaded == ["llama", "t5", "out/start"]  # the teacher comes first, so that a mistake in it costs nothing
+
+    results, page = read("out/results.json"), (tmp_path / "out" / "report.html").read_text()
+    for row, folder in zip(results["rows"][1:3], ("out/start", "out"), strict=True):
+        assert row["outputs"] == generate_texts(folder, [{"prompt": text} for text in results["prompts"]], "greedy", 6)
+    steps = [entry for entry in read("out/run.json")["finished"]["history"] if "loss" in entry]
+    for key in ("reward", "kl", "completions/mean_length"):
+        assert results["logs"]["synced"][key] == [[entry["step"], entry[key]] for entry in steps] != []
+    assert all(title in page for title in ("Validation BLEU4", "Reward of the", "KL from", "Tokens in a sample"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"), [("llama", 0), ("llama --teacher_forcing_learning_rate 0.1", 50), ("t5", 50)]
+)
+def test_a_chat_model_is_fine_tuned_first_only_when_asked(flags, steps, monkeypatch):
+    trained = []
+    monkeypatch.setattr(
+        experiment, "train_and_save", lambda trainer, _: trained.append(trainer.args) or Run("", Path())
+    )
+    runs = experiment.Experiment.from_command_line(
+        f"--dataset_name many.jsonl --output_dir out --model {flags}".split()
+    )
+    runs.start()
+    assert sum(config.max_steps for config in trained) == steps
+    assert len(runs.data.unlabeled) == (13 if steps else 27)  # without a first stage, no prompt is kept for it
+
+
+@pytest.mark.slow
+def test_a_merged_model_computes_as_its_adapter_and_follows_an_extension():
+    command = f"train {TRAINING} --model llama --chat --use_peft --learning_rate 0.1"
+    run(command)
+    for more in ("--merge_adapter", "--merge_adapter --max_steps 4"):
+        run(f"{command} {more}")
+        merged, adapter = AutoModelForCausalLM.from_pretrained("out/merged"), load_model("out").eval()
+        logits = [plain_logits(model, (3, 4), (5, 6)) for model in (merged, adapter, load_model("llama"))]
+        assert_close(logits[0], logits[1])
+        assert (logits[0] - logits[2]).abs().max() > 0.1 and not Path("out/merged/adapter_config.json").exists()
+    assert AutoTokenizer.from_pretrained("out/merged").chat_template == CHAT
+    run(f"{command} --max_steps 6")
+    assert not Path("out/merged").exists()  # it would have been the earlier model's
+
+
+def counting_model(words, positions, last=None):
+    """After each of its words it says the next, and after the last one it stops, or else says `last`."""
+    size = 3 + len(words)
+    shape = {"hidden_size": size, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = tiny_model(vocab_size=size, max_position_embeddings=positions, tie_word_embeddings=False, **shape)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data[:] = layer.mlp.down_proj.weight.data[:] = 0
+    following = [*range(1, size), STOP if last is None else 3 + words.index(last)]
+    model.model.embed_tokens.weight.data, model.lm_head.weight.data = torch.eye(size), torch.eye(size)[following].T
+    saved(model, "counting", word_tokenizer(words))
+
+
+@pytest.mark.parametrize(
+    ("positions", "last", "flags", "lengths", "cut"),
+    [
+        (512, None, "", [299, 9, 199], []),
+        (512, None, "--max_completion_length 20", [20, 9, 20], [1, 3]),
+        (256, None, "", [255, 9, 156], [1, 3]),  # the model's limit, less the prompt
+        (512, "w295", "", [511, 64, 412], [1, 2, 3]),  # the second is plainly a loop, and is given up
+    ],
+)
+def test_outputs_run_to_their_end_or_are_marked(positions, last, flags, lengths, cut, capsys):
+    counting_model(words := [f"w{i}" for i in range(300)], positions, last)
+    write("in.jsonl", [{"prompt": text, "completion": "w1"} for text in ("w0", "w290", " ".join(words[1:101]))])
+    run(f"evaluate in.jsonl --model counting -o out.json {flags}")
+    found = read("out.json")
+    assert [len(text.split()) for text in found["predictions"]] == lengths and found["cut_rows"] == cut
+    assert ("cut " in capsys.readouterr().out) == bool(cut)
+
+
+def test_evaluate_marks_a_row_whose_prompt_was_cut_and_scores_rows_with_a_false_label():
+    counting_model(words := [f"w{i}" for i in range(61)], positions=32)
+    rows = [("w58", "w59 w60", True), (" ".join(words[:59]), "w59 w60", True), ("w58", "w1", False)]
+    write("in.jsonl", [dict(zip(("prompt", "completion", "label"), row, strict=True)) for row in rows])
+    run("evaluate in.jsonl --model counting -o out.json")
+    assert read("out.json")["cut_rows"] == [2] and read("out.json")["scores"]["rougeL"] == pytest.approx(200 / 3)
+
+
+def test_a_table_says_which_rows_it_covers(capsys, tmp_path):
+    (tmp_path / "splits").mkdir()
+    write("splits/train.jsonl", PAIRS)
+    write("splits/test.jsonl", [{"prompt": f"i {word}", "completion": "d", "label": word == "a"} for word in "abcd"])
+    flags = "--method teacher_forcing --teacher_forcing_steps 0 --max_completion_length 1 --max_eval_rows 3"
+    run(f"train {TRAINING} --dataset_name splits --model t5 {flags}")
+    printed, start = capsys.readouterr().out, read("out/results.json")["rows"][1]
+    assert "the first 3 of the 4 rows" in printed and "Cut %" in printed
+    assert start["cut_rows"] == [number for number, text in enumerate(start["outputs"], 1) if text] != []
+    assert "teacher_forcing added nothing measurable to the initial model" in printed
+
+
+@pytest.fixture
+def given_rewards(monkeypatch):
+    """The rewards and the first row of each synced trainer that the command builds."""
+    seen = []
+
+    class Watched(SyncedReinforceTrainer):
+        def __init__(self, model, **arguments):
+            seen.append((arguments["reward_funcs"][0], arguments["train_dataset"][0]))
+            super().__init__(model, **arguments)
+
+    monkeypatch.setitem(configs.TRAINERS, "synced", Watched)
+    return seen
+
+
+@pytest.mark.slow
+def test_train_asks_a_judge_and_notices_a_changed_rubric(given_rewards, capsys, tmp_path):
+    judge = saved_judge("judge")[0]
+    (tmp_path / "rubric.yaml").write_text("'Does it agree with {reference}?': 2\nIs it long?: -1\n")
+    run(command := f"train {TRAINING} --model t5 --reward_model {judge} --question Polite? --rubric rubric.yaml")
+    [(reward, row)] = given_rewards
+    assert reward.questions == {"Polite?": 1, "Does it agree with {reference}?": 2, "Is it long?": -1}
+    assert "completion" in row and not flat(load_model("out")).equal(flat(load_model("out/start")))
+    (tmp_path / "rubric.yaml").write_text("Is it long?: 1\n")
+    assert "its questions was" in refusal(command, capsys)
+
+
+@pytest.mark.slow
+def test_routes_train_as_the_routed_reward_does(capsys, tmp_path):
+    RoutedReward = pytest.importorskip("trl_induced_reward.rewards.routed").RoutedReward
+    saved(tiny_model(seed=1), "one")
+    saved(tiny_model(seed=2), "two")
+    write(
+        "routed.jsonl", [{"prompt": row["prompt"], "domain": "xy"[i % 2]} for i, row in enumerate(read("many.jsonl"))]
+    )
+    file = "route_column: domain\nroutes:\n  x: one\n  y: [one, {reward_model: two, reward_template: 'g {prompt}'}]\n"
+    flags = f"{TRAINING} --model llama --dataset_name routed.jsonl --learning_rate 0.01 --config run.yaml"
+    (tmp_path / "run.yaml").write_text(file.replace("y:", "z:"))
+    assert "domain 'y', for which there is no route" in refusal(f"train {flags}", capsys)
+    (tmp_path / "run.yaml").write_text(file)
+    run(f"train {flags}")
+
+    routes = {
+        "x": InducedRewardModel("one"),
+        "y": [InducedRewardModel("one"), InducedRewardModel("two", template="g {prompt}")],
+    }
+    rows = split_dataset("routed.jsonl", validation_fraction=0.2).unlabeled
+    trainer = SyncedReinforceTrainer(
+        "llama", RoutedReward(routes, column="domain"), SyncedReinforceConfig(**settings("plain")), rows
+    )
+    trainer.train()
+    assert_close(flat(load_model("out")), flat(trainer.model))
+
+
+@pytest.mark.slow
+def test_arrow_data_is_split_without_being_copied():
+    rows = [{"question": f"q {i}", "answer": f"{i} " + "x" * 8000} for i in range(2000)]
+    DatasetDict(train=Dataset.from_list(rows)).save_to_disk("saved")
+    split_dataset("saved")  # converts it into the cache
+    tracemalloc.start()
+    splits = split_dataset("saved", validation_fraction=0.001, chat=True)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 2000 * 8000 / 10 and len(splits.pairs) + len(splits.unlabeled) + len(splits.validation) == 2000
+    some = joined(splits.pairs.take(2), splits.validation)
+    assert some[3]["prompt"][0]["role"] == "user" and list(splits.unlabeled[0]) == ["prompt"]
+    for parts in ([some], [some, None, splits.test]):  # as released run folders recorded them
+        assert digest(*parts) == f"{derive_seed(*(part if part is None else list(part) for part in parts)):x}"

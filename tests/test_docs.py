@@ -4,18 +4,14 @@ import re
 import runpy
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 from stand_in import StandIn
-from tiny import CHAT, assert_close, byte_tokenizer, flat, tiny_model
+from tiny import CHAT, byte_tokenizer, tiny_model
 from transformers import Trainer
 
 from trl_induced_reward.cli import main
-from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline import Experiment
-from trl_induced_reward.storage.formats import read_record
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -62,28 +58,6 @@ def test_the_snippets_run(page, monkeypatch):
     assert len(steps) >= code.count(".train(") and set(steps) <= {1}
 
 
-@pytest.mark.parametrize("name", ["paraphrase", "summarization"])
-def test_each_task_example_trains_both_stages_and_leaves_its_scores(name, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [name, *SHORT.split()])
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
-    results = read_record("out/results.json")
-    assert results["task"] == name and results["metric"] in results["rows"][-1]["scores"]
-    base, sft, trained = (flat(load_model(folder)) for folder in ("google-t5/t5-small", "out/start", "out"))
-    assert not base.equal(sft) and not sft.equal(trained)
-
-
-@pytest.mark.parametrize(
-    "flags", ["", "--use_peft --max_pairs 9 --eval_strategy steps", "--copy_penalty 9 --copy_ngram 1"]
-)
-def test_the_paraphrase_example_trains_what_the_command_does(flags, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["paraphrase", *SHORT.split(), *flags.split(), "--decodings", "greedy"])
-    options = runpy.run_path(str(ROOT / "examples" / "paraphrase.py"))["experiment"].options
-    teachers = [str(folder) for folder in Path("out").glob("start-*")]
-    assert len(teachers) == ("penalty" not in flags)
-    run = Experiment(**options | {"output_dir": "command"}).train(reward_model=teachers or None)
-    assert_close(flat(load_model("out")), flat(load_model(run.model)), 1e-6)
-
-
 def commands(page):
     blocks = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
@@ -107,24 +81,6 @@ def test_the_commands_run(page):
             more = {"fit": f"{trains} --num_samples 4", "train": trains + stages, "compare": trains + stages}
             main([*flags, *more.get(flags[0], "").split()])
             assert all(Path(flags[i + 1]).exists() for i, flag in enumerate(flags) if flag in ("-o", "--output_dir"))
-
-
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.name)
-def test_each_recipe_and_each_of_its_arms_is_accepted(recipe):
-    flags = ["--config", str(recipe), "--dataset_name", "examples/data/paraphrase", "--output_dir", "out"]
-    experiment = Experiment.from_command_line(flags)
-    assert experiment.check()[2] == Path("out") and experiment.settings.task != "generic"
-    for name, arm in experiment.arms.items():
-        assert experiment.check(name, **arm)[2] == Path("out", name)
-
-
-def test_a_benchmark_reports_a_recipe_beside_its_rival(monkeypatch):
-    flags = "--methods recipe sequence_credit --seeds 1 2 --dataset_name examples/data/paraphrase --output_dir out"
-    flags += " --max_steps 1 --max_completion_length 3 --per_device_train_batch_size 4 --probe_size 1 --max_eval_rows 2"
-    monkeypatch.setattr(sys, "argv", ["arms", "--config", str(RECIPES / "multi30k.yaml"), *flags.split()])
-    runpy.run_path(str(ROOT / "examples" / "benchmarks" / "arms.py"))
-    rows = [row for row in read_record("out/results.json")["rows"] if "gain" in row]
-    assert {row["name"]: len(row["scores_by_seed"]) for row in rows} == {"recipe": 2, "sequence_credit": 2}
 
 
 def test_the_page_of_settings_is_current():

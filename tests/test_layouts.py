@@ -4,20 +4,16 @@ import csv
 import datetime
 import gzip
 import json
-import tracemalloc
 
 import pytest
-from datasets import Dataset, DatasetDict
+from datasets import Dataset
 from openpyxl import Workbook
 
 from trl_induced_reward import load_text_dataset
-from trl_induced_reward.compute.sampling import derive_seed
 from trl_induced_reward.data import loading
 from trl_induced_reward.data.layouts import Columns
 from trl_induced_reward.data.readers import read_rows
 from trl_induced_reward.data.writers import write_rows
-from trl_induced_reward.pipeline.settings import RunSettings
-from trl_induced_reward.pipeline.splits import digest, load_splits
 
 SYSTEM, ASK, YES, NO = (
     {"role": role, "content": text}
@@ -253,20 +249,3 @@ def test_a_spreadsheets_cell_reads_as_it_is_shown_or_is_refused(value, form, sho
     with pytest.raises(ValueError, match="row 2: the completion is a date or a number in a format"):
         load_text_dataset(path)
     assert len(load_text_dataset(path, completion_column="note")["train"]) == 1 and "as they are stored" in caplog.text
-
-
-@pytest.mark.slow
-def test_arrow_data_is_split_without_being_copied(tmp_path):
-    rows = [{"question": f"q {i}", "answer": f"{i} " + "x" * 4000} for i in range(6000)]
-    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(tmp_path / "saved")
-    settings = RunSettings(dataset_name=str(tmp_path / "saved"), validation_fraction=0.001)
-    assert load_text_dataset(tmp_path / "saved")["train"].cache_files
-    tracemalloc.start()
-    splits = load_splits(settings, 0)
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert held < 6000 * 4000 / 10 and len(splits.pairs + splits.unlabeled) + len(splits.validation) == 6000
-    some = splits.pairs[3:6] + splits.unlabeled[-1:]
-    assert some == [*list(splits.pairs)[3:6], splits.unlabeled[-1]] and "completion" not in some[3]
-    for parts in ([some], [some, None, some[:0]]):  # as released run folders recorded them
-        assert digest(*parts) == f"{derive_seed(*(part if part is None else list(part) for part in parts)):x}"

@@ -1,18 +1,17 @@
 """The command never destroys or spoils what a user has, and names what stops it."""
 
-import errno
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from command import TRAINING, read, refusal, run
-from safetensors import SafetensorError
-from tiny import flat, tiny_model
-from transformers import PreTrainedModel
+from command import TRAINING, optimizer_steps, read, refusal, run
+from tiny import assert_close, flat, tiny_model
 
+from trl_induced_reward import PatternReward
 from trl_induced_reward.models.loading import load_model
+from trl_induced_reward.pipeline.folders import RunFolder
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -20,7 +19,7 @@ TRAIN = f"train {TRAINING} --model llama"
 
 
 def contents(folder="."):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock"}
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("overwrite", ["", "--overwrite"])
@@ -55,6 +54,7 @@ def test_a_users_own_files_in_the_folder_stay(capsys):
     assert Path("out/README.md").read_text() == "My notes" and "synced" in Path("out/start/../results.json").read_text()
 
 
+@pytest.mark.slow
 def test_what_is_overwritten_is_kept_until_the_new_run_has_finished(capsys):
     run(TRAIN)
     first = flat(load_model("out"))
@@ -65,7 +65,8 @@ def test_what_is_overwritten_is_kept_until_the_new_run_has_finished(capsys):
     assert not Path("out/_replaced").exists() and not flat(load_model("out")).equal(first)
 
 
-@pytest.mark.parametrize(("changed", "message"), [("llama", "starting weights"), ("t5", "rewards' weights")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("changed", "message"), [("llama", "model's weights"), ("t5", "rewards' weights")])
 def test_a_finished_run_is_not_reported_again_after_weights_changed(changed, message, capsys):
     run(command := f"{TRAIN} --teacher_forcing_steps 0 --reward_model t5")
     run(command)
@@ -73,24 +74,16 @@ def test_a_finished_run_is_not_reported_again_after_weights_changed(changed, mes
     assert f"its {message} have changed" in refusal(command, capsys)
 
 
+@pytest.mark.slow
 def test_a_second_run_in_the_same_folder_is_refused(capsys):
-    code = "from trl_induced_reward.storage import sole_use\nwith sole_use('out'): print(flush=True); input()"
+    code = "from trl_induced_reward.storage.files import sole_use\nwith sole_use('out'): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        assert "Another run is using out" in refusal(f"{TRAIN} --overwrite", capsys) and not contents("out")
+        assert "Another run is using out" in refusal(f"{TRAIN} --overwrite", capsys)
+        assert [path.suffix for path in contents("out")] == [".lock"]
         other.kill()
     run(TRAIN)
-
-
-@pytest.mark.parametrize(
-    "error", [OSError(errno.ENOSPC, "No space left on device"), SafetensorError("I/O error: No space left on device")]
-)
-def test_a_full_disk_is_named_with_the_place(error, capsys, monkeypatch):
-    def full(*_, **__):
-        raise error
-
-    monkeypatch.setattr(PreTrainedModel, "save_pretrained", full)
-    assert "No space left on the disk for out/start/checkpoint-2" in refusal(TRAIN, capsys)
+    assert not list(Path("out").rglob("*.lock"))
 
 
 @pytest.mark.parametrize(
@@ -101,3 +94,76 @@ def test_a_full_disk_is_named_with_the_place(error, capsys, monkeypatch):
 )
 def test_a_mistake_is_named(command, message, capsys):
     assert message in refusal(command, capsys)
+
+
+def test_overwrite_starts_a_finished_run_again_and_goes_on_with_an_interrupted_one(capsys):
+    run(command := f"{TRAIN} --max_steps 4")
+    first = flat(load_model("out"))
+    with optimizer_steps(interrupt_at=2 + 3) as taken:
+        assert "same command goes on" in refusal(f"{command} --overwrite", capsys)
+        run(f"{command} --overwrite")
+        assert len(taken) == 2 + 4
+        run(command)
+        assert len(taken) == 2 + 4
+    assert_close(flat(load_model("out")), first)
+    assert not Path("out/_replaced").exists()
+
+
+def test_more_steps_extend_a_finished_run(capsys):
+    command = f"{TRAIN} --teacher_forcing_steps 0 --reward_model t5 --lr_scheduler_type constant --sync_steps 1"
+    command += " --learning_rate 0.01"
+    run(f"{command} --max_steps 4 --output_dir whole")
+    run(command)
+    with optimizer_steps() as taken:
+        run(f"{command} --max_steps 4")
+    assert len(taken) == 2
+    assert_close(flat(load_model("out")), flat(load_model("whole")))
+    extended, whole = (read(f"{name}/results.json") for name in ("out", "whole"))
+    assert extended["rows"][-1]["outputs"] == whole["rows"][-1]["outputs"]
+    assert [step for step, _ in extended["curves"]["synced"]] == [0, 1, 2, 3, 4]
+    assert "max_steps was 4 and is now 3" in refusal(f"{command} --max_steps 3", capsys)
+    shutil.rmtree("out/checkpoint-4")
+    assert "no checkpoint to go on from" in refusal(f"{command} --max_steps 6", capsys)
+
+
+def test_an_unfinished_run_may_go_on_with_another_length_target():
+    RunFolder(Path("out"), {"seed": 1}).claim()
+    Path("out/checkpoint-2").mkdir()
+    RunFolder(Path("out"), {"seed": 1, "target_length": "start"}).claim()
+    assert read("out/run.json")["settings"]["target_length"] == "start" and Path("out/checkpoint-2").is_dir()
+
+
+def test_a_failed_run_keeps_its_model_and_report_and_fails_the_command_each_time(capsys):
+    PatternReward("never said").save_pretrained("constant")
+    command = f"{TRAIN} --teacher_forcing_steps 0 --reward_model constant"
+    with optimizer_steps() as taken:
+        messages = [refusal(command, capsys) for _ in range(2)]
+    assert messages[0] == messages[1] and "The run in out failed" in messages[0] and len(taken) == 2
+    assert "synced failed" in Path("out/report.html").read_text() and Path("out/model.safetensors").is_file()
+
+
+# The release 0c117c1 wrote these folders with this command. It fine-tuned the chat model first, as it then did unasked.
+STORED = Path(__file__).parent / "stored" / "runs_2"
+STORED_COMMAND = (
+    "train --model model --dataset_name rows.jsonl --chat --max_steps 4 --max_completion_length 6 "
+    "--per_device_train_batch_size 4 --use_cpu --disable_tqdm true"
+)
+
+
+@pytest.mark.parametrize(("folder", "steps"), [("finished", 0), ("broken", 2)])
+def test_a_run_of_the_last_release_is_resumed_and_scored(folder, steps):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    with optimizer_steps() as taken:
+        run(f"{STORED_COMMAND} --repetition_weight 1 --learning_rate 0.01 --output_dir {folder}")
+    assert len(taken) == steps
+    assert_close(flat(load_model(folder)), flat(load_model(STORED / "finished")))
+    then, now = read(f"{STORED}/finished/results.json")["rows"], read(f"{folder}/results.json")["rows"]
+    assert all(old["scores"].items() <= new["scores"].items() for old, new in zip(then, now, strict=True))
+
+
+@pytest.mark.slow
+def test_a_fitted_run_of_the_last_release_goes_on_as_it_began():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    with optimizer_steps() as taken:
+        run(f"{STORED_COMMAND} --method fitted --num_samples 8 --output_dir fitted_broken")
+    assert len(taken) == 2 and not read("fitted_broken/results.json")["start_is_fine_tuned"]

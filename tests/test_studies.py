@@ -8,6 +8,8 @@ from tiny import PAIRS, tiny_model, word_tokenizer
 from trl_induced_reward.data.writers import write_rows
 from trl_induced_reward.storage.formats import read_record
 
+pytestmark = pytest.mark.slow
+
 STUDIES = Path(__file__).parents[1] / "examples" / "studies"
 
 

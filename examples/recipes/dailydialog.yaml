@@ -16,13 +16,12 @@ top_k: 3
 target_length: references
 probe_steps: 10
 probe_size: 32
-limit_copying: true
 contrast_weight: 0.4
-repetition_penalty: 10.0  # with less, replies loop while the length controller settles
+repetition_weight: 10.0  # with less, replies loop while the length controller settles
 repetition_ngram: 2
 
 arms:
   self_training: {method: self_training, learning_rate: 1e-4}
   no_length_steering: {target_length: none}
   no_contrast: {contrast_weight: 0.0}
-  no_repetition_penalty: {repetition_penalty: 0.0}
+  no_repetition_penalty: {repetition_weight: 0.0}

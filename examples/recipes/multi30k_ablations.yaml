@@ -19,7 +19,6 @@ num_generations: 2
 probe_size: 48
 sync_steps: 10
 top_k: 4
-limit_copying: true
 
 arms:
   no_exact_term: {exact_term: false}

@@ -1,5 +1,7 @@
 """Our reason for departing from the thesis: the gradient's variance over samples, on one batch of prompts."""
 
+from itertools import islice
+
 import study
 import torch
 from transformers import TrainerCallback
@@ -24,7 +26,7 @@ def measure(make_config, **overrides) -> dict:
     quiet = {"target_length": None, "collapse_guard": "off", "save_strategy": "no", "logging_strategy": "no"}
     view = {name: experiment.options.get(name) for name in ("template", "max_completion_length")}
     config = make_config(str(experiment.output_dir / "variance"), **fixed, **quiet, **view, **overrides)
-    moments, prompts = Moments(), experiment.data.unlabeled[:PROMPTS]
+    moments, prompts = Moments(), list(islice(experiment.data.unlabeled, PROMPTS))
     SyncedReinforceTrainer(experiment.start().model, None, config, prompts, callbacks=[moments]).train()
     mean_squared = (moments.total / DRAWS).square().sum().item()
     variance = (moments.squares - DRAWS * mean_squared) / (DRAWS - 1)

@@ -16,7 +16,7 @@ from trl_induced_reward.pipeline.settings import METHODS
 from trl_induced_reward.storage.formats import write_record
 
 # The synced trainer's settings in every study, unless a flag or the study gives others.
-PINNED = {"sync_steps": 20, "target_length": "start", "limit_copying": True}
+PINNED = {"sync_steps": 20, "target_length": "start"}
 
 
 class Study(Experiment):

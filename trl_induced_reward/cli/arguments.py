@@ -16,9 +16,10 @@ _TRAINING_HELP = """\
   --dataset_name DATA      A file, a folder of splits or a Hub name. Required.
   --output_dir FOLDER      Where the model and the scores go. Required.
   --reward_model NAME      A teacher, a saved reward or a vLLM server's address.
-  --max_steps N            Optimizer steps after teacher forcing. By default three epochs.
-  --learning_rate RATE     1e-4 by default. LoRA needs about ten times that.
-  --use_peft               Train a LoRA adapter; see also --lora_r and --lora_target_modules.
+  --question TEXT          Ask --reward_model this about each completion; or give --rubric FILE.
+  --max_steps N            Optimizer steps after teacher forcing. By default three epochs. More extend a finished run.
+  --learning_rate RATE     By default it suits the model's size, and LoRA.
+  --use_peft               Train a LoRA adapter; see also --lora_r, --lora_target_modules, --merge_adapter.
   --per_device_train_batch_size N, --max_completion_length N, --template TEXT
   --config FILE            A YAML file of any settings. Flags override it.
 
@@ -104,7 +105,7 @@ def build_parser() -> argparse.ArgumentParser:
             subsequent_indent=" " * 6,
         )
         for field in dataclasses.fields(RunSettings)
-        if field.name not in ("dataset_name", "reward_model")
+        if field.name not in ("dataset_name", "reward_model", "question")
     )
     training: dict[str, Any] = {
         "epilog": _TRAINING_HELP.format(settings=settings),
@@ -127,7 +128,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--task", choices=TASKS, default="generic", help="sets the metrics and the decoding")
     evaluate.add_argument("--split", help="by default test, or else validation, or else the only one")
     evaluate.add_argument("--decoding", help="greedy, num_beams=5, temperature=0.7,top_k=20 and the like")
-    evaluate.add_argument("--max_completion_length", type=_positive, default=64, help="default: %(default)s")
+    evaluate.add_argument("--max_completion_length", type=_positive, help="by default each output runs to its end")
     evaluate.add_argument("--limit", type=_positive, help="use this many rows")
     _add_shared(evaluate, "a .json of the scores and the predictions")
     return parser

@@ -1,9 +1,14 @@
-"""A comparison's results as a Markdown table and as one self-contained page."""
+"""Runs' results as text for the terminal and as one self-contained page."""
 
 from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment
+
+from ..text.messages import printable
+
+Results = dict[str, Any]  # as in results.json
+Curve = list[list[float]]  # steps and values
 
 _LABELS = {
     "bleu2": "BLEU2",
@@ -21,45 +26,71 @@ _LABELS = {
     "empty": "Empty %",
     "copied": "Copied %",
     "looping": "Looping %",
+    "different": "Different %",
+    "cut": "Cut %",
 }
-_ONE_DECIMAL = ("length", "empty", "copied", "looping")
-_WIDTH, _HEIGHT = 220, 110
+_ONE_DECIMAL = ("length", "empty", "copied", "looping", "different", "cut")
+_LOG_TITLES = {
+    "reward": "Reward of the samples",
+    "kl": "KL from the start, per token",
+    "completions/mean_length": "Tokens in a sample",
+    "eval_reward": "Validation reward, greedy",
+}
+_WIDTH, _HEIGHT = 200, 110
+_LONGEST_SHOWN = 300  # characters of a text, in the terminal
 
 
-def _table(results: dict[str, Any]) -> list[list[str]]:
-    """The header, then a row for each method and decoding."""
-    keys = list(results["rows"][0]["scores"])
-    table = [["Method", "Decoding", *(_LABELS[key] for key in keys), "Gain (95% interval)", "Seconds"]]
-    for row in results["rows"]:
-        scores = [f"{row['scores'][key]:.{1 if key in _ONE_DECIMAL else 2}f}" for key in keys]
-        gain = "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**row["gain"]) if "gain" in row else ""
-        table.append(
-            [row["name"], row["decoding"], *scores, gain, f"{row['seconds']:.0f}" if row.get("seconds") else ""]
-        )
-    return table
-
-
-def markdown_table(results: dict[str, Any]) -> str:
+def markdown_table(results: Results) -> str:
     table = _table(results)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in table)
 
 
-def html_report(results: dict[str, Any]) -> str:
+def text_report(results: Results) -> str:
+    """The table, the first outputs that the last method changed, whether for the better or not, and the findings."""
+    last = results["rows"][-1]
+    parts = [_coverage(results), markdown_table(results)]
+    if "changed" in last:
+        parts.append(f"{last['name']} changed {last['changed']:,} of the outputs.")
+        for texts in last["changes"]:
+            labeled = zip(("Prompt", "Before", "After"), texts, strict=True)
+            parts.append("\n".join(f"  {label:<8}{printable(text[:_LONGEST_SHOWN])}" for label, text in labeled))
+    return "\n\n".join([*parts, "\n".join(_findings(results))]).rstrip()
+
+
+def html_report(results: Results) -> str:
     template = Environment(autoescape=True).from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     header, *cells = _table(results)
     decoding = results["rows"][1]["decoding"]
     return template.render(
         results=results,
         metric=_LABELS[results["metric"]],
+        coverage=_coverage(results),
+        findings=_findings(results),
         header=header,
         table=[(row, _verdict(entry)) for row, entry in zip(cells, results["rows"], strict=True)],
-        charts=_charts(results["curves"]),
+        charts={name: charts for name in results["curves"] if (charts := _charts(results, name))},
         shown=[row for row in results["rows"] if row["decoding"] == decoding],
         width=_WIDTH,
         height=_HEIGHT,
     )
+
+
+def _table(results: Results) -> list[list[str]]:
+    """The header, then a row for each method and decoding."""
+    rows = results["rows"]
+    keys = [key for key in rows[0]["scores"] if key != "cut" or any(row["scores"][key] for row in rows)]
+    table = [["Method", "Decoding", *(_LABELS[key] for key in keys), "Gain (95% interval)", "Seconds"]]
+    for row in rows:
+        scores = [f"{row['scores'][key]:.{1 if key in _ONE_DECIMAL else 2}f}" for key in keys]
+        seconds = f"{row['seconds']:.0f}" if row.get("seconds") else ""
+        table.append([row["name"], row["decoding"], *scores, _interval(row["gain"]) if "gain" in row else "", seconds])
+    return table
+
+
+def _interval(gain: dict[str, float]) -> str:
+    return "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**gain)
 
 
 def _verdict(row: dict[str, Any]) -> str:
@@ -68,18 +99,48 @@ def _verdict(row: dict[str, Any]) -> str:
     return "better" if row["gain"]["low"] > 0 else "worse" if row["gain"]["high"] < 0 else "within noise"
 
 
-def _charts(curves: dict[str, list[list[float]]]) -> list[dict[str, Any]]:
-    """A small chart for each method, all on the same axes."""
-    points = [point for curve in curves.values() for point in curve]
-    if not points:
-        return []
-    last, low, high = max(s for s, _ in points) or 1, min(v for _, v in points), max(v for _, v in points)
-    return [
-        {
-            "name": name,
-            "points": [(_WIDTH * s / last, _HEIGHT * (high - v) / (high - low or 1), s, v) for s, v in curve],
-            "axes": (f"{low:.1f}", f"{high:.1f}", last),
-        }
-        for name, curve in curves.items()
-        if curve
-    ]
+def _coverage(results: Results) -> str:
+    scored, split = results["evaluated_rows"], results["split"]
+    if scored == (every := results.get("split_rows", scored)):
+        return f"Scored on the {scored:,} rows of the {split} split."
+    return f"Scored on the first {scored:,} of the {every:,} rows of the {split} split."
+
+
+def _findings(results: Results) -> list[str]:
+    """What the figures say about each method, under the first decoding."""
+    rows, findings = results["rows"], []
+    start = "fine-tuning alone" if results.get("start_is_fine_tuned") else "the initial model"
+    for row in rows:
+        if "gain" in row and row["decoding"] == rows[1]["decoding"]:
+            phrases = {"better": "beats", "worse": "is worse than", "within noise": "added nothing measurable to"}
+            gain = f"{_interval(row['gain'])} {_LABELS[results['metric']]}"
+            findings.append(f"{row['name']} {phrases[_verdict(row)]} {start}: {gain}.")
+    for name, means in results.get("rewards", {}).items():
+        findings.append(
+            f"{name}: the mean reward went from {means['before']:.3f} before training to {means['after']:.3f}."
+        )
+    if any(row.get("cut_rows") for row in rows):
+        findings.append(
+            "Cut % counts the rows whose prompt or output did not fit max_completion_length or the model, or whose "
+            "output looped without end. results.json lists them as cut_rows."
+        )
+    return findings
+
+
+def _charts(results: Results, method: str) -> list[dict[str, Any]]:
+    """One method's learning curves. The validation score has the same axis for all methods."""
+    logs = results.get("logs", {}).get(method, {})
+    charts = [_chart(title, logs[key], logs[key]) for key, title in _LOG_TITLES.items() if logs.get(key)]
+    if score := results["curves"][method]:
+        every = [point for curve in results["curves"].values() for point in curve]
+        charts.insert(0, _chart(f"Validation {_LABELS[results['metric']]}, greedy", score, every))
+    return charts
+
+
+def _chart(title: str, curve: Curve, extent: Curve) -> dict[str, Any]:
+    steps, values = zip(*extent, strict=True)
+    last, low, high = max(steps) or 1, min(values), max(values)
+    if low == high:
+        low, high = low - 1, high + 1
+    points = [(_WIDTH * step / last, _HEIGHT * (high - value) / (high - low), step, value) for step, value in curve]
+    return {"title": title, "points": points, "low": f"{low:.3g}", "high": f"{high:.3g}", "last": last}

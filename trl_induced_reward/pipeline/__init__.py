@@ -1,16 +1,19 @@
-"""The two-stage run that the examples and the command share."""
+"""The two-stage run that the command makes, and its parts that suit a script of your own."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .experiment import Experiment
+    from .predictions import generate_texts
+    from .splits import split_dataset
 
-__all__ = ["Experiment"]
+__all__ = ["Experiment", "generate_texts", "split_dataset"]
+_MODULES = {"Experiment": "experiment", "generate_texts": "predictions", "split_dataset": "splits"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Experiment":
+    """Imports are late, so that `--help` can list the settings without importing torch."""
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .experiment import Experiment  # late, so that `--help` can list the settings without importing torch
-
-    return Experiment
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

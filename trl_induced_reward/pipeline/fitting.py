@@ -1,75 +1,111 @@
-"""`fit`: a reward from a file of demonstrations, and whether it learned anything."""
+"""The rewards that are learned from pairs, each into a folder: `fit`'s, and the thesis's regression."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from accelerate import PartialState
+from datasets import Dataset
 from trl import ModelConfig
 
-from ..data.loading import load_text_dataset
-from ..data.rows import Row
-from ..data.selection import Selection
+from ..data.loading import desirable
+from ..data.rows import is_undesirable
+from ..models.loading import load_model, load_tokenizer
+from ..rewards.judges.regression import RegressionRewardModel
 from ..storage.formats import write_record
+from ..storage.runs import read_run
+from ..trainers.checkpoints import last_whole_checkpoint
 from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
-from .folders import WEIGHTS, Run, claim, finish, let_go, remove_checkpoints
-from .options import Options, field_names
+from .configs import new_adapter, policy_loading, trainer_config
+from .folders import Run, RunFolder, holding
+from .options import Options, field_names, given, require_model_and_folder, run_settings
+from .settings import DATA, INCIDENTAL
 from .sources import weights_digest
-from .splits import as_chat, digest, load_splits
-from .stage import Stage
+from .splits import as_chats, digest, first, joined, load_splits, load_unlabeled, templated_columns
 
-_DATA = {"dataset_name", "dataset_config", "completions_file", "prompt_column", "completion_column", "chat"}
-_DATA |= {"unlabeled_dataset_name", "validation_fraction", "max_pairs", "max_eval_rows"}
-_INCIDENTAL = {"output_dir", "overwrite", "disable_tqdm", "report_to", "logging_steps", "resume_from_checkpoint"}
+OpenFolder = Callable[..., RunFolder]  # from a path, the settings by which it is known, and what the run reads
+
+_FIT_FILE = "fit.json"
+_ROWS = DATA | {"max_pairs", "max_eval_rows"}
+_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _FEWEST_HELD_OUT = 5  # a coin wins fewer in a row more than once in twenty tries
 
 
 def fit(options: Options) -> None:
-    for name in options.keys() - _DATA - _INCIDENTAL - field_names(InducedRewardConfig) - field_names(ModelConfig):
-        raise ValueError(f"{name} is a setting of train, which fit does not use.")
-    for name in {"model_name_or_path", "output_dir"} - options.keys():
-        raise ValueError(f"{name} is missing.")
-    stage = Stage("reward", options["model_name_or_path"], Path(options["output_dir"]), options)
-    settings, unlabeled = stage.settings, None
-    data = load_splits(
-        stage.but(unlabeled_fraction=0, unlabeled_dataset_name=None).settings, options.get("data_seed") or 0
+    """The `fit` command."""
+    if unused := options.keys() - _ROWS - {"overwrite"} - field_names(InducedRewardConfig) - field_names(ModelConfig):
+        raise ValueError(f"{min(unused)} is a setting of train, which fit does not use.")
+    require_model_and_folder(options)
+    settings, path, unlabeled = run_settings(options), Path(options["output_dir"]), None
+    splitting, templated = (
+        replace(settings, unlabeled_fraction=0, unlabeled_dataset_name=None),
+        templated_columns(options),
     )
-    if settings.unlabeled_dataset_name:
-        splits = load_text_dataset(settings.unlabeled_dataset_name)
-        unlabeled = Selection.of(splits.get("unlabeled") or splits["train"]).changed(as_chat if settings.chat else dict)
-    rows, held_out = data.pairs[: settings.max_pairs] + data.preferences, data.validation or data.test
+    data = load_splits(splitting, options.get("data_seed") or 0, templated)
+    if name := settings.unlabeled_dataset_name:
+        unlabeled = desirable(load_unlabeled(name, templated), name)
+        unlabeled = as_chats(unlabeled) if settings.chat else unlabeled
+    rows = joined(first(data.pairs, settings.max_pairs), data.preferences)
+    held_out = first(data.validation or data.test, settings.max_eval_rows)
     if not rows:
         raise ValueError(f"{settings.dataset_name} has neither completions nor chosen and rejected ones.")
-    fit_reward(stage, rows, held_out[: settings.max_eval_rows], unlabeled, settings.overwrite)
-    let_go()
+    folder = partial(RunFolder, overwrite=settings.overwrite, again=settings.overwrite and (path / _FIT_FILE).exists())
+    fit_reward(options["model_name_or_path"], options, path, rows, held_out, unlabeled, folder)
 
 
 def fit_reward(
-    stage: Stage, rows: Sequence[Row], held_out: Sequence[Row], unlabeled: Any = None, overwrite: bool = False
-) -> None:
-    """Leaves the reward in the stage's folder. A finished fit is only reported again, and a broken one is resumed."""
-    identity = {name: value for name, value in stage.options.items() if name not in _INCIDENTAL | _DATA}
-    identity |= {
-        "model": stage.model,
-        "data": digest(rows, held_out, unlabeled),
-        WEIGHTS[0]: weights_digest(stage.model),
-    }
-    config, held_out = stage.config, [row for row in held_out if row.get("completion") or row.get("chosen")]
-    if (run := claim(stage.folder, identity, overwrite, stage.reads)) is None:
-        arguments = {"peft_config": stage.peft_config, "unlabeled_dataset": unlabeled}
-        trainer = InducedRewardTrainer(stage.model, config, rows, held_out or None, **arguments)
-        trainer.train(stage.checkpoint)
-        trainer.save_model()
-        if held_out:
-            trainer.evaluate()
-        run = finish(Run(str(stage.folder), stage.folder, history=trainer.state.log_history))
-        if trainer.is_world_process_zero() and "save_total_limit" not in stage.options:
-            remove_checkpoints(stage.folder)
-    if PartialState().is_main_process:
-        figures = {name: value for name, value in run.history[-1].items() if name.startswith("eval_")}
-        sentence = _verdict(figures, len(held_out))
-        write_record(stage.folder / "fit.json", {"held_out_rows": len(held_out), **figures, "verdict": sentence})
-        print(f"\n{sentence}\nThe reward is in {stage.folder}. `induced-reward check` tries cheap tricks on it.")
+    model: str,
+    options: Options,
+    path: Path,
+    rows: Dataset,
+    held_out: Dataset,
+    unlabeled: Dataset | None,
+    open_folder: OpenFolder,
+) -> Run:
+    """A finished fit is only reported again, and a broken one is resumed."""
+    config, adapter = trainer_config("reward", options, path), new_adapter(model, options)
+    identity = given(options, *sorted(options.keys() - _ROWS - (INCIDENTAL - _BATCH)))
+    identity |= {"model": model, "data": digest(rows, held_out, unlabeled), "starting weights": weights_digest(model)}
+    tests = [row for row in held_out if (row.get("completion") or row.get("chosen")) and not is_undesirable(row)]
+    with holding(path):
+        reads = [model, *given(options, "dataset_name", "completions_file", "unlabeled_dataset_name").values()]
+        folder = open_folder(path, identity, reads)
+        if not (run := folder.finished):
+            folder.claim()
+            trainer = InducedRewardTrainer(
+                model, config, rows, tests or None, peft_config=adapter, unlabeled_dataset=unlabeled
+            )
+            trainer.train(config.resume_from_checkpoint or last_whole_checkpoint(path))
+            trainer.save_model()
+            if tests:
+                trainer.evaluate()
+            run = Run(str(path), path, history=trainer.state.log_history)
+            folder.finish(run, keep_checkpoints="save_total_limit" in options)
+        if PartialState().is_main_process:
+            figures = {name: value for name, value in run.history[-1].items() if name.startswith("eval_")}
+            sentence = _verdict(figures, len(tests))
+            write_record(path / _FIT_FILE, {"held_out_rows": len(tests), **figures, "verdict": sentence})
+            print(f"\n{sentence}\nThe reward is in {path}. `induced-reward check` tries cheap tricks on it.")
+    return run
+
+
+def fit_regression(start: Run, pairs: Dataset, options: Options, open_folder: OpenFolder) -> Run:
+    """It is kept beside the SFT model, so that runs share it."""
+    path, steps = Path(f"{start.folder}-regression"), run_settings(options).regression_steps
+    with holding(path):
+        folder = open_folder(path, read_run(start.folder)["settings"] | {"regression_steps": steps})
+        if folder.finished:
+            return folder.finished
+        folder.claim()
+        if PartialState().is_main_process:
+            model, tokenizer = (load(start.model, **policy_loading(options)) for load in (load_model, load_tokenizer))
+            reward = RegressionRewardModel(
+                model, tokenizer, **given(options, "template", "chat_template_kwargs", "tools")
+            )
+            reward.fit(pairs, steps, **given(options, "max_completion_length"), seed=options.get("data_seed") or 0)
+            reward.save_pretrained(path)
+        return folder.finish(Run(str(path), path))
 
 
 def _verdict(figures: dict[str, float], rows: int) -> str:

@@ -1,36 +1,33 @@
-"""A run's folder: it is resumed or skipped if its settings match, and never overwritten unasked."""
+"""A run's folder: the run goes on, or is skipped, if its settings match, and nothing is replaced unasked."""
 
 import json
 import logging
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from accelerate import PartialState
 
 from ..compute.inference import on_every_process
 from ..storage.files import sole_use
-from ..storage.formats import read_record, write_record
-from ..trainers.checkpoints import checkpoints_in, remove
+from ..storage.formats import write_record
+from ..storage.runs import RUN_FILE, read_run
+from ..trainers.checkpoints import checkpoints_in, last_whole_checkpoint, remove
+from .options import Options
 from .sources import local_paths
-from .stage import Stage
 
 logger = logging.getLogger(__name__)
 
-RUN_FILE = "run.json"
-WEIGHTS = ("starting weights", "rewards' weights")  # their digests, among a run's settings
+RESULTS_FILE = "results.json"
+MERGED = "merged"
 _REPLACED = "_replaced"
 _OUTPUTS = (
-    *("results.json", "report.html", "predictions-*.json", "fit.json", "reward.json", "readout.safetensors"),
+    *(RESULTS_FILE, "report.html", "predictions-*.json", "fit.json", "reward.json", "readout.safetensors"),
     *("model*.safetensors*", "adapter_*", "config.json", "generation_config.json", "training_args.bin"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "initial_adapter"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "initial_adapter", "healthy-[0-9]*"),
 )
-_MAY_CHANGE_ON_RESUME = {"target_length"}  # as the guard advises
-
-_held = ExitStack()
 
 
 @dataclass
@@ -43,7 +40,8 @@ class Run:
         seconds: Time spent training, evaluations included. A resumed run counts its last part.
         history: The trainer's logs.
         warnings: What the guard found.
-        stage: The record that trained it, and that scores it. Without one, the experiment's settings do.
+        failure: Why it ended badly, if it did. After a collapse, `model` has the last healthy weights.
+        options: The settings that trained it, and with which it is scored.
     """
 
     model: str
@@ -51,116 +49,162 @@ class Run:
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    stage: Stage | None = None
+    failure: str | None = None
+    options: Options = field(default_factory=dict)
 
 
-def check_claim(folder: Path, settings: dict[str, Any], overwrite: bool, reads: Iterable[object] = ()) -> bool:
-    """Whether the folder already belongs to these settings. If it holds something else, refuse unless `overwrite`."""
-    _spare(folder, reads)
-    if overwrite:
-        return False
-    if (record := _record(folder)) and _outputs(folder):
-        then, now = record["settings"], json.loads(json.dumps(settings, default=str))
-        free = {name for name in WEIGHTS if not (then.get(name) and now.get(name))}  # unrecorded, or since deleted
-        free |= set() if record.get("finished") else _MAY_CHANGE_ON_RESUME
-        if changed := [
-            n
-            for n in sorted(then | now, key=lambda n: (n in WEIGHTS, n))
-            if then.get(n) != now.get(n) and n not in free
-        ]:
-            name = changed[0]
-            change = "have changed" if name in WEIGHTS else f"was {then.get(name)!r} and is now {now.get(name)!r}"
-            raise FileExistsError(
-                f"{folder} holds another run: its {name} {change}. Choose another output_dir, or pass --overwrite."
-            )
-    found = _outputs(folder) + [folder / RUN_FILE] * (not record and (folder / RUN_FILE).exists())
-    if foreign := [path.name for path in found if not record or _is_users_config(path)]:
-        raise FileExistsError(
-            f"{folder} holds files that this run would replace: {', '.join(foreign[:5])}. "
-            "Choose another output_dir, or pass --overwrite."
-        )
-    return bool(found)  # a run that failed before it saved anything must not stand in the way of the corrected one
+class RunFolder:
+    """What a folder means for one run. Making it changes nothing, and refuses a folder that the run may not use.
 
+    Args:
+        path: The folder.
+        settings: All that decides the run's weights. A name that ends in "weights" holds a digest of some.
+        reads: The models and files that the run reads, which it may never replace.
+        overwrite: Replace another run, or files that no run wrote. An interrupted run with these settings goes on.
+        again: Replace a finished run with these settings too.
+    """
 
-def claim(folder: Path, settings: dict[str, Any], overwrite: bool, reads: Iterable[object] = ()) -> Run | None:
-    """Make the folder this run's. Returns the run if it has finished before."""
-    check_claim(folder, settings, overwrite, reads)
-    hold(folder)
-    ours = check_claim(folder, settings, overwrite)  # again, now that no other run can change it
-    finished = _record(folder).get("finished") if ours else None
-    state = PartialState()
-    state.wait_for_everyone()
-    if finished is None and state.is_main_process:
-        if not ours:
-            _set_aside(folder)
-        write_record(folder / RUN_FILE, {"settings": json.loads(json.dumps(settings, default=str))})
-    state.wait_for_everyone()
-    return None if finished is None else Run(**{"model": str(folder), "folder": folder, **finished})
+    def __init__(
+        self, path: Path, settings: Options, reads: Iterable[object] = (), overwrite: bool = False, again: bool = False
+    ) -> None:
+        self.path, self._settings = path, json.loads(json.dumps(settings, default=str))
+        self._record, self._outputs = read_run(path), _outputs(path)
+        self._spare(reads)
+        was_finished = "finished" in self._record or (path / RESULTS_FILE).exists()
+        # A run that failed before it saved anything must not stand in the way of the corrected one.
+        changed = self._changed_settings() if self._record and self._outputs else []
+        self._extends = changed == ["max_steps"] and not overwrite and self._can_extend()
+        obstacle = self._foreign_files() or (None if self._extends else self._other_run(changed))
+        if obstacle and not overwrite:
+            raise FileExistsError(f"{path} holds {obstacle}. Choose another output_dir, or pass --overwrite.")
+        self._replaces = bool(obstacle) or (again and was_finished)
+        is_done = self._outputs and not (self._replaces or self._extends)
+        finished = self._record.get("finished") if is_done else None
+        self.finished = finished and Run(**{"model": str(path), "folder": path, **finished})
 
+    def claim(self, more_settings: Options | None = None) -> None:
+        """Record the folder as this run's, and move what it replaces out of the way."""
+        self._settings |= more_settings or {}
+        with _on_main_process() as is_main:
+            if is_main:
+                if self._replaces or self._extends:
+                    self._set_aside()
+                write_record(self.path / RUN_FILE, {"settings": self._settings})
 
-def finish(run: Run) -> Run:
-    state = PartialState()
-    state.wait_for_everyone()
-    if state.is_main_process:
-        finished: dict[str, Any] = {"seconds": run.seconds, "history": run.history, "warnings": run.warnings}
-        if run.model != str(run.folder):
+    def finish(self, run: Run, keep_checkpoints: bool = False) -> Run:
+        """Record the run as finished. What it replaced is deleted, unless it failed."""
+        finished = {"seconds": run.seconds, "history": run.history, "warnings": run.warnings, "failure": run.failure}
+        if run.model != str(self.path):
             finished["model"] = run.model
-        write_record(run.folder / RUN_FILE, {**read_record(run.folder / RUN_FILE), "finished": finished})
-        shutil.rmtree(run.folder / _REPLACED, ignore_errors=True)
-    state.wait_for_everyone()
-    return run
+        with _on_main_process() as is_main:
+            if is_main:
+                write_record(self.path / RUN_FILE, {"settings": self._settings, "finished": finished})
+                for checkpoint in [] if keep_checkpoints else checkpoints_in(self.path):
+                    remove(checkpoint)
+                if not run.failure:
+                    delete_replaced(self.path)
+        return run
+
+    def _spare(self, reads: Iterable[object]) -> None:
+        written = [path.resolve() for path in (*self._outputs, self.path / RUN_FILE, self.path / _REPLACED)]
+        for path in local_paths(reads):
+            is_model = path == self.path.resolve() and any([*path.glob("*.safetensors"), *path.glob("*model*.bin")])
+            if is_model or any(path.is_relative_to(output) for output in written):
+                raise ValueError(
+                    f"This run reads {path}, and would replace it in {self.path}. Write to another folder."
+                )
+
+    def _changed_settings(self) -> list[str]:
+        then, now = self._record["settings"], self._settings
+        names = set(then | now)
+        if "finished" not in self._record:
+            names.discard("target_length")  # the guard advises setting it when a run is resumed
+        digests = {name for name in names if name.endswith("weights") and name != "reward_weights"}
+        known = [name for name in sorted(digests) if then.get(name) and now.get(name)]  # recorded, and still there
+        return [name for name in [*sorted(names - digests), *known] if then.get(name) != now.get(name)]
+
+    def _can_extend(self) -> bool:
+        checkpoint = last_whole_checkpoint(self.path)
+        if not checkpoint or "after" in self._settings or self._record.get("finished", {}).get("failure"):
+            return False
+        planned = self._record["settings"].get("max_steps", int(checkpoint.name.partition("-")[2]))
+        return self._settings.get("max_steps", 0) > planned
+
+    def _other_run(self, changed: list[str]) -> str | None:
+        if not changed:
+            return None
+        name, then, now = changed[0], self._record["settings"].get(changed[0]), self._settings.get(changed[0])
+        if " weights" in name:
+            return f"another run: its {name} have changed"
+        difference = f"another run: its {name} was {then!r} and is now {now!r}"
+        if changed == ["max_steps"] and not last_whole_checkpoint(self.path):
+            return f"{difference}, and it has no checkpoint to go on from. A new run can take that folder as its model"
+        return difference
+
+    def _foreign_files(self) -> str | None:
+        if self._record:
+            names = [path.name for path in self._outputs if _is_users_config(path)]
+        else:
+            names = [path.name for path in (*self._outputs, *self.path.glob(RUN_FILE))]
+        return f"files that this run would replace: {', '.join(names[:5])}" if names else None
+
+    def _set_aside(self) -> None:
+        """What a run replaces is kept until that run has finished. Of two such, the one that had finished is kept."""
+        staying = checkpoints_in(self.path) if self._extends else []
+        if not (moving := [path for path in _outputs(self.path) if path not in staying]) and self._record:
+            return
+        aside = self.path / _REPLACED
+        target = aside / "unfinished" if aside.exists() else aside
+        shutil.rmtree(target, ignore_errors=True)
+        target.mkdir()
+        logger.warning(f"What {self.path} held is kept in {target} until this run has finished.")
+        for path in [*moving, *self.path.glob(RUN_FILE)]:
+            if path.name == RUN_FILE and self._extends:
+                shutil.copy(path, target)  # the checkpoints must not be left without a record
+            else:
+                path.rename(target / path.name)
 
 
-def hold(folder: Path) -> None:
-    """No other process may use the folder until `let_go`."""
-    on_every_process(lambda: PartialState().is_main_process and _held.enter_context(sole_use(folder)))
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """No other process may use the folder meanwhile. One that was made for this, and stayed empty, is removed."""
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            if PartialState().is_main_process:
+                if not folder.exists():
+                    stack.callback(_remove_if_empty, folder)
+                stack.enter_context(sole_use(folder))
+
+        on_every_process(lock)
+        yield
 
 
-def let_go() -> None:
-    _held.close()
+def delete_replaced(folder: Path) -> None:
+    shutil.rmtree(folder / _REPLACED, ignore_errors=True)
 
 
-def remove_checkpoints(folder: Path) -> None:
-    for path in checkpoints_in(folder):
-        remove(path)
+def holds_users_model(folder: Path) -> bool:
+    return bool(_outputs(folder)) and not read_run(folder)
 
 
-def is_run(folder: Path) -> bool:
-    """Whether all that it holds of what a run writes was written by one."""
-    return bool(_record(folder)) or not _outputs(folder)
-
-
-def _record(folder: Path) -> dict[str, Any]:
-    """Empty if there is none, or only a user's file of that name."""
-    path = folder / RUN_FILE
-    is_ours = path.is_file() and path.read_bytes().lstrip(b"{ \n").startswith(b'"format_version"')
-    return read_record(path) if is_ours else {}
+@contextmanager
+def _on_main_process() -> Iterator[bool]:
+    """Every process has read the folder before the block, and none reads it again until after."""
+    PartialState().wait_for_everyone()
+    yield PartialState().is_main_process
+    PartialState().wait_for_everyone()
 
 
 def _outputs(folder: Path) -> list[Path]:
-    return sorted({path for pattern in _OUTPUTS for path in folder.glob(pattern)}) + checkpoints_in(folder)
+    merged = [folder / MERGED] if read_run(folder / MERGED) else []
+    return sorted({path for pattern in _OUTPUTS for path in folder.glob(pattern)}) + merged + checkpoints_in(folder)
 
 
 def _is_users_config(path: Path) -> bool:
     return path.name == "config.json" and bool(path.stat().st_size) and b"transformers_version" not in path.read_bytes()
 
 
-def _spare(folder: Path, reads: Iterable[object]) -> None:
-    written = [path.resolve() for path in (*_outputs(folder), folder / RUN_FILE, folder / _REPLACED)]
-    for path in local_paths(reads):
-        is_model = path == folder.resolve() and any(path.glob("*.safetensors")) | any(path.glob("*model*.bin"))
-        if is_model or any(path.is_relative_to(output) for output in written):
-            raise ValueError(f"This run reads {path}, and would replace it in {folder}. Write to another folder.")
-
-
-def _set_aside(folder: Path) -> None:
-    """What a run replaces is kept until that run has finished. Of two such, the one that had finished is kept."""
-    aside, record = folder / _REPLACED, _record(folder)
-    if not _outputs(folder) and (record or not (folder / RUN_FILE).exists()):
-        return
-    target = aside / "unfinished" if aside.exists() else aside
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir()
-    logger.warning(f"What {folder} held is kept in {target} until this run has finished.")
-    for path in [*_outputs(folder), *folder.glob(RUN_FILE)]:
-        path.rename(target / path.name)
+def _remove_if_empty(folder: Path) -> None:
+    if not any(folder.iterdir()):
+        folder.rmdir()

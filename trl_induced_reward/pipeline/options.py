@@ -12,6 +12,7 @@ import yaml
 from transformers.hf_argparser import string_to_bool
 from trl import ModelConfig, TrlParser
 
+from ..storage.runs import RENAMED_SETTINGS
 from ..trainers.gold import OfflineGOLDConfig
 from ..trainers.induced_reward import InducedRewardConfig
 from ..trainers.self_training import SelfTrainingConfig
@@ -35,8 +36,6 @@ class _Parser(TrlParser):
         super().__init__(_CLASSES, conflict_handler="resolve", allow_abbrev=False)
         self.add_argument("--config", help="A YAML file of settings. Flags override it.")
         self.add_argument("--model", dest="model_name_or_path")
-        # The parser makes such a twin only for a flag that is on by default, as this one was in release 0.1.
-        self.add_argument("--no_limit_copying", "--no-limit-copying", dest="limit_copying", action="store_false")
         for action in self._actions:
             action.default = argparse.SUPPRESS  # each trainer has its own defaults
             action.type = str if action.type is Any else action.type
@@ -50,7 +49,7 @@ class _Parser(TrlParser):
         actions, options = {action.dest: action for action in reversed(self._actions)}, {}
         for key, value in settings.items():
             check_names([name := "model_name_or_path" if key == "model" else str(key).replace("-", "_")])
-            if name == "tools":  # a list of schemas, or JSON
+            if name in ("tools", "routes"):  # nested values, which their readers check
                 options[name] = value
                 continue
             convert = actions[name].type if callable(actions[name].type) else str
@@ -66,7 +65,7 @@ class _Parser(TrlParser):
         return options
 
 
-def parse_options(argv: Sequence[str]) -> Options:
+def parse_options(argv: Sequence[str] | None = None) -> Options:
     parser = _Parser()
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:
@@ -93,12 +92,28 @@ def field_names(kind: Any) -> set[str]:
 
 def subset(options: Mapping[str, Any], kind: Any) -> Options:
     """The options that a dataclass takes."""
-    return {name: options[name] for name in options if name in field_names(kind)}
+    names = field_names(kind)
+    return {name: value for name, value in options.items() if name in names}
+
+
+def given(options: Mapping[str, Any], *names: str) -> Options:
+    """Those of these options that have a value."""
+    return {name: options[name] for name in names if options.get(name) is not None}
+
+
+def run_settings(options: Mapping[str, Any]) -> RunSettings:
+    return RunSettings(**subset(options, RunSettings))
+
+
+def require_model_and_folder(options: Mapping[str, Any]) -> None:
+    for name in ("model_name_or_path", "output_dir"):
+        if not options.get(name):
+            raise ValueError(f"{name} is missing.")
 
 
 def check_names(names: Any) -> None:
     known = set().union(*map(field_names, _CLASSES))
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
+            close = [RENAMED_SETTINGS[name]] if name in RENAMED_SETTINGS else difflib.get_close_matches(name, known, 1)
             raise ValueError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))

@@ -1,28 +1,95 @@
-"""A saved model's outputs for some rows."""
+"""A model's outputs for some rows, each to its end."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..compute.inference import generate
+from ..compute.inference import shared_out
 from ..compute.language_model import LanguageModel, frozen_model
-from ..models.loading import load_model, load_tokenizer
-from ..models.sharding import process_device
-from ..protocols import Decoding, Row
+from ..compute.sampling import derive_seed, sample
+from ..models.loading import load_frozen, load_tokenizer
+from ..protocols import Decoding, Ids, Row
 from ..text.chat_settings import chat_settings
+from ..text.encoding import Encoder
+from ..text.messages import answer, repeats
 from ..text.views import TemplateView
 from .tasks import parse_decoding
 
-
-def open_model(name: str, view: dict[str, Any], loading: dict[str, Any]) -> LanguageModel:
-    """`view` may hold a `template`, a `system_prompt`, `chat_template_kwargs`, `tools` and a `max_length`."""
-    module = load_model(name, **loading)
-    reads = TemplateView(view.get("template"), view.get("system_prompt"))
-    model = frozen_model(module, load_tokenizer(name, **loading), max_length=view.get("max_length"))
-    if not model.is_placed:
-        module.to(process_device())
-    return model.with_view(reads, chat_settings(view.get("chat_template_kwargs"), view.get("tools")))
+_LEAST_LIMIT = 64
+_GROWTH = 4  # of the limit, each time that outputs reach it
+_LOOP_TOKENS, _LOOP_SHARE = 8, 0.9  # strict, since long reasoning repeats many short phrases
 
 
-def predict(model: LanguageModel, rows: Sequence[Row], decoding: str, max_new_tokens: int) -> list[str]:
-    settings: dict[str, Any] = parse_decoding(decoding)
-    return [model.encoder.decode(ids) for ids in generate(model, rows, Decoding(max_new_tokens, **settings))]
+class Outputs(NamedTuple):
+    texts: list[str]
+    cut_rows: list[int]  # those whose prompt or output did not fit, counted from 1
+
+
+def open_model(name: str, reading: dict[str, Any], loading: dict[str, Any]) -> LanguageModel:
+    """`reading` may hold a `template`, a `system_prompt`, `chat_template_kwargs`, `tools` and a `max_length`."""
+    module, tokenizer = load_frozen(name, **loading), load_tokenizer(name, **loading)
+    return frozen_model(module, tokenizer, max_length=reading.get("max_length")).with_view(
+        TemplateView(reading.get("template"), reading.get("system_prompt")),
+        chat_settings(reading.get("chat_template_kwargs"), reading.get("tools")),
+    )
+
+
+def generate_texts(
+    model: str, rows: Sequence[Row], decoding: str = "greedy", max_completion_length: int | None = None, **reading: Any
+) -> list[str]:
+    """A saved model's output for each row. The processes of a run share the work, so all must call it.
+
+    Args:
+        model: A name or a folder.
+        rows: Each has a `prompt`.
+        decoding: `"greedy"`, `"num_beams=5"`, `"temperature=0.7,top_k=20"` and the like.
+        max_completion_length: The most tokens in an output. By default each runs to its end, or until it loops.
+        reading: The `template`, `system_prompt`, `chat_template_kwargs`, `tools` and `max_length` that trained it.
+    """
+    return predict(open_model(str(model), reading, {}), list(rows), decoding, max_completion_length)
+
+
+def predict(model: LanguageModel, rows: Sequence[Row], decoding: str, max_new_tokens: int | None) -> list[str]:
+    return decode(model, rows, decoding, max_new_tokens).texts
+
+
+def decode(model: LanguageModel, rows: Sequence[Row], decoding: str, limit: int | None) -> Outputs:
+    """Without a `limit`, an output ends at its stop token, at the model's own limit, or once it is a long loop."""
+    encoder, settings = model.encoder, parse_decoding(decoding)
+    references = [answer(row["completion"]) for row in rows if row.get("completion") is not None]
+    needed = len(encoder.ids(max(references, key=len))) + 1 if references else _LEAST_LIMIT
+
+    def decode_part(part: slice) -> list[tuple[str, bool]]:
+        most = {place: limit or _room(encoder, rows[place], needed) for place in range(len(rows))[part]}
+        pending, allowed, results = list(most), limit or max(2 * needed, _LEAST_LIMIT), {}
+        while pending:
+            for size in {min(allowed, most[place]) for place in pending}:
+                places = [place for place in pending if min(allowed, most[place]) == size]
+                prompts, were_cut = zip(*(_prompt(encoder, rows[place], size) for place in places), strict=True)
+                seeds = [derive_seed(0, place) for place in places]  # a second try begins as the first did
+                samples = sample(model, prompts, Decoding(size, **settings), seeds)  # type: ignore[arg-type]
+                results |= dict(zip(places, zip((drawn.ids for drawn in samples), were_cut, strict=True), strict=True))
+            pending = [place for place in pending if allowed < most[place] and _goes_on(encoder, results[place][0])]
+            allowed *= _GROWTH
+        return [(encoder.decode(ids), cut or encoder.is_truncated(ids)) for ids, cut in map(results.__getitem__, most)]
+
+    decoded = shared_out(len(rows), decode_part)
+    return Outputs([text for text, _ in decoded], [number for number, (_, cut) in enumerate(decoded, 1) if cut])
+
+
+def _room(encoder: Encoder, row: Row, needed: int) -> int:
+    """The longest output that fits beside the prompt. A prompt that leaves less than is `needed` must give way."""
+    if encoder.is_encoder_decoder:
+        return encoder.max_length - len(encoder.decoder_prefix)
+    return max(encoder.max_length - len(encoder.prompt(row)), min(needed, encoder.max_length // 2))
+
+
+def _prompt(encoder: Encoder, row: Row, room: int) -> tuple[Ids, bool]:
+    """Its ids, and whether it was cut to leave that room."""
+    before = encoder.truncated_prompts
+    return encoder.prompt(row, room), encoder.truncated_prompts > before
+
+
+def _goes_on(encoder: Encoder, ids: Ids) -> bool:
+    """Whether an output reached the limit while it was still saying something new."""
+    second_half = repeats(ids, _LOOP_TOKENS)[len(ids) // 2 :]
+    return encoder.is_truncated(ids) and sum(second_half) < _LOOP_SHARE * len(second_half)

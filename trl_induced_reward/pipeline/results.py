@@ -1,63 +1,56 @@
 """Finished runs' outputs and scores, as `results.json`, a table and a report."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from accelerate import PartialState
+from datasets import Dataset
 
 from ..compute.inference import token_losses
 from ..compute.language_model import LanguageModel
 from ..compute.sampling import derive_seed
 from ..evaluation import generation_metrics, paired_bootstrap
-from ..evaluation.report import html_report, markdown_table
+from ..evaluation.report import html_report, text_report
 from ..protocols import Row
 from ..storage.files import write_text
 from ..storage.formats import read_record, write_record
-from ..text.messages import plain, printable
-from .folders import Run
-from .predictions import open_model, predict
-from .splits import load_splits
-from .stage import Stage
+from ..text.messages import answer, plain, printable
+from .configs import READING, policy_loading
+from .folders import RESULTS_FILE, Run
+from .options import Options, given
+from .predictions import Outputs, decode, open_model
+from .settings import RunSettings
+from .splits import Splits, first
 from .tasks import TASKS
 
 _EXAMPLES, _CHANGES_SHOWN = 12, 3
+_CURVES = ("reward", "kl", "completions/mean_length", "eval_reward")  # the logs that are drawn beside the metric
 
 
 class Scoreboard:
     """The data, and the way of scoring on it, that an experiment's runs share."""
 
-    def __init__(self, shared: Stage) -> None:
-        self._shared, self.options, self.settings = shared, dict(shared.options), shared.settings
-        self.task, self.output_dir = TASKS[self.settings.task], Path(shared.config.output_dir)
-        self.decodings = self.settings.decodings or [self.task.decoding]
-        self.data = load_splits(self.settings, self.options.get("data_seed") or 0)
-        self.split = self.settings.eval_split or ("test" if self.data.test else "validation")
+    def __init__(self, options: Options, settings: RunSettings, data: Splits) -> None:
+        self.options, self.settings, self.data = options, settings, data
+        self.task, self.output_dir = TASKS[settings.task], Path(options["output_dir"])
+        self.decodings = settings.decodings or [self.task.decoding]
+        self.split = settings.eval_split or ("test" if data.test else "validation")
+        self._rows: dict[str, list[Row]] = {}
         if not self.rows():
-            raise ValueError(f"{self.settings.dataset_name} has no {self.split} split.")
+            raise ValueError(f"{settings.dataset_name} has no {self.split} split.")
 
     def rows(self, split: str | None = None) -> list[Row]:
         """The rows that are scored: `"validation"`, `"test"`, or by default the one that the settings choose."""
-        return list(getattr(self.data, split or self.split)[: self.settings.max_eval_rows])
+        if (split := split or self.split) not in self._rows:
+            self._rows[split] = with_references(first(getattr(self.data, split), self.settings.max_eval_rows))
+        return self._rows[split]
 
     def predictions(self, run: Run, decoding: str | None = None, split: str | None = None) -> list[str]:
         """A run's outputs. They are kept in its folder, so a split is decoded once."""
-        rows, decoding, stage = self.rows(split), decoding or self.decodings[0], run.stage or self._shared
-        limit = stage.config.max_completion_length
-        path = run.folder / f"predictions-{derive_seed(rows, decoding, limit, stage.view):x}.json"
-        kept = path.is_file()
-        PartialState().wait_for_everyone()
-        if kept:
-            return read_record(path)["predictions"]
-        if PartialState().is_main_process:
-            print(printable(f"Decoding {len(rows):,} rows with {run.model} ({decoding})"), file=sys.stderr)
-        predictions = predict(self._open(run), rows, decoding, limit)
-        if PartialState().is_main_process:
-            write_record(path, {"split": split or self.split, "decoding": decoding, "predictions": predictions})
-        PartialState().wait_for_everyone()
-        return predictions
+        return self._outputs(run, [decoding or self.decodings[0]], split)[0].texts
 
     def scores(self, run: Run, decoding: str | None = None, split: str | None = None) -> dict[str, float]:
         """The task's metrics of a run's outputs."""
@@ -72,8 +65,7 @@ class Scoreboard:
 
     def references(self, split: str | None = None) -> list[str] | None:
         rows = self.rows(split)
-        known = [row["completion"] if row.get("completion") is not None else row.get("chosen") for row in rows]
-        return [plain(text) for text in known] if "completion" in rows[0] else None  # type: ignore[arg-type]
+        return [answer(row["completion"]) for row in rows] if "completion" in rows[0] else None
 
     def losses(self, run: Run, completions: Sequence[str] | None = None) -> list[list[float]]:
         """The loss of each token of the references, or of other `completions`, under a run's model."""
@@ -83,76 +75,108 @@ class Scoreboard:
         return token_losses(self._open(run), rows)
 
     def _open(self, run: Run) -> LanguageModel:
-        stage = run.stage or self._shared
-        return open_model(run.model, stage.view, stage.config.model_init_kwargs)
+        options = run.options or self.options
+        return open_model(run.model, given(options, *READING), policy_loading(options, quantised=True))
+
+    def _outputs(
+        self, run: Run, decodings: Sequence[str], split: str | None = None, model: LanguageModel | None = None
+    ) -> list[Outputs]:
+        """For each decoding. A caller that has the run's `model` in memory saves loading it."""
+        rows, options, found = self.rows(split), run.options or self.options, []
+        limit, state = options.get("max_completion_length"), PartialState()
+        for decoding in decodings:
+            path = run.folder / f"predictions-{derive_seed(rows, decoding, limit, given(options, *READING)):x}.json"
+            record = read_record(path) if path.is_file() else {}
+            state.wait_for_everyone()
+            if "cut_rows" not in record:
+                if state.is_main_process:
+                    print(printable(f"Decoding {len(rows):,} rows with {run.model} ({decoding})"), file=sys.stderr)
+                model = model or self._open(run)
+                texts, cut_rows = decode(model, rows, decoding, limit)
+                record = {"split": split or self.split, "decoding": decoding, "predictions": texts}
+                record["cut_rows"] = cut_rows
+                if state.is_main_process:
+                    write_record(path, record)
+                state.wait_for_everyone()
+            found.append(Outputs(record["predictions"], record["cut_rows"]))
+        return found
 
     def _write_results(self, start: Run, runs: dict[str, Sequence[Run]]) -> dict[str, Any]:
-        metric = self.task.metrics[0]
-        sources, references = self.sources(), self.references()
-        rows: list[dict[str, Any]] = [{"name": "copy the input", "decoding": "", "scores": self.measure(sources)}]
-        for decoding in self.decodings:
-            baseline = self.predictions(start, decoding)
-            for name, seeds in {"start": [start], **runs}.items():
-                outputs = [self.predictions(run, decoding) for run in seeds]
-                scores = [self.measure(predictions) for predictions in outputs]
-                row = {
-                    "name": name,
-                    "decoding": decoding,
-                    "scores": {key: fmean(seed[key] for seed in scores) for key in scores[0]},
-                    "scores_by_seed": scores,
-                    "seconds": fmean(run.seconds for run in seeds),
-                    "outputs": outputs[0][:_EXAMPLES],
-                }
-                if references and name != "start":
-                    row["gain"] = paired_bootstrap(metric, outputs, [baseline], references, sources)._asdict()
-                rows.append(row)
+        metric, sources, references = self.task.metrics[0], self.sources(), self.references()
+        methods = {"start": [start], **runs}
+        outputs = {name: [self._outputs(run, self.decodings) for run in seeds] for name, seeds in methods.items()}
+        table = [{"name": "copy the input", "decoding": "", "scores": self._figures(Outputs(sources, []))}]
+        for place, decoding in enumerate(self.decodings):
+            baseline = outputs["start"][0][place].texts
+            for name, seeds in methods.items():
+                row = self._row([seed[place] for seed in outputs[name]], None if name == "start" else baseline)
+                table.append({"name": name, "decoding": decoding, **row, "seconds": fmean(r.seconds for r in seeds)})
 
         results = {
             "task": self.settings.task,
             "metric": metric,
             "split": self.split,
             "evaluated_rows": len(sources),
+            "split_rows": len(getattr(self.data, self.split)),
+            "start_is_fine_tuned": bool(start.history),
             "settings": {
                 name: value if isinstance(value, int | float | list | None) else str(value)
                 for name, value in self.options.items()
             },
-            "rows": rows,
+            "rows": table,
             "curves": {name: _curve(seeds, f"eval_{metric}") for name, seeds in runs.items()},
+            "logs": {name: {key: _curve(seeds, key) for key in _CURVES} for name, seeds in runs.items()},
             "warnings": {name: [warning for run in seeds for warning in run.warnings] for name, seeds in runs.items()},
-            "rewards": {name: means for name, seeds in runs.items() if (means := _rewards(seeds))},
+            "failures": {name: run.failure for name, seeds in runs.items() for run in seeds if run.failure},
+            "rewards": {name: means for name, seeds in runs.items() if not references and (means := _rewards(seeds))},
             "prompts": sources[:_EXAMPLES],
             "references": (references or [])[:_EXAMPLES],
         }
         if PartialState().is_main_process:
-            write_record(self.output_dir / "results.json", results)
             write_text(self.output_dir / "report.html", html_report(results))
-            print(f"\n{len(sources):,} rows of the {self.split} split\n\n{markdown_table(results)}\n")
-            print(*_changes(sources, baseline, outputs[0], name), sep="\n")
-            for name, means in results["rewards"].items():  # type: ignore[attr-defined]
-                print(
-                    f"{name}: the mean reward went from {means['before']:.3f} before training to {means['after']:.3f}."
-                )
-            print(f"Wrote results.json and report.html in {self.output_dir}")
+            write_record(self.output_dir / RESULTS_FILE, results)
+            print(f"\n{text_report(results)}\n\nWrote {RESULTS_FILE} and report.html in {self.output_dir}")
         return results
 
+    def _row(self, seeds: Sequence[Outputs], baseline: list[str] | None) -> dict[str, Any]:
+        """One method with one decoding. Its examples are the first seed's."""
+        scores, texts = [self._figures(outputs) for outputs in seeds], [outputs.texts for outputs in seeds]
+        row: dict[str, Any] = {
+            "scores": {key: fmean(seed[key] for seed in scores) for key in scores[0]},
+            "scores_by_seed": scores,
+            "outputs": texts[0][:_EXAMPLES],
+            "cut_rows": sorted({number for outputs in seeds for number in outputs.cut_rows}),
+        }
+        if baseline is None:
+            return row
+        sources, references = self.sources(), self.references()
+        changes = [
+            (prompt, old, new) for prompt, old, new in zip(sources, baseline, texts[0], strict=True) if old != new
+        ]
+        if references:
+            row["gain"] = paired_bootstrap(self.task.metrics[0], texts, [baseline], references, sources)._asdict()
+        return row | {"changed": len(changes), "changes": changes[:_CHANGES_SHOWN]}
 
-def _changes(prompts: Sequence[str], before: Sequence[str], after: Sequence[str], method: str) -> Iterator[str]:
-    """The first that differ, whether for the better or not."""
-    changed = [texts for texts in zip(prompts, before, after, strict=True) if texts[1] != texts[2]]
-    yield f"{method} changed {len(changed):,} of the outputs." + " The first ones:\n" * bool(changed)
-    for texts in changed[:_CHANGES_SHOWN]:
-        for label, text in zip(("Prompt", "Before", "After"), texts, strict=True):
-            yield f"  {label:<8}{printable(text[:300])}"
-        yield ""
+    def _figures(self, outputs: Outputs) -> dict[str, float]:
+        counts = {"different": len(set(outputs.texts)), "cut": len(outputs.cut_rows)}
+        return self.measure(outputs.texts) | {name: 100 * count / len(outputs.texts) for name, count in counts.items()}
+
+
+def with_references(rows: Dataset) -> list[Row]:
+    """Among rows with completions, a preference pair's chosen completion is its reference."""
+    return [{**row, "completion": row["chosen"]} if row.get("completion", "") is None else row for row in rows]
 
 
 def _rewards(runs: Sequence[Run]) -> dict[str, float]:
-    entries = [entry for run in runs for entry in run.history if "reward_before" in entry]
-    return {when: fmean(entry[f"reward_{when}"] for entry in entries) for when in ("before", "after") if entries}
+    """The held-out outputs' mean reward at the first step and at the last, unless other weights were kept."""
+    curve = _curve(runs, "eval_reward")
+    if len(curve) < 2 or any(run.failure or run.options.get("load_best_model_at_end") for run in runs):
+        return {}
+    return {"before": curve[0][1], "after": curve[-1][1]} if curve[0][0] == 0 else {}
 
 
 def _curve(runs: Sequence[Run], key: str) -> list[tuple[float, float]]:
-    """The mean over seeds at each step that was evaluated."""
+    """The mean over seeds at each step that was logged."""
     points: dict[float, list[float]] = {}
     for entry in (entry for run in runs for entry in run.history if key in entry):
         points.setdefault(entry["step"], []).append(entry[key])

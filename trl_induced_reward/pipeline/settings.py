@@ -24,6 +24,26 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 LEARNED_REWARDS = ("fitted", "regression")  # from the pairs
 REWARDS = ("induced", *LEARNED_REWARDS, "bleu", "chrf", "rouge1", "rouge2", "rougeL")
+_NOT_FOR_A_JUDGE = ("reward_base_model", "reward_template", "reward_reduction", "contrast_weight")
+_FOR_A_ROUTE = (
+    *("reward", "reward_model", "question", "rubric", "rubric_column", *_NOT_FOR_A_JUDGE, "reward_tokenizer"),
+    *("reward_dtype", "reward_load_in_4bit", "reward_load_in_8bit", "reward_device_map"),
+)
+
+# The settings that say which rows there are.
+DATA = {"dataset_name", "dataset_config", "completions_file", "unlabeled_dataset_name", "prompt_column"}
+DATA |= {"completion_column", "chat", "validation_fraction"}
+# An experiment's runs are compared on the same rows in the same way, so none can have its own of these.
+SHARED = DATA | {"unlabeled_fraction", "task", "decodings", "eval_split", "max_eval_rows", "output_dir", "overwrite"}
+# These change no weight, so a run may go on, or be scored again, with others.
+INCIDENTAL = {
+    *("output_dir", "overwrite", "start_dir", "merge_adapter", "resume_from_checkpoint", "max_batch_tokens"),
+    *("methods", "seeds", "decodings", "eval_split", "max_eval_rows"),
+    *("disable_tqdm", "report_to", "logging_steps", "log_completions"),
+    *("vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port"),
+    *("dataset_name", "unlabeled_dataset_name", "rubric"),  # what these files hold counts
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),  # and the size of a whole step
+}
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -40,6 +60,7 @@ class RunSettings:
     seeds: list[int] | None = _setting(None, "For compare: a run of each method for each of these.")
     after: str | None = _setting(None, "A method that takes the first half of the steps.")
     overwrite: bool = _setting(False, "Replace what another run left in output_dir, once this one has finished.")
+    merge_adapter: bool = _setting(False, "For train: also write the adapter merged into its base, in merged/.")
 
     dataset_name: str | None = _setting(None, "A file, a folder of splits or a Hub name.")
     dataset_config: str | None = _setting(None, "The configuration of a Hub data set.")
@@ -54,8 +75,10 @@ class RunSettings:
     max_unlabeled: int | None = _setting(None, "Use only this many unlabeled prompts.")
     mix_pairs: bool = _setting(False, "Mix teacher forcing on the pairs into the second stage.")
 
-    teacher_forcing_steps: int | None = _setting(None, "By default two epochs, at least 50; for fitted, 0. 0 skips it.")
-    teacher_forcing_learning_rate: float = _setting(3e-4, "The first stage's learning rate.")
+    teacher_forcing_steps: int | None = _setting(
+        None, "The first stage's steps: two epochs, at least 50. 0 skips it, as is the default for a chat model."
+    )
+    teacher_forcing_learning_rate: float | None = _setting(None, "The first stage's. By default it suits the model.")
     teacher_forcing_batch_size: int = _setting(16, "The first stage's batch size on each device.")
     start_dir: str | None = _setting(None, "Where the first stage's model is kept, so that runs can share it.")
 
@@ -74,6 +97,11 @@ class RunSettings:
         None, "'auto' splits the reward model over the GPUs and offloads the rest."
     )
     reward_template: str | None = _setting(None, "The reward's view of the prompt. By default the policy's.")
+    question: list[str] | None = _setting(None, "Yes-or-no questions that reward_model answers about each completion.")
+    rubric: str | None = _setting(None, "A file of such questions, with their weights.")
+    rubric_column: str | None = _setting(None, "A column in which each row brings its own questions.")
+    routes: Any = _setting(None, "In the YAML file: for each value of route_column, a reward or a list of rewards.")
+    route_column: str | None = _setting(None, "The column that names each row's route.")
     sparse: bool = _setting(False, "Give the main reward's score whole at the last token.")
     reward_reduction: str | None = _setting(None, "How an induced reward's advantages become that score.")
     contrast_weight: float = _setting(0.0, "Subtract this much of the reward without the prompt.")
@@ -81,19 +109,19 @@ class RunSettings:
         0.0, "The penalty for a word that completes a run of copy_ngram words of the prompt."
     )
     copy_ngram: int = _setting(4, "The length of that run.")
-    repetition_penalty: float = _setting(
-        0.0, "The penalty for each repeated run of repetition_ngram words. Not TRL's: 0 is off."
-    )
+    repetition_weight: float = _setting(0.0, "The penalty for each repeated run of repetition_ngram words.")
     repetition_ngram: int = _setting(3, "The length of that run.")
     regression_steps: int = _setting(300, "Training steps of the regression reward.")
 
     decodings: list[str] | None = _setting(None, "For the scores: greedy, num_beams=5, temperature=1 and the like.")
     eval_split: str | None = _setting(None, "'validation' or 'test'. By default the test split, if there is one.")
     max_eval_rows: int | None = _setting(None, "Score only the first rows of that split.")
-    curve_rows: int = _setting(500, "Validation rows for each evaluation during training.")
+    curve_rows: int | None = _setting(
+        None, "Validation rows for each evaluation during training: 500, or fewer for the curves of a short run."
+    )
 
     def __post_init__(self) -> None:
-        for name in ("methods", "seeds", "reward_model", "decodings"):
+        for name in ("methods", "seeds", "reward_model", "question", "decodings"):
             if isinstance(value := getattr(self, name), str | int | PathLike):  # one item where a list may stand
                 object.__setattr__(self, name, [value if isinstance(value, int) else str(value)])
         choices: dict[str, Iterable[str]] = {
@@ -115,6 +143,32 @@ class RunSettings:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
         if self.teacher_forcing_steps is not None and self.teacher_forcing_steps < 0:
             raise ValueError("teacher_forcing_steps must not be negative.")
+        for decoding in self.decodings or ():
+            parse_decoding(decoding)
+        self._check_rewards()
+
+    @property
+    def asks_a_judge(self) -> bool:
+        return bool(self.question or self.rubric or self.rubric_column)
+
+    def _check_rewards(self) -> None:
+        if bool(self.routes) != bool(self.route_column):
+            raise ValueError("routes and route_column go together.")
+        if self.routes:
+            if (
+                self.reward_model
+                or self.reward_base_model
+                or self.asks_a_judge
+                or self.reward != "induced"
+                or self.sparse
+            ):
+                raise ValueError("With routes, each route names its own reward. Leave out the run's, and sparse.")
+            object.__setattr__(self, "routes", _as_routes(self.routes))
+        if self.asks_a_judge:
+            if len(self.reward_model or ()) != 1:
+                raise ValueError("A question or a rubric needs one reward_model, as its judge.")
+            if self.reward != "induced" or any(getattr(self, name) for name in _NOT_FOR_A_JUDGE):
+                raise ValueError(f"A judge takes no other reward, and none of {', '.join(_NOT_FOR_A_JUDGE)}.")
         if self.reward_base_model and (
             len(self.reward_model or ()) > 1
             or self.reward != "induced"
@@ -126,5 +180,23 @@ class RunSettings:
             raise ValueError(
                 "reward_base_model is the reward model itself, so their ratio would be 1. Name reward_model."
             )
-        for decoding in self.decodings or ():
-            parse_decoding(decoding)
+
+
+def _as_routes(routes: Any) -> dict[Any, list[dict[str, Any]]]:
+    """Each route's rewards as a list of their settings. A bare name stands for a `reward_model`."""
+    if not isinstance(routes, dict):
+        raise ValueError("routes must hold lines of the form `route: reward`, in the YAML file.")
+    listed = {}
+    for route, given in routes.items():
+        parts = given if isinstance(given, list) else [given]
+        listed[route] = [{"reward_model": str(part)} if isinstance(part, str | PathLike) else part for part in parts]
+        if not parts or not all(part and isinstance(part, dict) for part in listed[route]):
+            raise ValueError(
+                f"The route {route!r} needs a reward model's name, a reward's settings, or a list of them."
+            )
+        for part in listed[route]:
+            if unknown := part.keys() - _FOR_A_ROUTE:
+                raise ValueError(f"A route has no setting {min(unknown)!r}. It has: {', '.join(_FOR_A_ROUTE)}.")
+            if part.get("reward") in LEARNED_REWARDS:
+                raise ValueError(f"A route cannot learn a {part['reward']} reward. Name one that `fit` has saved.")
+    return listed
