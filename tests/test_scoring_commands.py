@@ -134,16 +134,17 @@ def test_score_names_a_bad_row_keeps_the_finished_ones_and_goes_on(output, capsy
 
 
 @pytest.mark.parametrize("change", ["weights", "chat template", "served model"])
-def test_finished_rows_are_not_reused_under_another_model(change, capsys):
+def test_finished_rows_are_not_reused_under_another_model(change, capsys, caplog):
     write("in.jsonl", [*PAIRS[:2], {"prompt": "a", "completion": "b " * 5000}])
     tokenizer = word_tokenizer(chat=True)
     with StandIn("llama") as server:
         score = f"score in.jsonl --chat --model {server.url if change == 'served model' else 'llama'} -o"
         refusal(f"{score} out.jsonl", capsys)
+        refusal(f"{score} out.jsonl", capsys)
+        assert "Going on after the 2 rows" in caplog.text
         before = read("out.jsonl.partial.jsonl")[0]["score"]
         if change == "served model":
-            server.name = saved(other := tiny_model(seed=5), "other", tokenizer)
-            server.models = {"other": other}
+            server.models["llama"] = tiny_model(seed=5)
         elif change == "weights":
             tiny_model(seed=5).save_pretrained("llama")
         else:

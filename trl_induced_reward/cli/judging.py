@@ -120,10 +120,9 @@ def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
 @contextmanager
 def _scoring(args: Namespace, total: int, tokens: bool = False) -> Iterator[Work]:
     judge = _judge(args)
-    # Finished rows are reused only under the same flags and the same reward, whatever its name now points to.
-    settings = given(args, "chat", *_SETTINGS, *_LARGE), judge.fingerprint, tokens, __version__
+    conditions = judge.conditions((given(args, "chat", *_SETTINGS, *_LARGE), tokens, __version__))
     hidden = args.output is None and sys.stdout.isatty()
-    with journaled(args.output, settings, partial(judge.scored, tokens=tokens)) as scored:
+    with journaled(args.output, conditions, partial(judge.scored, tokens=tokens)) as scored:
         yield lambda rows: iter(tqdm(scored(rows), "Scoring", total, unit="row", disable=hidden or None))
 
 

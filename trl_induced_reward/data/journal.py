@@ -1,13 +1,15 @@
-"""A long command's finished rows, kept beside its output until that is whole, so that a rerun goes on from them."""
+"""A long command's finished rows, kept beside its output until that is complete, so that a rerun goes on from them."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, tee
 from pathlib import Path
+from typing import Any
 
 from ..storage.files import locked
 from .rows import Row
@@ -16,19 +18,31 @@ logger = logging.getLogger(__name__)
 
 Work = Callable[[Iterable[Row]], Iterable[Row]]  # a result for each row, in order
 
-_KEY = "input_digest"
+_DIGEST, _SIGNATURES = "induced_reward_digest", "server_signatures"  # the second is only in the first row
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What must be unchanged for finished rows to be reused."""
+
+    settings: object  # compared by its repr
+    signatures: list[Any]  # of served models, which match only up to rounding
+    same_servers: Callable[[list[Any]], bool]
+
+    def digest(self, row: Row) -> str:
+        return hashlib.blake2b(repr((self.settings, row)).encode(), digest_size=8).hexdigest()
 
 
 @contextmanager
-def journaled(output: Path | None, settings: object, work: Work) -> Iterator[Work]:
-    """`work`, which is not repeated for rows that it finished under the same settings. Success deletes the journal."""
+def journaled(output: Path | None, conditions: Conditions, work: Work) -> Iterator[Work]:
+    """`work`, which is not repeated for rows that it has finished. Success deletes the journal."""
     if output is None:
         yield work
         return
     path = output.with_name(f"{output.name}.partial.jsonl")
     with locked(path.with_name(f".{path.name}.lock"), refusal=f"Another run is writing {output}."):
         try:
-            yield partial(_resumed, path, settings, work)
+            yield partial(_resumed, path, conditions, work)
         except (Exception, KeyboardInterrupt) as error:
             if path.is_file() and path.stat().st_size:
                 error.add_note(f"The finished rows are in {path}, and the same command goes on from them.")
@@ -38,17 +52,16 @@ def journaled(output: Path | None, settings: object, work: Work) -> Iterator[Wor
         path.unlink(missing_ok=True)
 
 
-def _resumed(path: Path, settings: object, work: Work, rows: Iterable[Row]) -> Iterator[Row]:
-    def digest(row: Row) -> str:
-        return hashlib.blake2b(repr((settings, row)).encode(), digest_size=8).hexdigest()
-
+def _resumed(path: Path, conditions: Conditions, work: Work, rows: Iterable[Row]) -> Iterator[Row]:
     rows, end, kept = iter(rows), 0, 0
     with path.open("a+b") as file:
         file.seek(0)
         for row in rows:
             line = file.readline()
             result = json.loads(line) if line.endswith(b"}\n") else {}  # a kill may have cut the last one
-            if result.pop(_KEY, None) != digest(row):
+            if result.pop(_DIGEST, None) != conditions.digest(row):
+                break
+            if not kept and conditions.signatures and not conditions.same_servers(result.pop(_SIGNATURES)):
                 break
             end, kept = end + len(line), kept + 1
             yield result
@@ -60,7 +73,10 @@ def _resumed(path: Path, settings: object, work: Work, rows: Iterable[Row]) -> I
             logger.warning(f"Starting again, because the rows in {path} are of another file, model or setting.")
         file.truncate(end)
         left, given = tee(chain([row], rows))
-        for result, row in zip(work(given), left, strict=True):
-            file.write(json.dumps({**result, _KEY: digest(row)}, default=str).encode() + b"\n")
+        for number, (result, row) in enumerate(zip(work(given), left, strict=True), kept):
+            entry = {**result, _DIGEST: conditions.digest(row)}
+            if not number and conditions.signatures:
+                entry[_SIGNATURES] = conditions.signatures
+            file.write(json.dumps(entry, default=str).encode() + b"\n")
             file.flush()
             yield result

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from tqdm import tqdm
 
 from ..data.choosing import TRUNCATED
+from ..data.journal import Conditions
 from ..data.judged import people_scores, with_columns
 from ..data.rows import Placed, Row, place_of
 from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
@@ -17,6 +18,7 @@ from ..evaluation.bootstrap import Interval
 from ..protocols import Text
 from ..rewards.base import fingerprint, is_dense
 from ..rewards.teacher.scored import ScoredCompletion
+from ..rewards.teacher.served import require_same_servers, server_signatures
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.messages import as_messages, plain
 from .opening import open_ratio, open_reward
@@ -47,9 +49,17 @@ class FileJudge:
         self._chat = chat
         self._truncated: dict[str, None] = {}  # the places of the rows whose prompt was cut, in order
 
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(self._reward)
+    def conditions(self, settings: object) -> Conditions:
+        """Finished rows are reused only under these settings and this very reward, whatever its name points to."""
+
+        def same_servers(signatures: list[Any]) -> bool:
+            try:
+                require_same_servers([self._reward], signatures)
+            except ValueError:
+                return False
+            return True
+
+        return Conditions((settings, fingerprint(self._reward)), server_signatures([self._reward]), same_servers)
 
     def scored(self, rows: Iterable[Row], tokens: bool = True) -> Iterator[Row]:
         """Each row with its `score`, or None if the reward does not judge it, and a dense reward's token rewards."""
