@@ -147,7 +147,8 @@ def test_a_prompt_is_not_extended_again_when_our_output_is_read(name, tmp_path):
     row = {"instruction": "a", "input": "b", "output": "c", "system": "d", "history": [["e", "f"]], "score": 1.0}
     [read] = load(tmp_path, "a.jsonl", json.dumps(row))
     write_rows(tmp_path / name, [read])
-    assert len(read["prompt"]) == 4 and next(read_rows(tmp_path / name))["prompt"] == read["prompt"]
+    assert [message["content"] for message in read["prompt"]] == ["d", "e", "f", "a\n\nb"]
+    assert next(read_rows(tmp_path / name))["prompt"] == read["prompt"]
 
 
 def test_one_line_says_which_columns_were_taken_and_which_files_were_not(tmp_path, caplog):

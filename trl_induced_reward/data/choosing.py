@@ -81,7 +81,7 @@ def _pair(prompt: Text, best: Row, worst: Row, varying: Collection[str]) -> Row:
         answer(row["completion"]) if isinstance(prompt, str) else as_messages(row["completion"], "assistant")
         for row in (best, worst)
     )
-    pair = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+    pair: Row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
     for name in (name for name in best | worst if name not in ("prompt", "completion", "score")):
         pair[name] = best.get(name)
         if name in varying:

@@ -1,10 +1,7 @@
 """Our own files: written whole or not at all."""
 
-import errno
 import json
 import os
-import re
-import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -13,7 +10,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-_FULL_BELOW = 2**20  # bytes
 _LOCK_FILE = "_running.lock"  # the Trainer pushes no name that begins with an underscore
 _LOADED_JSON = ("config.json", "index.json", "state.json", "tokenizer.json", "vocab.json", "tokens_map.json")
 
@@ -31,20 +27,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing(path: PathLike) -> Iterator[None]:
-    """Each library reports a full disk in its own way, and none says where."""
-    try:
-        yield
-    except (OSError, RuntimeError, SafetensorError) as error:
-        place = next(folder for folder in (Path(path), *Path(path).absolute().parents) if folder.exists())
-        if "No space left" in str(error) or shutil.disk_usage(place).free < _FULL_BELOW:
-            raise OSError(errno.ENOSPC, f"No space left on the disk for {path}") from error
-        if isinstance(error, SafetensorError) or re.search("unexpected pos|write failed|too large", str(error)):
-            raise OSError(f"{path} could not be written: {error}") from error
-        raise
 
 
 @contextmanager
