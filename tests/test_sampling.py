@@ -265,8 +265,8 @@ def test_lean_layers_give_the_same_logits(name, options, is_lean):
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=3, **options)
     model = get_peft_model(tiny_model(name), config).eval()
     with torch.no_grad():
-        with lean_layers(model), Calls() as lean:
+        with lean_layers(model.get_base_model()), Calls() as lean:
             logits = plain_logits(model, (3, 4), (5, 6))
         assert_close(logits, plain_logits(model, (3, 4), (5, 6)))
-    assert ("addmm_" in lean.names) == is_lean and ("rms_norm" in lean.names) == (name == "qwen3")
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert ("addmm_" in lean.names) == is_lean and ("hypot_" in lean.names) == (name == "qwen3")
+    assert not any(name in vars(module) for module in model.modules() for name in module._modules)

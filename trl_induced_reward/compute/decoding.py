@@ -61,7 +61,7 @@ def refills(model: LanguageModel) -> bool:
 def cheap_steps(model: LanguageModel) -> Iterator[None]:
     """For decoders within `model.inference()`. Weights that come and go must not become inference tensors."""
     with (
-        lean_layers(model.module) if _takes_shortcuts(model) else nullcontext(),
+        lean_layers(model.base) if _takes_shortcuts(model) else nullcontext(),
         nullcontext() if model.resting_device else torch.inference_mode(),
     ):
         yield
@@ -236,6 +236,6 @@ def _try_cache(model: LanguageModel, shortcuts: bool, joined: bool = False) -> t
         decoder.advance(tokens[1:])
         return torch.cat([*logits, decoder.logits])
 
-    with lean_layers(model.module) if shortcuts else nullcontext():
+    with lean_layers(model.base) if shortcuts else nullcontext():
         cached = logits_of(lambda rows: CachedDecoder(model, model.head, rows, 2, shortcuts))
     return cached, logits_of(lambda rows: PlainDecoder(model, rows))

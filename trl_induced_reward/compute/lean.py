@@ -1,30 +1,65 @@
 """The same layers in fewer calls. A decoding step on a GPU waits for Python to issue its calls, not for their work."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 Forward = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def lean_layers(model: nn.Module) -> Iterator[None]:
-    """For a block without gradients, in which no weight changes. Hooked layers and kernels are left alone."""
-    unhooked = [module for module in model.modules() if "forward" not in vars(module)]
-    replaced = [(module, forward) for module in unhooked if (forward := _norm(module) or _lora(module))]
-    for module, forward in replaced:
-        vars(module)["forward"] = forward
+def lean_layers(model: PreTrainedModel) -> Iterator[None]:
+    """Plain functions stand in for linear layers, LoRA and norms, in a block without gradients or changes of weights.
+
+    An entry in a module's `__dict__` hides the submodule of that name, and is found faster too.
+    """
+    head = model.get_output_embeddings()
+    entries = [
+        (vars(parent), name, child if child is head else _stand_in(child))
+        for parent in _outside_adapters(model)
+        for name, child in parent._modules.items()
+        if child is not None and name not in vars(parent)
+    ]
+    for attributes, name, stand_in in entries:
+        attributes[name] = stand_in
     try:
         yield
     finally:
-        for module, _ in replaced:
-            del vars(module)["forward"]
+        for attributes, name, _ in entries:
+            attributes.pop(name, None)
+
+
+def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
+    """PEFT's layers look into the modules that they wrap, so those must stay modules."""
+    if not type(module).__module__.startswith("peft."):
+        yield module
+        for child in module.children():
+            yield from _outside_adapters(child)
+
+
+def _stand_in(module: Any) -> Any:
+    if not _is_plain(module):
+        return module
+    if type(module) is nn.Linear:
+        function: Any = partial(F.linear, weight=module.weight, bias=module.bias)
+    elif (function := _norm(module) or _lora(module)) is None:
+        return module
+    vars(function).update(vars(module), weight=module.weight, bias=getattr(module, "bias", None))  # models read these
+    return function
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Device maps and kernels replace a module's `forward`."""
+    return not ("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
 def _norm(module: Any) -> Forward | None:
@@ -34,7 +69,14 @@ def _norm(module: Any) -> Forward | None:
     weight, epsilon = module.weight, module.variance_epsilon
 
     def forward(states: Tensor) -> Tensor:
-        return weight * torch.rms_norm(states, states.shape[-1:], None, epsilon).to(states.dtype)
+        if not (states.is_cpu and states.dtype == torch.float32):
+            return weight * torch.rms_norm(states, states.shape[-1:], None, epsilon).to(states.dtype)
+        scale, floor = cpu_constants(states.shape[-1])  # a CPU has no fused kernel, and this takes half its calls
+        return (states / torch.linalg.vector_norm(states, 2, -1, True).hypot_(floor)).mul_(scale)
+
+    @cache
+    def cpu_constants(width: int) -> tuple[Tensor, Tensor]:
+        return weight.float() * math.sqrt(width), torch.tensor(math.sqrt(width * epsilon))
 
     return forward
 
@@ -46,8 +88,8 @@ def _lora(module: Any) -> Forward | None:
     names = [name for name in module.active_adapters if name in module.lora_A]
     if len(names) != 1 or module.lora_variant or module.merged or module.disable_adapters:
         return None
-    base, down, up = module.base_layer, module.lora_A[names[0]], module.lora_B[names[0]]
-    if not all(type(part) is nn.Linear and part.bias is None and "forward" not in vars(part) for part in (down, up)):
+    base, down, up = _stand_in(module.base_layer), module.lora_A[names[0]], module.lora_B[names[0]]
+    if not all(type(part) is nn.Linear and part.bias is None and _is_plain(part) for part in (down, up)):
         return None
 
     @cache
@@ -64,6 +106,5 @@ def _lora(module: Any) -> Forward | None:
 
 
 def _bytecode(function: Any) -> tuple[Any, ...]:
-    return tuple(
-        getattr(getattr(function, "__code__", None), part, None) for part in ("co_code", "co_names", "co_consts")
-    )
+    code = getattr(function, "__code__", None)
+    return () if code is None else (code.co_code, code.co_names, code.co_consts)
