@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig, PretrainedConfig
 
 from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics, View
@@ -24,8 +25,9 @@ _SIGNATURE_TEXT = (
     "Question: why do lakes freeze from the top? Answer: cold water rises below 4 degrees, I think. Sorry, no idea! "
     "def mean(xs): return sum(xs) / len(xs) Guten Morgen, wie geht es dir? Paint a quiet harbor in seven words."
 )
-# Median gaps in log-probability. A server in bfloat16 differs from itself by rounding, and a moved copy need not.
-_ROUNDING_GAP, _MOVED_GAP = 0.05, 1e-3
+# Median gaps in log-probability. Two kernels in bfloat16 differ by about 0.05. A model under another name may be
+# another checkpoint of the same run, so it must agree more closely.
+_ROUNDING_GAP, _RENAMED_GAP = 0.1, 1e-3
 
 
 class ServedModel:
@@ -64,11 +66,13 @@ class ServedModel:
 
         stop = self.encoder.stop_ids[:1]
         ids = (stop + self.encoder.ids(_SIGNATURE_TEXT) + stop)[: self.encoder.max_length]
+        [alone] = self._read(ids, top_k=top_k)  # which fails if the server allows fewer than `top_k`
+        self._noise = _gap(self._read(ids, copies=4)[-1], alone)  # a batch rounds otherwise
         self.signature = {
             "model": [card.name, card.root],
             "max_length": self.encoder.max_length,
             "ids": list(ids),
-            "log_probs": self._read(ids, top_k).tolist(),  # which fails if the server allows fewer than `top_k`
+            "log_probs": alone.tolist(),
         }
 
     @classmethod
@@ -121,9 +125,9 @@ class ServedModel:
 
     def has_weights_of(self, signature: Mapping[str, Any]) -> bool:
         """Whether the server now gives that signature's log-probabilities, in one of three tries."""
-        tolerance = _ROUNDING_GAP if signature["model"] == self.signature["model"] else _MOVED_GAP
+        allowed = _ROUNDING_GAP if signature["model"] == self.signature["model"] else _RENAMED_GAP
         ids, expected = tuple(signature["ids"]), torch.tensor(signature["log_probs"])
-        return any((self._read(ids) - expected).abs().quantile(0.5) <= tolerance for _ in range(3))
+        return any(_gap(self._read(ids)[0], expected) <= max(allowed, 2 * self._noise) for _ in range(3))
 
     def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "ServedModel":
         other = copy.copy(self)
@@ -157,11 +161,15 @@ class ServedModel:
             results.append(TokenStatistics(own, values, own, best, states))
         return results
 
-    def _read(self, ids: Ids, top_k: int = 1) -> torch.Tensor:
-        [(_, log_probs)] = self.server.log_probs(self.name, [Tokens(ids[:1], ids[1:])], top_k, self._id_limit)
-        return log_probs[:, 0]
+    def _read(self, ids: Ids, copies: int = 1, top_k: int = 1) -> list[Tensor]:
+        tables = self.server.log_probs(self.name, [Tokens(ids[:1], ids[1:])] * copies, top_k, self._id_limit)
+        return [log_probs[:, 0] for _, log_probs in tables]
 
     def _require_same_weights(self) -> None:
         """A server may be restarted with another model, or be sent weights, between two requests."""
         if not self.has_weights_of(self.signature):
             raise ServerError(f"The server at {self.server.url} no longer holds the weights that it began with.")
+
+
+def _gap(first: Tensor, second: Tensor) -> float:
+    return (first - second).abs().quantile(0.5).item()

@@ -103,17 +103,18 @@ class Server:
     def __deepcopy__(self, _: Any) -> "Server":
         return self
 
-    def wait(self, seconds: float) -> None:
-        """For a server that is still starting. If it never does, the next request says why."""
+    def wait(self, seconds: float) -> bool:
+        """Whether a server that may still be starting answers in time."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             try:
                 self._ask("/health", [None], lambda *_: None, timeout=left, retry=False)
-                return
+                return True
             except ServerError as error:
-                if error.status in (401, 403, 404):
-                    return
+                if error.status in (401, 403, 404):  # from a proxy in front of it
+                    return True
                 time.sleep(min(1.0, left))
+        return False
 
     def request(self, path: str, body: dict[str, Any] | None = None, retry: bool = True) -> bytes:
         """GET, or POST if there is a body."""

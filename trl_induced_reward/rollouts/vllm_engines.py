@@ -26,6 +26,7 @@ from .vllm_weights import checkpoint_blocks, save_adapter, save_whole
 logger = logging.getLogger(__name__)
 
 _LONGEST_THAT_FITS = -1  # as vLLM's max_model_len
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class ServerEngine:
@@ -34,7 +35,8 @@ class ServerEngine:
     def __init__(self, model: LanguageModel, args: Any, accelerator: Accelerator) -> None:
         self._server, self._accelerator, self._model = Server(args.vllm_url), accelerator, model
         self.title = f"The server at {self._server.url}"
-        self._server.wait(args.vllm_server_timeout)
+        if not self._server.wait(args.vllm_server_timeout):
+            raise ServerError(f"{self.title} does not answer after {args.vllm_server_timeout:g} seconds.")
         self._base_name, _, self.max_length = self._server.card()
         self._name, self._folder = self._base_name, Path(args.output_dir).resolve() / "_for_vllm"
         self._nccl = on_every_process(lambda: self._join_nccl(args) if accelerator.is_main_process else None)
@@ -158,7 +160,7 @@ class ColocatedEngine:
         ensure_master_addr_port()
         limit = model.encoder.max_length if args.max_length else _LONGEST_THAT_FITS
         options: dict[str, Any] = {}
-        if getattr(model.base, "_is_stateful", False):
+        if set(getattr(model.config, "layer_types", None) or ()) - _PLAIN_LAYERS:
             # With whole CUDA graphs, vLLM refuses to start unless the recurrent states of a full batch fit.
             options["compilation_config"] = {"cudagraph_mode": "PIECEWISE"}
         if Version(vllm.__version__).release >= (0, 34):
