@@ -1,6 +1,7 @@
 """A stand-in for a vLLM server on loopback. `engines/test_vllm.py` checks its replies against a real one's."""
 
 import json
+import shutil
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,11 +19,16 @@ class Refusal(Exception):
     pass
 
 
+def on_vllm(server):
+    """The settings of a run that samples on it."""
+    return {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
+
+
 class Checkpoint:
     """A model that, as in vLLM, knows its weights only by the names, shapes and types in its checkpoint."""
 
     def __init__(self, folder):
-        self.config, self.weights = Path(folder) / "config.json", load_file(Path(folder) / "model.safetensors")
+        self.folder, self.weights = folder, load_file(Path(folder) / "model.safetensors")
 
     def with_weights(self, weights):
         for name, weight in weights:
@@ -47,9 +53,9 @@ class Checkpoint:
 
     def _model(self, weights):
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "config.json").write_text(self.config.read_text())
+            shutil.copytree(self.folder, folder, dirs_exist_ok=True)
             save_file(weights, Path(folder) / "model.safetensors")
-            return load_model(folder)
+            return load_model(folder, trust_remote_code=True)
 
 
 class StandIn(ThreadingHTTPServer):
@@ -62,7 +68,11 @@ class StandIn(ThreadingHTTPServer):
 
     def __init__(self, folder, api_key=None, processed=True, adapters=False, deaf=False):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.name, self.models, self.lock = str(folder), {str(folder): load_model(folder)}, threading.Lock()
+        self.name, self.models, self.lock = (
+            str(folder),
+            {str(folder): load_model(folder, trust_remote_code=True)},
+            threading.Lock(),
+        )
         self.api_key, self.processed, self.adapters, self.deaf = api_key, processed, adapters, deaf
         self.url, self.statuses, self.requests = f"http://127.0.0.1:{self.server_port}", [], []
         self.checkpoint, self.root, self.max_length, self.spoil, self.keys = (

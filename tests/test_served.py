@@ -1,13 +1,15 @@
-"""A served reward and vLLM as the sampler, against a stand-in server."""
+"""A served reward, against a stand-in server."""
 
 import json
+import multiprocessing
 import pickle
 import threading
+from contextlib import suppress
 
 import pytest
 import torch
-from peft import LoraConfig
-from stand_in import StandIn
+from peft import LoraConfig, get_peft_model
+from stand_in import StandIn, on_vllm
 from tiny import (
     ONE_SGD_STEP,
     PAIRS,
@@ -15,7 +17,7 @@ from tiny import (
     assert_close,
     flat,
     ids_of,
-    logs,
+    plain_log_probs,
     plain_logits,
     saved,
     step_taken,
@@ -25,19 +27,28 @@ from tiny import (
 )
 from transformers import TrainerCallback
 
-from trl_induced_reward import ContrastReward, InducedRewardModel, RatioReward, ServedRewardModel, load_reward
+from trl_induced_reward import (
+    AverageReward,
+    ContrastReward,
+    InducedRewardModel,
+    RatioReward,
+    ServedRewardModel,
+    load_reward,
+)
 from trl_induced_reward.cli import main
 from trl_induced_reward.models import server as http
-from trl_induced_reward.protocols import Rollout, Tokens
+from trl_induced_reward.models.served import SIGNATURE_FILE, ServedModel
+from trl_induced_reward.models.server import ServerError
+from trl_induced_reward.protocols import Decoding, Rollout, Tokens
 
 ROWS = [[row[name] for row in PAIRS] * 5 for name in ("prompt", "completion")]
-SAVING = {"max_steps": 6, "sync_steps": 3, "save_strategy": "steps", "save_steps": 4, "optim": "sgd"}
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(http, "RETRY", http.RETRY.new(backoff_factor=0))
-    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    for name in ("VLLM_API_KEY", "VLLM_API_KEY_URLS"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -51,8 +62,10 @@ def policy(tmp_path):
     return saved(tiny_model(), tmp_path / "policy")
 
 
-def on_vllm(server):
-    return {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
+@pytest.fixture
+def other(tmp_path):
+    with StandIn(saved(tiny_model(seed=2), tmp_path / "other")) as server:
+        yield server
 
 
 @pytest.mark.parametrize("settings", [{}, {"value": "logsumexp", "reduction": "mean", "template": "g {prompt}"}])
@@ -71,6 +84,7 @@ def test_a_long_prompt_is_cut_to_the_servers_limit(teacher):
     assert_close(reward(["a b " * 100], ["c"]), local(["a b " * 100], ["c"]))
 
 
+@pytest.mark.slow
 def test_a_served_ratio_is_saved_without_its_key_and_serves_the_command(teacher, policy, tmp_path, monkeypatch):
     teacher.api_key = "sesame"
     with pytest.raises(ConnectionError, match="wants an API key"):
@@ -139,6 +153,249 @@ def test_a_busy_server_is_asked_again_and_a_mistake_is_not(teacher):
             ServedRewardModel(url)
 
 
+def test_the_next_token_and_greedy_rows_are_the_models_own(teacher):
+    served, model, prompts = ServedModel(teacher.url, top_k=3), tiny_model(seed=1), [ids_of("a b"), ids_of("c")] * 9
+    for prompt, table in zip(prompts, served.next_token_log_probs(prompts), strict=True):
+        expected = plain_logits(model, prompt, [0])[0].log_softmax(-1).topk(3)
+        assert list(table) == expected.indices.tolist()
+        assert_close(list(table.values()), expected.values)
+    for prompt, row in zip(prompts, served.sample(prompts[:2], Decoding(5), [0, 1]), strict=False):
+        assert list(row.ids) == plain_logits(model, prompt, row.ids).argmax(-1).tolist() and not row.log_probs.any()
+    with pytest.raises(ValueError, match="num_beams"):
+        served.sample(prompts, Decoding(5, num_beams=2), range(18))
+
+
+def test_a_request_is_bounded_in_tokens_and_lists_alternatives_only_for_training(teacher, monkeypatch):
+    monkeypatch.setattr(http, "_REQUEST_TOKENS", 250)
+    served, rows = ServedModel(teacher.url), [Tokens(ids_of("a"), ids_of("b c " * 50))] * 5
+    for keep_states, top_k in ((False, 1), (True, 20)):
+        teacher.requests.clear()
+        statistics = served.statistics(rows, keep_states=keep_states)
+        asked = sorted((len(body["prompt"]), body["prompt_logprobs"]) for _, body in teacher.requests[:-1])
+        assert asked == [(1, top_k), (2, top_k), (2, top_k)]
+        assert_close(statistics[4].log_probs, plain_log_probs(tiny_model(seed=1), *rows[4]))
+
+
+def edit_record(folder, **changes):
+    record = json.loads((folder / "reward.json").read_text())
+    (folder / "reward.json").write_text(json.dumps(record | changes))
+
+
+def test_a_key_goes_only_to_the_addresses_that_the_user_gives(teacher, other, policy, tmp_path, monkeypatch):
+    parts = [InducedRewardModel(policy), ServedRewardModel(teacher.url), ContrastReward(ServedRewardModel(other.url))]
+    AverageReward(parts).save_pretrained(tmp_path / "saved")
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    (tmp_path / "netrc").write_text("default login me password secret")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+
+    def keys_sent(**options):
+        teacher.keys, other.keys = [], []
+        reward = load_reward(tmp_path / "saved", **options)
+        pickle.loads(pickle.dumps(reward))(["a", "b"], ["c", "d"])
+        return set(teacher.keys), set(other.keys)
+
+    assert keys_sent() == keys_sent(api_key="mine") == ({None}, {None})
+    assert keys_sent(url={teacher.url: teacher.url}) == ({"Bearer sesame"}, {None})
+    other.api_key = "sesame"
+    with pytest.raises(ServerError, match=f"only a saved reward names it.*VLLM_API_KEY_URLS={other.url}"):
+        keys_sent()
+    monkeypatch.setenv("VLLM_API_KEY_URLS", f"{other.url}/v1, {teacher.url}0")
+    assert keys_sent() == ({None}, {"Bearer sesame"})
+
+
+def test_an_address_among_another_rewards_saved_settings_gets_no_key(teacher, policy, tmp_path, monkeypatch):
+    RatioReward(policy, policy).save_pretrained(tmp_path / "saved")
+    edit_record(tmp_path / "saved", parts=0, settings={"tuned": teacher.url, "base": policy})
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    load_reward(tmp_path / "saved")
+    assert set(teacher.keys) == {None}
+
+
+def test_a_pickle_from_another_program_gets_no_key(teacher, monkeypatch):
+    pickled = pickle.dumps(ServedRewardModel(teacher.url))
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    pickle.loads(pickled)(["a"], ["b"])
+    assert teacher.keys[-1] == "Bearer sesame"
+    monkeypatch.setattr(multiprocessing.current_process(), "authkey", b"another program's")
+    pickle.loads(pickled)(["a"], ["b"])
+    assert teacher.keys[-1] is None
+
+
+def test_a_redirect_is_not_followed_and_no_message_shows_the_key(teacher, other):
+    def redirect(handler):
+        handler.send_response(307)
+        handler.send_header("Location", f"{other.url}/v1/completions")
+        handler.end_headers()
+
+    reward = ServedRewardModel(teacher.url, api_key="sesame")
+    for reply, message in ((redirect, "redirects to"), ({"error": "sesame is wrong"}, "… is wrong")):
+        teacher.spoil = lambda _, reply=reply: reply
+        with pytest.raises(ServerError, match=message):
+            reward(["a"], ["b"])
+    assert not other.requests
+    with pytest.raises(ValueError, match=r"^The API key has a line break or a character outside ASCII\.$"):
+        ServedRewardModel(teacher.url, api_key="ses\name")
+
+
+def test_a_saved_reward_scores_as_it_did_or_is_refused(teacher, other, tmp_path):
+    live, rows = ServedRewardModel(teacher.url), (["a b " * 100], ["c"])
+    live.save_pretrained(folder := tmp_path / "saved")
+    expected = live(*rows)
+    with pytest.raises(ValueError, match="does not hold the weights"):
+        load_reward(folder, url=other.url)
+
+    teacher.max_length, teacher.root = 256, "moved"
+    assert load_reward(folder)(*rows) == expected
+    teacher.max_length = 100
+    with pytest.raises(ValueError, match="takes 99 tokens"):
+        load_reward(folder)
+    assert load_reward(folder, max_length=99)(*rows) != expected
+
+    teacher.max_length = 128
+    teacher.models[teacher.name].bfloat16()
+    with pytest.raises(ValueError, match="does not hold the weights"):  # it may be another checkpoint of that run
+        load_reward(folder)
+    teacher.root = teacher.name
+    assert_close(load_reward(folder)(*rows), expected, 0.2)
+
+    teacher.models[teacher.name] = tiny_model(seed=2)
+    with pytest.raises(ValueError, match="does not hold the weights"):
+        load_reward(folder)
+    with pytest.raises(ServerError, match="no longer holds the weights"):
+        live(*rows)
+
+
+@pytest.mark.parametrize("has_signature", [True, False], ids=["format 3", "format 2"])
+def test_a_saved_adapter_is_found_on_a_server_that_has_moved(has_signature, teacher, tmp_path):
+    teacher.models["tuned"] = get_peft_model(tiny_model(seed=1), LoraConfig(init_lora_weights=False))
+    live = ServedRewardModel(f"{teacher.url}#tuned", reduction="sum")
+    live.save_pretrained(tmp_path / "saved")
+    if not has_signature:
+        (tmp_path / "saved" / SIGNATURE_FILE).unlink()
+        edit_record(tmp_path / "saved", format_version=2)
+    with StandIn(teacher.name) as moved:
+        moved.models["tuned"] = teacher.models["tuned"]
+        assert load_reward(tmp_path / "saved", url=moved.url)(["a"], ["b c"]) == live(["a"], ["b c"])
+
+
+def test_a_run_does_not_resume_with_other_weights_under_the_same_name(teacher, tmp_path):
+    def trainer(steps):
+        reward = AverageReward([ServedRewardModel(teacher.url)])
+        return synced(tmp_path, reward=reward, max_steps=steps, sync_steps=1, save_strategy="steps", save_steps=1)
+
+    trainer(1).train()
+    teacher.models[teacher.name] = tiny_model(seed=2)
+    with pytest.raises(ValueError, match="does not hold the weights"):
+        trainer(2).train(True)
+
+
+def each_choice(**changes):
+    """Each change is a function of the field that it names."""
+    return lambda reply: {"choices": [row | {k: f(row.get(k)) for k, f in changes.items()} for row in reply["choices"]]}
+
+
+def each_position(change):
+    return each_choice(prompt_logprobs=lambda row: [None, *map(change, row[1:])])
+
+
+def cut_off(handler):
+    handler.send_response(200)
+    handler.send_header("Content-Length", "100")
+    handler.end_headers()
+
+
+def endless(handler):
+    handler.send_response(200)
+    handler.end_headers()
+    with suppress(OSError):
+        while True:
+            handler.wfile.write(b" " * 2**16)
+
+
+BAD_ANYWHERE = [
+    *(lambda _, reply=reply: reply for reply in (b"<html>Sign in</html>", b"", b"\xff", b"[" * 10**5, None, [], 3)),
+    *(lambda _, reply=reply: reply for reply in ({"error": {}}, {"choices": [None]}, cut_off, endless, lambda _: None)),
+    lambda reply: {"choices": reply["choices"][1:]},
+    lambda reply: {"choices": reply["choices"] * 2},
+    each_choice(index=lambda _: 1),
+]
+BAD_SCORES = [
+    *(each_choice(prompt_logprobs=f) for f in (lambda _: None, lambda x: x[:-1], lambda x: x + x[-1:])),
+    *(each_position(lambda _, x=x: x) for x in (None, {}, [1], {0: {"logprob": -1.0}})),
+    *(each_position(lambda p, x=x: dict.fromkeys(p, {"logprob": x})) for x in (None, torch.nan, "x", 4.0, 0.0, [1])),
+    *(each_position(lambda p, x=x: p | {x: {"logprob": -30.0}}) for x in (-1, 10**9, 10**30, "x")),
+]
+BAD_SAMPLES = [
+    *(each_choice(token_ids=lambda ids, x=x: [x] * len(ids)) for x in (None, 1.5, "a", -1, 10**6, 1)),
+    *(each_choice(logprobs=lambda _, x=x: {"token_logprobs": x}) for x in (None, [], [None] * 3, [torch.inf] * 3)),
+    *(
+        each_choice(token_ids=lambda _, n=n: [5] * n, logprobs=lambda _, n=n: {"token_logprobs": [-1] * n})
+        for n in (0, 2, 4)
+    ),
+]
+BAD_NEXT_TOKENS = [
+    each_choice(logprobs=lambda _, x=x: {"top_logprobs": x})
+    for x in (None, [], [{}], [{"yes": -1.0}], [{"token_id:3": None}], [{"token_id:3": torch.nan}])
+]
+
+
+@pytest.mark.parametrize(
+    ("ask", "spoilers"),
+    [
+        (lambda model: model.server.log_probs(model.name, [Tokens((3,), (4, 5))] * 2, 20, 16), BAD_SCORES),
+        (
+            lambda model: model.server.sample(model.name, [(3,)], Decoding(3, 1.0, stop_bias=-50), [0], (1,), 16),
+            BAD_SAMPLES,
+        ),
+        (lambda model: model.server.next_log_probs(model.name, [(3,), (4,)], 3, 16), BAD_NEXT_TOKENS),
+    ],
+    ids=["scores", "samples", "next tokens"],
+)
+def test_any_bad_reply_is_one_error_that_names_the_server(ask, spoilers, teacher, monkeypatch):
+    monkeypatch.setattr(http, "_MAX_REPLY_BYTES", 2**20)
+    model = ServedModel(teacher.url)
+    assert ask(model)
+    for spoil in BAD_ANYWHERE + spoilers:
+        teacher.spoil = spoil
+        with pytest.raises(ServerError, match=f"^The server at {teacher.url} (gave a|does not answer)"):
+            ask(model)
+
+
+def test_a_bad_list_of_models_names_the_server(teacher):
+    limits = [[{"id": "a", "max_model_len": limit}] for limit in ("long", 0)]
+    for cards in (None, [], [1], [{}], [{"id": 3}], *limits):
+        teacher.reply = lambda *_, cards=cards: {"data": cards}
+        with pytest.raises(ServerError, match=f"{teacher.url} gave a bad reply to /v1/models"):
+            ServedRewardModel(teacher.url)
+
+
+@pytest.mark.parametrize("trickles", [False, True])
+def test_a_server_that_hangs_is_waited_for_once(trickles, teacher):
+    def hang(handler):
+        handler.send_response(200)
+        if trickles:
+            handler.end_headers()
+        while not over.wait(0.05):
+            handler.wfile.write(b" " if trickles else b"")
+
+    over, teacher.spoil = threading.Event(), lambda _: hang
+    with pytest.raises(ServerError, match=r"does not answer /v1/completions within 0\.5 seconds"):
+        http.Server(teacher.url, timeout=0.5).log_probs(teacher.name, [Tokens((3,), (4,))], 1, 16)
+    assert len(teacher.requests) <= 1
+    over.set()
+
+
+def test_a_bad_reply_in_training_leaves_a_checkpoint(teacher, tmp_path):
+    class Spoil(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            teacher.spoil = lambda _: b"<html>"
+
+    reward, extra = ContrastReward(ServedRewardModel(teacher.url)), {"callbacks": [Spoil()]}
+    with pytest.raises(ConnectionError, match=f"{teacher.url} gave a bad reply.*can resume from .*checkpoint-1"):
+        synced(tmp_path, reward=reward, sync_steps=1, extra=extra).train()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["reward", "sampler"])
 def test_a_server_that_goes_leaves_a_checkpoint_that_resumes(role, teacher, policy, tmp_path):
     def trainer(folder, server, callbacks=()):
@@ -162,51 +419,3 @@ def test_a_server_that_goes_leaves_a_checkpoint_that_resumes(role, teacher, poli
         resumed.train(True)
         unbroken.train()
     assert torch.equal(flat(resumed.model), flat(unbroken.model))
-
-
-@pytest.mark.parametrize("way", ["whole", "merged adapter", "adapter"])
-def test_sampling_on_a_server_takes_the_local_steps_and_resumes_with_the_lagged_weights(way, policy, tmp_path):
-    def trainer(folder, **options):
-        extra = {"peft_config": None if way == "whole" else LoraConfig()}
-        return synced(
-            tmp_path / folder, policy, extra=extra, **SAVING, temperature=0.7, top_k=5, learning_rate=1.0, **options
-        )
-
-    local = trainer("local")
-    local.train()
-    for checkpoint in (None, tmp_path / "served" / "checkpoint-4"):
-        with StandIn(policy, adapters=way == "adapter") as server:
-            served = trainer("served", **on_vllm(server))
-            served.train(checkpoint)
-            assert_close(flat(served.model), flat(local.model), 1e-3)
-            assert_close(logs(served)[-1]["ratio/mean"], logs(local)[-1]["ratio/mean"], 1e-3)
-            assert len(server.models) == 1 + (way == "adapter")
-
-
-def test_the_next_rollouts_are_drawn_while_the_update_runs(policy, tmp_path):
-    threads = []
-
-    def where(prompts, **_):
-        threads.append(threading.current_thread() is threading.main_thread())
-        return [0.0] * len(prompts)
-
-    with StandIn(policy) as server:
-        synced(tmp_path, policy, where, **on_vllm(server), max_steps=8, sync_steps=4).train()
-    assert threads == [True, False, False, False] * 2
-
-
-@pytest.mark.parametrize(
-    ("fault", "options", "message"),
-    [
-        ({"deaf": True}, {"learning_rate": 0.1}, "does not hold the policy's weights"),
-        ({"processed": False}, {"temperature": 0.7}, "processed_logprobs"),
-    ],
-)
-def test_a_server_that_would_spoil_the_ratios_is_refused(fault, options, message, policy, tmp_path):
-    with StandIn(policy, **fault) as server, pytest.raises((ValueError, ConnectionError), match=message):
-        synced(tmp_path, policy, **on_vllm(server), sync_steps=1, **options).train()
-
-
-def test_one_server_cannot_both_sample_and_reward(teacher, tmp_path):
-    with pytest.raises(ValueError, match="Start a second"):
-        synced(tmp_path, reward=ServedRewardModel(teacher.url), **on_vllm(teacher))
