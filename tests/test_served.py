@@ -203,9 +203,9 @@ def test_a_key_goes_only_to_the_addresses_that_the_user_gives(teacher, other, po
     assert keys_sent() == ({None}, {"Bearer sesame"})
 
 
-def test_an_address_among_another_rewards_saved_settings_gets_no_key(teacher, policy, tmp_path, monkeypatch):
+def test_an_address_that_any_saved_reward_opens_gets_no_key(teacher, policy, tmp_path, monkeypatch):
     RatioReward(policy, policy).save_pretrained(tmp_path / "saved")
-    edit_record(tmp_path / "saved", parts=0, settings={"tuned": teacher.url, "base": policy})
+    monkeypatch.setattr(RatioReward, "_restore", lambda *_: RatioReward(teacher.url, policy))
     monkeypatch.setenv("VLLM_API_KEY", "sesame")
     load_reward(tmp_path / "saved")
     assert set(teacher.keys) == {None}
@@ -322,7 +322,7 @@ BAD_ANYWHERE = [
 BAD_SCORES = [
     *(each_choice(prompt_logprobs=f) for f in (lambda _: None, lambda x: x[:-1], lambda x: x + x[-1:])),
     *(each_position(lambda _, x=x: x) for x in (None, {}, [1], {0: {"logprob": -1.0}})),
-    *(each_position(lambda p, x=x: dict.fromkeys(p, {"logprob": x})) for x in (None, torch.nan, "x", 4.0, 0.0, [1])),
+    *(each_position(lambda p, x=x: {i: {"logprob": x} for i in p}) for x in (None, torch.nan, "x", 4.0, 0.0, [1])),
     *(each_position(lambda p, x=x: p | {x: {"logprob": -30.0}}) for x in (-1, 10**9, 10**30, "x")),
 ]
 BAD_SAMPLES = [
