@@ -121,7 +121,7 @@ def test_a_table_of_the_whole_vocabulary_takes_the_local_step(words, tmp_path):
 
 
 def test_the_tokens_outside_the_top_share_the_rest_as_the_policy_does(teacher, tmp_path):
-    scorer = synced(tmp_path, reward=ServedRewardModel(teacher.url, top_k=3, value="logsumexp"))._rewards.scorers[
+    scorer = synced(tmp_path, reward=ServedRewardModel(teacher.url, top_k=3, value="logsumexp")).rewards.scorers[
         "teacher"
     ]
     tokens, own = Tokens(ids_of("a b"), ids_of("c d")), torch.randn(2, 16).log_softmax(-1)

@@ -212,6 +212,12 @@ def test_a_colocated_engine_starts_on_a_small_gpu_and_sleeps_between_periods(fam
     assert engine.max_length == 64 and not engine._llm.awake
 
 
+def test_a_colocated_engine_keeps_the_frequencies_that_longrope_gives_short_rows(small_gpu, tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 32}
+    folder = saved(tiny_model(rope_parameters={"rope_type": "longrope", "factor": 4.0, **factors}), tmp_path / "policy")
+    assert ColocatedEngine(wrap(load_model(folder)), engine_settings(tmp_path), CPU).max_length == 32
+
+
 def test_a_colocated_engine_takes_the_runs_max_length_and_follows_its_policy(small_gpu, policy, tmp_path):
     trainer = synced(tmp_path, policy, use_vllm=True, max_length=32, sync_steps=1)
     trainer.train()
@@ -240,15 +246,15 @@ def test_sampling_on_a_server_takes_the_local_steps_and_resumes_with_the_lagged_
 
 
 def test_the_next_rollouts_are_drawn_while_the_update_runs(policy, tmp_path):
-    threads = []
-
-    def where(prompts, **_):
-        threads.append(threading.current_thread() is threading.main_thread())
-        return [0.0] * len(prompts)
+    def watched(*request):
+        in_main_thread.append(threading.current_thread() is threading.main_thread())
+        return sample(*request)
 
     with StandIn(policy) as server:
-        synced(tmp_path, policy, where, **on_vllm(server), max_steps=8, sync_steps=4).train()
-    assert threads == [True, False, False, False] * 2
+        trainer = synced(tmp_path, policy, **on_vllm(server), max_steps=4, sync_steps=4, max_completion_length=2)
+        in_main_thread, sample, trainer.sampler.sample = [], trainer.sampler.sample, watched
+        trainer.train()
+    assert in_main_thread == [True, False, False, False]
 
 
 @pytest.mark.parametrize(

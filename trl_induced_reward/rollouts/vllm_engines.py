@@ -158,7 +158,8 @@ class ColocatedEngine:
 
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(accelerator.local_process_index), WORLD_SIZE=str(processes))
         ensure_master_addr_port()
-        limit = model.encoder.max_length if args.max_length else _LONGEST_THAT_FITS
+        # Past LongRoPE's switch, vLLM gives even short rows the frequencies of long ones.
+        limit = model.encoder.max_length if args.max_length else model.rope_switch or _LONGEST_THAT_FITS
         options: dict[str, Any] = {}
         if set(getattr(model.config, "layer_types", None) or ()) - _PLAIN_LAYERS:
             # With whole CUDA graphs, vLLM refuses to start unless the recurrent states of a full batch fit.
