@@ -1,7 +1,6 @@
 """A vLLM server's HTTP interface. Every reply is checked, and every wait is bounded."""
 
 import hmac
-import json
 import multiprocessing
 import os
 import time
@@ -11,18 +10,16 @@ from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from multiprocessing.pool import ThreadPool
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import numpy as np
 import requests
-import torch
 from requests.adapters import HTTPAdapter
 from torch import Tensor
 from urllib3 import Retry
 
 from ..protocols import Decoding, Ids, Sample, Tokens
+from . import replies
 
 T = TypeVar("T")
 
@@ -51,14 +48,6 @@ class ServerError(ConnectionError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-class Card(NamedTuple):
-    """What a server says of one of its models."""
-
-    name: str
-    root: str  # the Hub name or folder that it, or an adapter's base, was loaded from
-    max_length: int | None
 
 
 def is_url(name: object) -> bool:
@@ -120,27 +109,10 @@ class Server:
         """GET, or POST if there is a body."""
         return self._ask(path, [body], lambda _, reply: reply, retry=retry)[0]
 
-    def get(self, path: str, read: Callable[[Any], T]) -> T:
-        """What `read` makes of a JSON reply. If it fails, the reply was a bad one."""
-        return self._ask(path, [None], lambda _, reply: read(json.loads(reply)))[0]
+    def cards(self) -> dict[str, replies.Card]:
+        return self._ask("/v1/models", [None], lambda _, reply: replies.cards(reply))[0]
 
-    def cards(self) -> dict[str, Card]:
-        """The server's models by name, its main one first."""
-
-        def read(reply: Any) -> dict[str, Card]:
-            listed, cards = {entry["id"]: entry for entry in reply["data"]}, {}
-            _require(bool(listed), "it lists no model")
-            for name, entry in listed.items():
-                base = listed.get(entry.get("parent"), entry)
-                root, limit = base.get("root") or base["id"], base.get("max_model_len")
-                _require(isinstance(name, str) and isinstance(root, str), "a model's name is no text")
-                _require(limit is None or limit > 2, f"max_model_len is {limit}")
-                cards[name] = Card(name, root, limit and int(limit))
-            return cards
-
-        return self.get("/v1/models", read)
-
-    def card(self, name: str | None = None) -> Card:
+    def card(self, name: str | None = None) -> replies.Card:
         cards = self.cards()
         if name and name not in cards:
             raise ValueError(f"The server at {self.url} has no model {name!r}. It has: {', '.join(map(repr, cards))}.")
@@ -154,8 +126,7 @@ class Server:
         bodies = [settings | {"prompt": [sequences[i] for i in group]} for group in groups]
 
         def read(index: int, reply: bytes) -> list[tuple[Tensor, Tensor]]:
-            choices = zip(groups[index], _choices(reply, len(groups[index])), strict=True)
-            return [_top_table(choice["prompt_logprobs"], rows[i], top_k, id_limit) for i, choice in choices]
+            return replies.top_tables(reply, [rows[i] for i in groups[index]], top_k, id_limit)
 
         return list(chain.from_iterable(self._ask("/v1/completions", bodies, read, _SCORING_REQUESTS)))
 
@@ -166,14 +137,8 @@ class Server:
         settings |= {"model": model, "return_tokens_as_token_ids": True}
         bodies = [settings | {"prompt": [prompts[i] for i in group]} for group in groups]
 
-        def read_row(choice: Any) -> dict[int, float]:
-            [listed] = choice["logprobs"]["top_logprobs"]
-            table = {int(token.removeprefix("token_id:")): float(value) for token, value in listed.items()}
-            _check_tokens(np.array(list(table)), np.array(list(table.values())), id_limit)
-            return dict(sorted(table.items(), key=itemgetter(1), reverse=True)[:top_k])
-
         def read(index: int, reply: bytes) -> list[dict[int, float]]:
-            return [read_row(choice) for choice in _choices(reply, len(groups[index]))]
+            return replies.next_tokens(reply, len(groups[index]), top_k, id_limit)
 
         return list(chain.from_iterable(self._ask("/v1/completions", bodies, read, _SCORING_REQUESTS)))
 
@@ -186,14 +151,7 @@ class Server:
         bodies = [settings | sampling(decoding, seed, stop_ids) | {"prompt": prompt} for prompt, seed in rows]
 
         def read(_: int, reply: bytes) -> Sample:
-            [choice] = _choices(reply, 1)
-            ids, log_probs = choice["token_ids"], np.array(choice["logprobs"]["token_logprobs"], np.float32)
-            _require(log_probs.shape == (len(ids),), "a sample lacks log-probabilities")
-            _check_tokens(np.array(ids), log_probs, id_limit)
-            stopped = ids[-1] in stop_ids or choice.get("finish_reason") == "stop"
-            _require(stopped or len(ids) >= decoding.max_new_tokens, "a sample breaks off")
-            _require(len(ids) <= decoding.max_new_tokens and set(stop_ids).isdisjoint(ids[:-1]), "a sample runs on")
-            return Sample(tuple(ids), torch.from_numpy(log_probs) if decoding.temperature else torch.zeros(len(ids)))
+            return replies.sample(reply, decoding, stop_ids, id_limit)
 
         timeout = self._timeout * max(1.0, decoding.max_new_tokens / _TOKENS_PER_TIMEOUT)
         return self._ask("/v1/completions", bodies, read, _SAMPLING_REQUESTS, timeout)
@@ -234,15 +192,14 @@ class Server:
             reply = self._fetch(session, path, bodies[index])
             try:
                 return index, read(index, reply)
-            except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-                fault = str(error) if type(error) is ValueError else f"it is not vLLM's ({type(error).__name__})"
-                raise self._error(f"gave a bad reply to {path}: {fault}", quoting=reply) from None
+            except (ArithmeticError, RecursionError, ValueError) as error:
+                raise self._error(f"gave a bad reply to {path}: {str(error)[:200]}", quoting=reply) from None
 
         # Unlike an executor's threads, this pool's do not keep the program alive when a server hangs.
         with self.session(retry) as session, ThreadPool(max(1, min(at_once, len(bodies)))) as pool:
-            replies = pool.imap_unordered(ask, range(len(bodies)))
+            answered = pool.imap_unordered(ask, range(len(bodies)))
             try:
-                results = dict(replies.next(timeout) for _ in bodies)
+                results = dict(answered.next(timeout) for _ in bodies)
             except multiprocessing.TimeoutError:
                 raise self._error(f"does not answer {path} within {timeout:g} seconds") from None
         return [results[index] for index in range(len(bodies))]
@@ -306,7 +263,7 @@ def sampling(decoding: Decoding, seed: int, stop_ids: Ids) -> dict[str, Any]:
 
 
 def _groups(sequences: Sequence[Ids]) -> list[list[int]]:
-    """The rows of each request. Bounding its tokens bounds the reply, which has 1.5 kB for each at a `top_k` of 20."""
+    """The rows of each request. Bounding its tokens bounds the reply."""
     groups: list[list[int]] = []
     tokens = 0
     for index, sequence in enumerate(sequences):
@@ -316,42 +273,3 @@ def _groups(sequences: Sequence[Ids]) -> list[list[int]]:
             tokens = len(sequence)
         groups[-1].append(index)
     return groups
-
-
-def _choices(reply: bytes, count: int) -> list[Any]:
-    choices = sorted(json.loads(reply)["choices"], key=itemgetter("index"))
-    _require([choice["index"] for choice in choices] == list(range(count)), "its rows are not those asked for")
-    return choices
-
-
-def _top_table(positions: Any, row: Tokens, top_k: int, id_limit: int) -> tuple[Tensor, Tensor]:
-    """A position that lists fewer than `top_k` other tokens repeats its own."""
-    _require(len(positions or ()) == len(row.prompt) + len(row.completion), "a row lacks prompt_logprobs")
-    positions, own_ids = positions[len(row.prompt) :], np.array(row.completion)
-    own = [position[str(token)]["logprob"] for position, token in zip(positions, row.completion, strict=True)]
-    ids = np.fromiter(map(int, chain.from_iterable(positions)), np.int64)
-    values = np.fromiter(map(itemgetter("logprob"), chain.from_iterable(map(dict.values, positions))), np.float32)
-    _check_tokens(ids, values, id_limit)
-
-    owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
-    _require(np.bincount(owners, np.exp(values)).max() < 1.05, "its probabilities add up to more than 1")
-    others = ids != own_ids[owners]
-    owners = owners[others]
-    columns = 1 + np.arange(len(owners)) - np.searchsorted(owners, owners)
-    id_table = np.repeat(own_ids[:, None], top_k + 1, axis=1)
-    value_table = np.repeat(np.array(own, np.float32)[:, None], top_k + 1, axis=1)
-    id_table[owners, columns], value_table[owners, columns] = ids[others], values[others]
-    return torch.from_numpy(id_table), torch.from_numpy(value_table)
-
-
-def _check_tokens(ids: np.ndarray, log_probs: np.ndarray, id_limit: int) -> None:
-    _require(ids.size > 0, "a row has no tokens")
-    _require(ids.dtype.kind == "i" and ids.ndim == 1, "a token's id is no whole number")
-    _require(ids.min() >= 0 and ids.max() < id_limit, "a token is outside the vocabulary")
-    _require(np.isfinite(log_probs).all(), "a log-probability is not finite")
-    _require(log_probs.max() < 1e-3, "a log-probability is positive, as under --logprobs-mode raw_logits")
-
-
-def _require(condition: Any, fault: str) -> None:
-    if not condition:
-        raise ValueError(fault)

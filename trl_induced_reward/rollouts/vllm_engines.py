@@ -1,5 +1,6 @@
 """vLLM as a server and in this process."""
 
+import json
 import logging
 import os
 import shutil
@@ -63,10 +64,10 @@ class ServerEngine:
         if self._accelerator.device.type != "cuda":
             return None
         try:
-            config = self._server.get("/server_info?config_format=json", lambda reply: dict(reply["vllm_config"]))
-        except ServerError:
-            return None
-        if not config.get("weight_transfer_config"):
+            config = json.loads(self._server.request("/server_info?config_format=json"))["vllm_config"]
+            if not config["weight_transfer_config"]:
+                return None
+        except (ServerError, LookupError, TypeError, ValueError):  # it is not in development mode
             return None
         with self._naming_the_server():
             if client := nccl_client(self._server.url, self._server.session(retry=False), args.vllm_group_port):
