@@ -28,7 +28,6 @@ from tiny import (
     word_tokenizer,
 )
 from trl import GRPOConfig, GRPOTrainer
-from trl_induced_reward.callbacks.divergence import KLTarget
 
 from trl_induced_reward import (
     InducedRewardConfig,
@@ -36,14 +35,15 @@ from trl_induced_reward import (
     InducedRewardTrainer,
     RatioReward,
     Report,
-    SyncedReinforceConfig,
-    SyncedReinforceTrainer,
     load_reward,
 )
+from trl_induced_reward.callbacks.targets import KLTarget
 from trl_induced_reward.data.demonstrations import demonstrations_and_pairs
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.rewards.fitted.readout import RIDGE, fit_direction
-from trl_induced_reward.storage.formats import read_record, write_record
+from trl_induced_reward.protocols import Rollout, Tokens
+from trl_induced_reward.rewards.base import fingerprint
+from trl_induced_reward.rewards.fitted.classifier import RIDGE, fit_classifier
+from trl_induced_reward.rewards.fitted.features import Features, Reading, marks_of
 
 CALL = {"prompts": ["a b", "c"], "completions": ["d e f", "a a b"]}
 
@@ -71,22 +71,15 @@ def test_a_ratio_of_two_tokenizers_sums_each_ones_own_tokens():
 def test_at_beta_1_a_ratio_to_the_initial_policy_is_distillation_of_the_tuned_model(tmp_path):
     options = {"optim": "sgd", "max_steps": 3, "sync_steps": 2, "discount": 0.5, "num_generations": 2}
     teacher = InducedRewardModel(tiny_model(seed=1), word_tokenizer(), "logsumexp")
-    expected = step_taken(synced(tmp_path, reward=teacher, entropy_coef=1.0, limit_copying=False, **options))
-    assert_close(step_taken(synced(tmp_path, reward=ratio(), beta=1.0, **options)), expected, 1e-5)
+    expected = step_taken(synced(tmp_path, reward=teacher, entropy_coef=1.0, **options))
+    assert_close(step_taken(synced(tmp_path, reward=ratio(), beta=1.0, target_kl=0, **options)), expected, 1e-5)
 
 
-def test_a_ratio_has_its_own_defaults_and_given_settings_keep_their_meaning(tmp_path):
-    def chosen(config, reward):
-        trainer = SyncedReinforceTrainer(tiny_model(), reward, config, PROMPTS, None, word_tokenizer())
-        return config.sync_steps, config.target_length, [type(each).__name__ for each in trainer.controllers]
+def test_a_ratio_has_a_kl_target_unless_it_is_turned_off(tmp_path):
+    def holds_kl(**options):
+        return any(isinstance(each, KLTarget) for each in synced(tmp_path, **options).controllers)
 
-    shared = SyncedReinforceConfig(**settings(tmp_path, max_steps=200))
-    assert chosen(shared, ratio()) == (2, None, ["KLTarget", "CollapseGuard"])
-    assert chosen(shared, None) == (20, None, ["CollapseGuard"])
-    shared.sync_steps = 7
-    assert chosen(shared, ratio())[0] == 7
-    given = SyncedReinforceConfig(**settings(tmp_path, sync_steps=20, target_length="start", target_kl=0))
-    assert chosen(given, ratio()) == (20, "start", ["LengthTarget", "CollapseGuard"])
+    assert holds_kl(reward=ratio()) and not holds_kl(reward=ratio(), target_kl=0) and not holds_kl()
 
 
 def test_beta_follows_the_kl_and_stays_under_its_cap():
@@ -100,6 +93,7 @@ def test_beta_follows_the_kl_and_stays_under_its_cap():
     assert betas(4.0)[-1] == pytest.approx(betas(4.0)[40])
 
 
+@pytest.mark.slow
 def test_training_on_a_ratio_holds_the_kl_near_its_target_and_resumes(tmp_path):
     def build(target):
         options = {"max_steps": 60, "per_device_train_batch_size": 16, "learning_rate": 3e-3, "collapse_guard": "off"}
@@ -116,26 +110,47 @@ def test_training_on_a_ratio_holds_the_kl_near_its_target_and_resumes(tmp_path):
     assert flat(resumed.model).equal(flat(held.model))
 
 
-def test_the_direction_is_ridge_discriminant_analysis():
-    generator = torch.Generator().manual_seed(0)
-    good, rest = (torch.randn(9, 30, generator=generator) * torch.linspace(1, 5, 30) + shift for shift in (1, 0))
-    within = torch.cat([good - good.mean(0), rest - rest.mean(0)])
-    standard, gap = within / within.std(0), good.mean(0) - rest.mean(0)
-    expected = torch.linalg.solve(standard.T @ standard / 18 + RIDGE * 30 * torch.eye(30), gap / within.std(0))
-    expected = expected / within.std(0) / (standard @ expected).std()
-    weights, separation = fit_direction(good, rest, torch.zeros(0))
-    assert_close(weights, expected)
-    assert_close(separation, gap @ expected)
+def readings(completions, width=4, shift=0.0, seed=0):
+    """Random states, of which the first dimension is shifted."""
+    generator, offset = torch.Generator().manual_seed(seed), shift * torch.eye(width)[0]
+    states = [torch.randn(len(ids), width, generator=generator) + offset for ids in completions]
+    return [Reading(x, marks_of(ids), torch.zeros(len(ids), 2)) for x, ids in zip(states, completions, strict=True)]
 
 
-def test_pairs_add_what_the_demonstrations_do_not_show_and_noise_adds_little():
-    generator = torch.Generator().manual_seed(0)
-    good, rest, noise = (torch.randn(800, 8, generator=generator) for _ in range(3))
-    good[:, 0] += 1
-    alone = fit_direction(good, rest, noise[:0]).weights
-    taught = fit_direction(good, rest, noise * noise[:, :2].sum(1, keepdim=True).sign()).weights
-    assert alone[0] > 0.9 and alone[1].abs() < 0.2 and (taught[1] - taught[0]).abs() < 0.2
-    assert fit_direction(good, rest, noise).weights @ alone > 0.8
+def features(rows):
+    return Features.joined([row.summary() for row in rows])
+
+
+def logits(classifier, rows):
+    return torch.stack([classifier.running_logits(row)[-1] for row in rows])
+
+
+@pytest.mark.parametrize("width", [3, 30])
+def test_the_read_out_is_ridge_discriminant_analysis(width):
+    good, rest = (features(readings([(1, 2)] * 20, width, shift, seed)) for seed, shift in enumerate((5.0, 0.0)))
+    states = torch.cat([good.states, rest.states])
+    scale = states.std(0, correction=0)
+    standard, gap = (states - states.mean(0)) / scale, good.states.mean(0) - rest.states.mean(0)
+    expected = torch.linalg.solve(standard.T @ standard / 40 + RIDGE * 2 * width * torch.eye(2 * width), gap / scale)
+    weights = fit_classifier(good, rest).state_weights
+    assert_close(weights / weights.norm(), expected / scale / (expected / scale).norm())
+
+
+def test_logits_are_calibrated_so_that_noise_earns_nothing():
+    def held_out(shift):
+        sides = [readings([(1, 2)] * 100, 100, own, seed) for seed, own in enumerate((shift, 0.0, shift))]
+        return logits(fit_classifier(features(sides[0]), features(sides[1])), sides[2])
+
+    assert held_out(0.0).abs().mean() < 0.2 and held_out(4.0).mean() > 1
+
+
+def test_marks_tell_exactly_one_from_none_and_from_two():
+    def with_stops(count):
+        return (*[3, 4, 5][: 3 - count], *[9] * count, 6, STOP)
+
+    good, rest = readings([with_stops(1)] * 60), readings([with_stops(n % 3) for n in range(60)], seed=1)
+    none, one, two = logits(fit_classifier(features(good), features(rest)), readings(list(map(with_stops, range(3)))))
+    assert one > 0 and max(none, two) < -1
 
 
 def texts(letters, count, seed=0):
@@ -156,12 +171,21 @@ def mean_score(reward, rows):
     return sum(reward([row["prompt"] for row in rows], [row["completion"] for row in rows])) / len(rows)
 
 
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    """A folder with the fine-tuned model and its reward."""
+    trainer = fitting(tmp_path_factory.mktemp("fitted"), rows=texts("abcd", 48), num_samples=64)
+    trainer.train()
+    trainer.save_model()
+    return trainer.args.output_dir
+
+
 def test_it_prefers_unseen_texts_like_the_demonstrations_and_says_so(kind, tmp_path):
     trainer = fitting(tmp_path, tiny_model(kind), extra={"eval_dataset": texts("abcd", 20, 1)})
     with pytest.raises(ValueError, match="Call train"):
         trainer.save_model()
     trainer.train()
-    assert mean_score(trainer.reward, texts("abcd", 20, 1)) > mean_score(trainer.reward, texts("fghi", 20, 1)) + 3
+    assert mean_score(trainer.reward, texts("abcd", 20, 1)) > mean_score(trainer.reward, texts("fghi", 20, 1)) + 1
     scores, _, metrics = trainer.predict(texts("abcd", 20, 1))
     assert metrics["test_accuracy"] == pytest.approx((scores[:, 0] > scores[:, 1]).mean())
     assert trainer.evaluate()["eval_accuracy_low"] > 0.5
@@ -169,25 +193,33 @@ def test_it_prefers_unseen_texts_like_the_demonstrations_and_says_so(kind, tmp_p
     assert trainer.evaluate(reversed_pairs)["eval_accuracy"] == 0
 
 
-def test_the_score_against_a_plain_computation(tmp_path):
-    trainer, initial = fitting(tmp_path), tiny_model()
+def test_the_score_against_a_plain_computation(fitted):
+    reward, initial, ids = load_reward(fitted), tiny_model(), (*ids_of("b c f"), STOP)
+    relevance = reward.classifiers["relevance"]
+    reward.classifiers["relevance"] = relevance._replace(gain_weights=torch.tensor([0.7, 0.3]))
+    gains = plain_log_probs(initial, ids_of("a"), ids) - plain_log_probs(initial, (STOP,), ids)
+    states = initial.model(torch.tensor([(*ids_of("a"), *ids[:-1])])).last_hidden_state[0]
+    marks = [mark for own in marks_of(ids) for mark in own]
+
+    def logit(c):
+        owed = c.gain_weights @ torch.stack([gains[gains > 0].sum(), gains[gains < 0].sum()])
+        worded = sum(weight for mark, weight in zip(c.marks, c.mark_weights, strict=True) if mark in marks)
+        return c.bias + (torch.cat([states[1:].mean(0), states[-1]]) - c.centre) @ c.state_weights + worded + owed
+
+    style, relevance = (logit(reward.classifiers[name]) for name in ("style", "relevance"))
+    expected = 0.25 * style + 0.75 * style.sigmoid().log() + relevance.sigmoid().log()
+    assert_close(reward(["a"], ["b c f"]), [expected.item()], 1e-3)
+
+
+def test_a_reply_outscores_another_prompts_reply_in_the_same_style(tmp_path):
+    replies = {prompt: f"{WORDS[i + 4]} {WORDS[8 - i]}" for i, prompt in enumerate("abcd")}
+    rows = [{"prompt": prompt, "completion": reply} for prompt, reply in replies.items()] * 12
+    knowing = fitting(tmp_path, rows=rows, max_steps=40, per_device_train_batch_size=8, num_samples=2)
+    knowing.train()
+    trainer = fitting(tmp_path, knowing.model, rows, learning_rate=0.0, max_steps=1)
     trainer.train()
-    trainer.save_model()
-    saved, weights = read_record(tmp_path / "reward.json")["settings"], load_file(tmp_path / "readout.safetensors")
-    norms, ids = saved["norms"] | {"least_gain": 50.0, "length": 8}, (*ids_of("b c b c b c"), STOP)
-    write_record(
-        tmp_path / "reward.json", read_record(tmp_path / "reward.json") | {"settings": saved | {"norms": norms}}
-    )
-    log_p, log_tuned = (plain_log_probs(model, (3,), ids) for model in (initial, trainer.model))
-    gains = log_p - plain_log_probs(initial, (STOP,), ids)
-    gain = gains[:3].sum() + gains[3:6].clamp(max=0).sum() + gains[6]
-    states = initial.model(torch.tensor([(3, *ids[:-1])])).last_hidden_state[0, 1:]
-    reading = 3 * (states @ weights["weights"] - norms["offset"]).sum() / 8
-    bent = [x - 0.75 * 1.5 * math.log1p(math.exp((x - 3 * norms["level"]) / 1.5)) for x in (reading.item(), 0)]
-    expected = saved["ratio_weight"] * (log_tuned - log_p).sum() + bent[0] - bent[1]
-    expected -= 0.25 * 2 + norms["shortfall_cost"] * (50 - gain)
-    assert 0 < saved["ratio_weight"] <= 1 and saved["norms"]["length"] == 3
-    assert_close(load_reward(tmp_path)(["a"], ["b c b c b c"]), [expected], 1e-3)
+    table = torch.tensor([trainer.reward([prompt] * 4, list(replies.values())) for prompt in replies])
+    assert (table.diag()[:, None] > table + 1).sum() == 12
 
 
 @pytest.mark.parametrize("adapter", ["none", "new", "continued"])
@@ -208,8 +240,9 @@ def test_it_is_frozen_saved_whole_and_holds_one_base_with_lora(kind, adapter, tm
         parameter.data.add_(parameter.requires_grad)
     for reward in (trainer.reward, load_reward(tmp_path / "out"), pickle.loads(pickle.dumps(trainer.reward))):
         assert_close(reward(**CALL), expected)
-        embeddings = {side._model.base.get_input_embeddings().weight.data_ptr() for side in (reward.tuned, reward.base)}
-        assert len(embeddings) == (2 if adapter == "none" else 1)
+        assert fingerprint(reward) == fingerprint(trainer.reward)
+    held = (model.get_input_embeddings().weight for model in (trainer.model, trainer.reward.language_model.module))
+    assert len({weight.data_ptr() for weight in held}) == (2 if adapter == "none" else 1)
 
 
 def test_a_resumed_fit_gives_the_same_reward(tmp_path):
@@ -221,32 +254,71 @@ def test_a_resumed_fit_gives_the_same_reward(tmp_path):
 
 def test_unlabeled_text_and_pairs_each_move_the_reward(tmp_path):
     def preference(rows=None, **extra):
-        trainer = fitting(tmp_path, rows=rows, extra=extra, learning_rate=0.0, num_samples=None)
+        trainer = fitting(tmp_path, rows=rows, extra=extra, learning_rate=0.0, num_samples=None if extra else 32)
         trainer.train()
         return mean_score(trainer.reward, texts("abe", 12, 1)) - mean_score(trainer.reward, texts("cdf", 12, 1))
 
-    assert preference(unlabeled_dataset=texts("cdf", 24)) > 2 > -2 > preference(unlabeled_dataset=texts("abe", 24))
+    assert preference(unlabeled_dataset=texts("cdf", 24)) > 1 > -1 > preference(unlabeled_dataset=texts("abe", 24))
     sides = [[row["completion"] for row in texts(letters, 40)] for letters in ("abe", "cdf")]
     pairs = [{"prompt": "a", "chosen": chosen, "rejected": rejected} for chosen, rejected in zip(*sides, strict=True)]
-    assert preference(texts("abcd", 24) + pairs) > 0 > preference()
+    assert preference(texts("abcd", 24) + pairs) > preference() + 1
 
 
-def test_it_trains_a_policy_with_the_exact_term_and_goes_into_grpo(tmp_path, caplog):
-    trainer = fitting(tmp_path, max_steps=12)
-    trainer.train()
-    policy = synced(tmp_path, reward=trainer.reward, max_steps=25, per_device_train_batch_size=8, learning_rate=3e-3)
+def test_a_policy_gains_from_the_fine_tuned_model_and_is_warned_of_any_earlier_start(fitted, tmp_path, caplog):
+    policy = synced(tmp_path, fitted, load_reward(fitted), max_steps=16, per_device_train_batch_size=16)
     policy.train()
     rewards = [entry["reward"] for entry in logs(policy)]
-    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 3 and "sampled term alone" not in caplog.text
-    assert 0 < logs(policy)[-1]["kl/beta"] <= 1
+    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.3 and "before fine-tuning" not in caplog.text
+    synced(tmp_path, reward=load_reward(fitted))
+    assert "before fine-tuning" in caplog.text
+
+
+def test_a_stock_trainer_takes_it(fitted, tmp_path):
     config, data = GRPOConfig(**settings(tmp_path, num_generations=2)), Dataset.from_list(PROMPTS)
-    assert step_taken(GRPOTrainer(tiny_model(), trainer.reward, config, data, processing_class=word_tokenizer())).any()
+    assert step_taken(GRPOTrainer(fitted, load_reward(fitted), config, data)).any()
+
+
+def test_refitting_turns_against_a_stock_reply_and_leaves_the_given_reward_alone(fitted, tmp_path):
+    reward = load_reward(fitted)
+    before, scorer = reward(**CALL), synced(tmp_path, fitted, reward).rewards.total
+
+    def rollout(text):
+        return Rollout({"prompt": "a"}, Tokens(ids_of("a"), (*ids_of(text), STOP)), None, text, False, None)
+
+    stock, other = rollout("a b c"), rollout("d c a")
+    first = scorer.signals([stock, other])
+    scorer.on_sync([stock] * 32)
+    later = scorer.signals([stock, other])
+    assert later.scalars.diff() > first.scalars.diff() + 1
+    assert later.scores.equal(first.scores) and reward(**CALL) == before
+
+
+def test_a_run_that_refits_resumes_exactly_between_syncs(fitted, tmp_path):
+    options = {"max_steps": 6, "sync_steps": 2, "per_device_train_batch_size": 16, "save_steps": 3}
+    whole, resumed = (synced(tmp_path, fitted, load_reward(fitted), save_strategy="steps", **options) for _ in "ab")
+    whole.train()
+    resumed.train(tmp_path / "checkpoint-3")
+    assert logs(whole)[-1]["rewards/fitted/refitted"] < 0 and flat(resumed.model).equal(flat(whole.model))
+
+
+def test_a_saved_reward_holds_no_rare_word_of_a_demonstration(tmp_path):
+    trainer = fitting(tmp_path, rows=[*texts("abcd", 24), {"prompt": "a", "completion": "i"}], max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    kept = load_file(tmp_path / "classifiers.safetensors")["demonstrations.marks"]
+    common, rare = (marks_of(ids_of(word))[0][0] for word in "ai")
+    assert common in kept and rare not in kept
+
+
+def test_progress_is_shown_to_the_end(tmp_path, capsys):
+    fitting(tmp_path, max_steps=1, disable_tqdm=False).train()
+    assert "Fitting the reward: 100%" in capsys.readouterr().err
 
 
 def test_defaults_follow_the_demonstrations_and_the_adapter(tmp_path):
     config, lora = InducedRewardConfig(str(tmp_path)), LoraConfig(target_modules="all-linear")
-    InducedRewardTrainer(tiny_model(), config, PAIRS * 6, None, word_tokenizer(), lora)
-    assert (config.learning_rate, config.num_train_epochs, config.max_completion_length) == (1e-3, 4, 6)
+    chosen = InducedRewardTrainer(tiny_model(), config, PAIRS * 6, None, word_tokenizer(), lora).settings
+    assert (chosen.learning_rate, chosen.num_train_epochs, chosen.max_completion_length) == (1e-3, 4, 6)
 
 
 def test_pairs_are_read_in_trls_layouts():

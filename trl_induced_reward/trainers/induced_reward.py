@@ -1,31 +1,31 @@
-"""A reward from demonstrations, where TRL's `RewardTrainer` would need preferences.
+"""Fine-tuning on demonstrations, and a reward from them, where TRL's `RewardTrainer` would need preferences.
 
-Teacher forcing on the demonstrations gives the tuned side of a ratio, which knows their words and their form. A linear
-read-out of the initial model's states, fitted in closed form, knows what sets them apart from its own samples.
+The fine-tuned model is where RL starts. The reward tells the demonstrations from what the model writes before and after
+fine-tuning, and from themselves after other prompts.
 """
 
 import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 from peft import PeftConfig
+from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
 from ..compute.inference import generate, shared_out, token_losses
 from ..compute.language_model import LanguageModel
-from ..compute.statistics import token_statistics
 from ..data.demonstrations import demonstrations_and_pairs
 from ..evaluation.agreement import accuracy
 from ..models.loading import Model
-from ..protocols import Decoding, Ids, Row, Tokens
+from ..protocols import Decoding, Ids, Row, Tokens, Turns
 from ..rewards.base import Reward
-from ..rewards.fitted.resemblance import Fit, fit_resemblance
-from ..rewards.fitted.reward import FittedReward
+from ..rewards.fitted.features import Example, Features, read
+from ..rewards.fitted.reward import DemonstrationReward, fit_classifiers, kept_for_refitting
 from ..rollouts.batch import Batch
 from ..storage.files import PathLike
 from .base import PAIR, TokenTrainer
@@ -33,8 +33,9 @@ from .config import TokenTrainerConfig, setting
 from .feed import check_dataset
 from .settings import RunFacts
 
-_FEWEST_SAMPLES, _MOST_SAMPLES = 128, 4096
-_RATIOS_MEASURED = 128
+_FEWEST_SAMPLES, _MOST_SAMPLES = 256, 2048
+_MOST_READ, _MOST_MISMATCHED = 4096, 256  # demonstrations, beyond which the classifiers gain little
+_ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 
 
 @dataclass
@@ -46,7 +47,7 @@ class InducedRewardConfig(TokenTrainerConfig):
     num_train_epochs: float | None = setting(None, "Passes over the demonstrations. By default, enough for 12 steps.")
     max_completion_length: int | None = setting(None, "The most tokens in a sample. As 19 in 20 demonstrations need.")
     disable_dropout: bool = setting(True, "Train without dropout.")
-    num_samples: int | None = setting(None, "Samples to set them against. By default 4 for each, from 128 to 4,096.")
+    num_samples: int | None = setting(None, "Samples to set them against. By default 2 for each, from 256 to 2,048.")
 
     def check(self) -> None:
         super().check()
@@ -54,10 +55,10 @@ class InducedRewardConfig(TokenTrainerConfig):
 
 
 class InducedRewardTrainer(TokenTrainer):
-    """Fits `reward`, a dense reward for any trainer. `save_model` writes a folder for `load_reward`.
+    """Fine-tunes the model, and fits `reward`. `save_model` writes one folder that is both the model and the reward.
 
     Args:
-        model: The policy that the reward will later train.
+        model: The model to fine-tune. RL then starts from the result.
         train_dataset: Demonstrations, with `prompt` and `completion`, and any pairs, with `chosen` and `rejected`.
         eval_dataset: The same. Its `accuracy` sets a demonstration against a sample for the same prompt.
         unlabeled_dataset: Ordinary completions, good and bad, to set the demonstrations against in place of samples.
@@ -95,7 +96,8 @@ class InducedRewardTrainer(TokenTrainer):
         super().__init__(
             model, args, rows, held_out or None, processing_class, peft_config, callbacks, optimizers=optimizers
         )
-        self.eval_dataset, self._initial, self._reward = eval_dataset, self._policy.frozen(rounded=False), None
+        self.eval_dataset, self._initial = eval_dataset, self._policy.frozen(rounded=False)
+        self._reward: Reward | None = None
         if self._unlabeled and self.args.num_samples:
             raise ValueError("unlabeled_dataset takes the samples' place. Leave out num_samples.")
         self._identity["starting model"] = self._initial.checksum
@@ -114,8 +116,9 @@ class InducedRewardTrainer(TokenTrainer):
         return self._reward
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
+        self._reward = None
         output = super().train(resume_from_checkpoint, **kwargs)
-        self._reward = self._reward_of(self._policy.snapshot())  # type: ignore[assignment]
+        self._reward = self._fit()
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -133,39 +136,65 @@ class InducedRewardTrainer(TokenTrainer):
     def collect(self, step: int) -> Batch:
         return Batch.for_likelihood(self._references(self._own_rows(step)))
 
-    def _samples(self, rows: Sequence[Row]) -> list[Ids]:
-        """At the policy's own temperature. Cooler samples are blander, and the reward would learn that instead."""
-        return generate(self._initial, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed)
+    def _fit(self) -> DemonstrationReward:
+        """All processes must call it."""
+        args, demonstrations = self.args, self._encoded(self._feed.first(_MOST_READ))
+        matched, count = demonstrations[:_MOST_MISMATCHED], len(self._unlabeled or ())
+        count = count or args.num_samples or min(max(2 * len(demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
+        total = len(demonstrations) + len(matched) + len(self._pairs) + (count if self._unlabeled else 2 * count)
+        hidden = args.disable_tqdm or not self.is_world_process_zero()
+        with tqdm(desc="Fitting the reward", total=total, unit="row", disable=hidden) as bar:
+            others = self._encoded(self._unlabeled) if self._unlabeled else self._drawn(count, bar)
+            good = self._features(matched, bar, gains=True)
+            mismatched = self._features(self._mismatched(matched), bar, gains=True)
+            if rest := demonstrations[len(matched) :]:
+                good = Features.joined([good, self._features(rest, bar)])
+            pairs = self._features(self._encoded(self._pairs), bar) if self._pairs else None
+            ordinary = self._features(others, bar)
+            [classifiers] = shared_out(1, lambda _: [fit_classifiers(good, ordinary, mismatched, pairs)])
+        view = {**args.reading, "max_length": args.max_length}
+        return DemonstrationReward(self._initial, classifiers, kept_for_refitting(good), view)
 
-    def _encoded(self, rows: Sequence[Row]) -> list[tuple[Row, Tokens]]:
+    def _encoded(self, rows: Sequence[Row]) -> list[Example]:
         return list(zip(rows, self._references(rows), strict=True))
 
-    @cached_property
-    def _others(self) -> list[tuple[Row, Tokens]]:
-        if self._unlabeled:
-            return self._encoded(self._unlabeled)
-        count = self.args.num_samples or min(max(4 * len(self._demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
-        prompts = self._feed.first(count)
-        rows = [prompts[i % len(prompts)] for i in range(count)]
-        drawn = zip(rows, self._samples(rows), strict=True)
-        return [(row, Tokens(self._initial.encoder.prompt(row, len(ids)), ids)) for row, ids in drawn]
+    def _mismatched(self, examples: Sequence[Example]) -> list[Example]:
+        """Each completion after the previous example's prompt."""
+        rows, prompt = [row for row, _ in (examples[-1], *examples[:-1])], self._initial.encoder.prompt
+        return [
+            (row, Turns.of([Tokens(prompt(row, len(ids)), ids) for _, ids in tokens.turns]))
+            for row, (_, tokens) in zip(rows, examples, strict=True)
+        ]
 
-    @cached_property
-    def _fit(self) -> Fit:
-        demonstrations, pairs = self._encoded(self._demonstrations), self._encoded(self._pairs)
-        return fit_resemblance(self._initial, demonstrations, self._others, pairs)
+    def _samples(self, model: LanguageModel, rows: Sequence[Row], seed: int = 0) -> list[Ids]:
+        """At the policy's own temperature. Cooler samples are blander, and the reward would learn that instead."""
+        return generate(model, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed + seed)
 
-    def _reward_of(self, tuned: LanguageModel) -> FittedReward:
-        """A ratio that varies much more than the demonstrations stand apart is mostly noise, and is scaled down."""
-        batch, args = [tokens for _, tokens in self._others[:_RATIOS_MEASURED]], self.args
+    def _drawn(self, count: int, bar: tqdm) -> list[Example]:
+        """The initial model's samples show what the demonstrations have in common, and the tuned one's what it missed.
 
-        def ratios(part: slice) -> list[float]:
-            sides = zip(*(token_statistics(model, batch[part]) for model in (tuned, self._initial)), strict=True)
-            return [(ours.advantages - theirs.advantages).sum().item() for ours, theirs in sides]
+        They follow the demonstrations' order, so that a prompt stays in one of the classifier's folds.
+        """
+        prompts, models, drawn = self._feed.first(_MOST_READ), (self._initial, self._policy.readable()), []
+        for part in self._parts(count):
+            rows = [prompts[i * len(prompts) // count] for i in range(count)[part]]
+            before, after = (self._samples(m, rows[i::2], part.start + i) for i, m in enumerate(models))
+            for i, row in enumerate(rows):
+                ids = (after if i % 2 else before)[i // 2]
+                drawn.append((row, Tokens(self._initial.encoder.prompt(row, len(ids)), ids)))
+            bar.update(len(rows))
+        return drawn
 
-        weight = min(self._fit.separation / (float(np.std(shared_out(len(batch), ratios))) + 1e-9), 1.0)
-        view = {**args.reading, "max_length": args.max_length}
-        return FittedReward(tuned, self._initial, self._fit.weights, self._fit.norms, weight, view)
+    def _features(self, examples: Sequence[Example], bar: tqdm, gains: bool = False) -> Features:
+        summaries: list[Features] = []
+        for some in (examples[part] for part in self._parts(len(examples))):
+            summaries += shared_out(len(some), partial(_summaries, self._initial, some, gains))
+            bar.update(len(some))
+        return Features.joined(summaries)
+
+    def _parts(self, count: int) -> list[slice]:
+        size = _ROWS_AT_ONCE * self.args.world_size
+        return [slice(start, start + size) for start in range(0, count, size)]
 
     def _measure(self, dataset: Any, name: str, prefix: str) -> tuple[list[Any], dict[str, float]]:
         started, tuned = time.perf_counter(), self._policy.readable()
@@ -173,10 +202,10 @@ class InducedRewardTrainer(TokenTrainer):
         losses = token_losses(tuned, demonstrations or pairs[::2], self.args.per_device_eval_batch_size)
         metrics, scores = {"loss": float(np.concatenate(losses).mean())}, np.zeros((0, 2))
         if not self.args.prediction_loss_only:
-            reward, encoder = self._reward_of(tuned), tuned.encoder
+            reward, encoder = self._reward or self._fit(), tuned.encoder
             rows = [
                 candidate
-                for row, ids in zip(demonstrations, self._samples(demonstrations), strict=True)
+                for row, ids in zip(demonstrations, self._samples(self._initial, demonstrations), strict=True)
                 for candidate in (
                     row,
                     {**row, "completion": encoder.decode(ids), "completion_truncated": encoder.is_truncated(ids)},
@@ -188,6 +217,10 @@ class InducedRewardTrainer(TokenTrainer):
             metrics["margin"] = float(np.mean(scores[:, 0] - scores[:, 1]))
         metrics["runtime"] = time.perf_counter() - started
         return scores.tolist(), {f"{prefix}_{key}": value for key, value in metrics.items()}
+
+
+def _summaries(model: LanguageModel, examples: Sequence[Example], gains: bool, part: slice) -> list[Features]:
+    return [reading.summary() for reading in read(model, examples[part], gains)]
 
 
 def _call(rows: Sequence[Row]) -> dict[str, Any]:

@@ -1,96 +1,204 @@
-"""The reward that `InducedRewardTrainer` makes, and its files."""
+"""The reward that `InducedRewardTrainer` makes: classifiers that tell the demonstrations from other completions."""
 
-from dataclasses import asdict
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from accelerate.utils import gather_object
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ...compute.inference import on_every_process, shared_out
 from ...compute.language_model import LanguageModel, frozen_model
-from ...models.copies import frozen_copy
-from ...models.loading import load_model, load_tokenizer
-from ...text.chat_settings import chat_settings
+from ...models.loading import load_frozen, load_tokenizer
+from ...protocols import Rollout, Scorer, Signals, Text
 from ...text.views import TemplateView
-from ..base import Reward, fingerprint
-from ..teacher.induced import InducedRewardModel
-from .ratio import RatioReward, refuse_single_model_settings
-from .resemblance import Norms, Resemblance
+from ..adapters.calling import keywords
+from ..adapters.scorers import BoundedScorer
+from ..base import Reward, TokenCredit
+from ..model_reward import ModelReward
+from ..scoring import Scoring
+from .classifier import Classifier, fit_classifier
+from .features import NO_MARK, Features, Reading, read
+from .files import BASE, INITIAL_ADAPTER, digest, save_initial, take_view
+from .ratio import refuse_single_model_settings
 
-_READOUT_FILE = "readout.safetensors"
-_BASE, _INITIAL_ADAPTER = "base", "initial_adapter"
+logger = logging.getLogger(__name__)
+
+# How fast each classifier's reward still rises once it is sure, as a share of its slope where it is sure of the
+# opposite. Saved rewards' scores depend on these. Relevance levels off, or it would pay for echoing the prompt.
+SLOPES_BEYOND = {"style": 0.25, "preference": 0.25, "relevance": 0.0, "recent": 0.25}
+RELEVANCE_RIDGE = 0.002
+
+_MOST_KEPT = 512  # demonstrations that a refit reads
+_RECENT_SAMPLES, _FEWEST_RECENT = 256, 32
+_LEAST_OCCURRENCES = 3  # of a mark that is kept. Rarer ones teach nothing, and would spell out the demonstrations
+_FILE = "classifiers.safetensors"
 
 
-class FittedReward(RatioReward):
-    """A share of the tuned model's ratio to the initial one, plus the resemblance to the demonstrations."""
+class DemonstrationReward(ModelReward):
+    """The sum of its classifiers' bent logits. Its scores never change: a run that refits it keeps that to itself.
+
+    Args:
+        model: The model from before fine-tuning, whose states the classifiers read.
+        classifiers: By their names in `SLOPES_BEYOND`.
+        demonstrations: Their features, which a run sets against its samples.
+        view: How the model reads a row.
+    """
 
     def __init__(
         self,
-        tuned: LanguageModel,
-        initial: LanguageModel,
-        weights: Tensor,
-        norms: Norms,
-        ratio_weight: float,
+        model: LanguageModel,
+        classifiers: Mapping[str, Classifier],
+        demonstrations: Features,
         view: dict[str, Any],
         device: Any = None,
     ) -> None:
-        super().__init__(*(InducedRewardModel(model, **view, device=device) for model in (tuned, initial)))
-        self.__name__, self.ratio_weight, self._view = "fitted", ratio_weight, view
-        self._tuned, self._initial = tuned, initial
-        reader = initial.with_view(
-            TemplateView(view["template"], view["system_prompt"]),
-            chat_settings(view.get("chat_template_kwargs"), view.get("tools")),
-        )
-        self._resemblance = Resemblance(reader, weights, norms, device)
-        self._terms = [(ratio_weight, self.tuned), (-ratio_weight, self.base), (1.0, self._resemblance)]
+        self.template, self.system_prompt, self._view = view["template"], view["system_prompt"], view
+        chat = self._read_chat_with(view["chat_template_kwargs"], view["tools"])
+        super().__init__("fitted", model.with_view(TemplateView(self.template, self.system_prompt), chat), device)
+        self.classifiers, self.demonstrations = dict(classifiers), demonstrations
 
-    @property
-    def truncated_prompts(self) -> int:
-        return self.tuned.truncated_prompts
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
+        """Each token gets the change that it makes to the score."""
+        rows, located = self._encode(prompts, completions, columns, locate=True)
+        readings = read(self._placed(), [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)])
+        return [
+            TokenCredit(F.pad(running_score(self.classifiers, reading), (1, 0)).diff().tolist(), spans)
+            for reading, (_, spans) in zip(readings, located, strict=True)
+        ]
 
-    def _parts(self) -> tuple[()]:
-        return ()  # they share weights, so they are saved together
+    def read_rollouts(self, rollouts: Sequence[Rollout], gains: bool = True) -> Iterator[Reading]:
+        columns = keywords(rollouts)
+        rows, located = self._encode(columns.pop("prompts"), columns.pop("completions"), columns, locate=False)
+        return read(self._placed(), [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)], gains)
 
-    def _identity(self) -> object:
-        return [fingerprint(reward) for _, reward in self._terms]
+    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
+        self._place(scoring)
+        if self._model.checksum in scoring.initial:
+            logger.warning(
+                "The policy is the model from before fine-tuning, and may never write what the demonstrations show. "
+                "Start from the fine-tuned model, which is in the folder that the reward's trainer saved."
+            )
+        return BoundedScorer(name, RefittingScorer(self, name, scoring), scoring)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return _flattened({**self.classifiers, "demonstrations": self.demonstrations})
+
+    def _checksums(self) -> Sequence[str]:
+        return [*super()._checksums(), digest(tensor for _, tensor in sorted(self._tensors().items()))]
 
     def _settings(self) -> dict[str, Any]:
-        return {
-            "norms": asdict(self._resemblance.norms),
-            "ratio_weight": self.ratio_weight,
-            "view": self._view,
-            "adapter": isinstance(self._initial.module, PeftModel),
-        }
+        module = self._model.module
+        dtype = str(module.dtype).removeprefix("torch.")
+        return {"view": self._view, "adapter": isinstance(module, PeftModel), "dtype": dtype}
 
     def _save_weights(self, folder: Path) -> None:
-        """The folder is the tuned model's. It holds the initial one too, so that no score depends on another folder."""
-        tuned, initial = self._tuned.module, self._initial.module
-        tuned.save_pretrained(folder)
-        if isinstance(initial, PeftModel):
-            initial.save_pretrained(folder / _INITIAL_ADAPTER)
-            initial = frozen_copy(initial, share_frozen=True)
-            initial = initial.get_base_model() if self._initial.has_virtual_tokens else initial.unload()
-        initial.save_pretrained(folder / _BASE)
-        self._initial.encoder.tokenizer.save_pretrained(folder)
-        save_file({"weights": self._resemblance.weights}, folder / _READOUT_FILE)
+        save_initial(self._model, folder)
+        save_file(self._tensors(), folder / _FILE)
 
     @classmethod
-    def _restore(cls, folder: Path, parts: list[Any], settings: dict[str, Any], **kwargs: Any) -> Reward:
+    def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
         refuse_single_model_settings(kwargs)
-        view, device = (
-            {
-                name: kwargs.pop(name, value)
-                for name, value in ({"chat_template_kwargs": None, "tools": None} | settings["view"]).items()
-            },
-            kwargs.pop("device", None),
-        )
-        base = load_model(folder / _BASE, **kwargs).requires_grad_(False)
+        view, device = take_view(settings["view"], kwargs), kwargs.pop("device", None)
+        module = load_frozen(folder / BASE, device, **kwargs | {"dtype": kwargs.get("dtype") or settings["dtype"]})
         if settings["adapter"]:
-            adapters = (folder, folder / _INITIAL_ADAPTER)
-            modules = [PeftModel.from_pretrained(frozen_copy(base, share_frozen=True), path) for path in adapters]
-        else:
-            modules = [load_model(folder, **kwargs), base]
-        tuned, initial = (frozen_model(m, load_tokenizer(folder, **kwargs), None, view["max_length"]) for m in modules)
-        weights, norms = load_file(folder / _READOUT_FILE)["weights"], Norms(**settings["norms"])
-        return cls(tuned, initial, weights, norms, settings["ratio_weight"], view, device)
+            module = PeftModel.from_pretrained(module, folder / INITIAL_ADAPTER)
+        model = frozen_model(module, load_tokenizer(folder, **kwargs), max_length=view["max_length"])
+        records = _nested(load_file(folder / _FILE))
+        demonstrations = Features(**records.pop("demonstrations"))
+        return cls(model, {name: Classifier(**records[name]) for name in records}, demonstrations, view, device)
+
+
+def running_score(classifiers: Mapping[str, Classifier], reading: Reading) -> Tensor:
+    """The score after each token. `log σ` is steep for a bad completion, so mending one pays more than exaggerating."""
+    total = torch.zeros(len(reading.states), dtype=torch.float64)
+    for name in sorted(classifiers):
+        logits = classifiers[name].running_logits(reading)
+        total += torch.lerp(F.logsigmoid(logits), logits, SLOPES_BEYOND[name])
+    return total
+
+
+def fit_classifiers(
+    demonstrations: Features, others: Features, mismatched: Features, pairs: Features | None
+) -> dict[str, Classifier]:
+    """`mismatched` are the first demonstrations after other prompts. In `pairs`, chosen and rejected alternate."""
+    matched = demonstrations.select(slice(len(mismatched.gains)))
+    classifiers = {
+        "style": fit_classifier(_without_gains(demonstrations), others),
+        "relevance": fit_classifier(matched, mismatched, RELEVANCE_RIDGE),
+    }
+    if pairs:
+        classifiers["preference"] = fit_classifier(pairs.select(slice(0, None, 2)), pairs.select(slice(1, None, 2)))
+    return classifiers
+
+
+def kept_for_refitting(demonstrations: Features) -> Features:
+    kept = _without_gains(demonstrations.select(slice(_MOST_KEPT)))
+    marks, counts = kept.marks.unique(return_counts=True)
+    common = kept.marks.where(torch.isin(kept.marks, marks[counts >= _LEAST_OCCURRENCES]), NO_MARK)
+    return Features.joined([kept._replace(marks=common.sort(1).values)])
+
+
+class RefittingScorer(Scorer):
+    """Adds a classifier of the demonstrations against the policy's recent samples, fitted again at each sync.
+
+    It pushes back on whatever the policy overdoes. The logged scores leave it out, so that they compare across steps.
+    """
+
+    kinds = frozenset({"fitted"})
+    gives_scalars = True
+    ratio_weight = 1.0  # logits are log-ratios of the two sides' densities, so they set the scale of the KL penalty
+
+    def __init__(self, reward: DemonstrationReward, name: str, scoring: Scoring) -> None:
+        self._reward, self._name, self._scoring = reward, name, scoring
+        self.load_state_dict({})
+
+    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
+        totals = [
+            [running_score(classifiers, reading)[-1].item() for classifiers in (self._reward.classifiers, self._fitted)]
+            for reading in self._reward.read_rollouts(rollouts)
+        ]
+        fixed, refitted = torch.tensor(totals, dtype=torch.float64).unbind(1)
+        metrics = ((f"rewards/{self._name}/refitted", refitted.tolist()),)
+        return Signals(scores=fixed, scalars=(fixed + refitted).float(), metrics=metrics)
+
+    def on_sync(self, rollouts: Sequence[Rollout]) -> None:
+        def own_features() -> list[Features]:
+            with self._scoring.precision(self._scoring.device):
+                return [each.summary() for each in self._reward.read_rollouts(rollouts[:_RECENT_SAMPLES], gains=False)]
+
+        earlier = [self._recent] if self._recent else []
+        recent = Features.joined(earlier + gather_object(on_every_process(own_features)))
+        self._recent = recent = recent.select(slice(-_RECENT_SAMPLES, None))
+        if len(recent.states) >= _FEWEST_RECENT:  # one process fits, so that all have the same bits
+            [self._fitted["recent"]] = shared_out(1, lambda _: [fit_classifier(self._reward.demonstrations, recent)])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return _flattened({**self._fitted, "samples": self._recent}) if self._recent else {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        records = _nested(state)
+        self._recent = Features(**records.pop("samples")) if records else None
+        self._fitted = {name: Classifier(**fields) for name, fields in records.items()}
+
+
+def _without_gains(features: Features) -> Features:
+    """A model's samples owe more to their prompts than people's texts do, and must not be penalised for it."""
+    return features._replace(gains=torch.zeros_like(features.gains))
+
+
+def _flattened(records: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {f"{name}.{field}": x.clone() for name, record in records.items() for field, x in record._asdict().items()}
+
+
+def _nested(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    records: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        name, field = key.split(".")
+        records.setdefault(name, {})[field] = tensor
+    return records

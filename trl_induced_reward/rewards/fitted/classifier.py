@@ -1,0 +1,113 @@
+"""A linear classifier that tells good completions from others, fitted without any pass through a model.
+
+Its logits are calibrated on held-out folds. If nothing sets the two sides apart they stay near 0, so a classifier that
+has learned only noise does not steer a policy.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .features import NO_MARK, Features, Reading
+
+RIDGE = 0.04  # for each dimension. Heavy, or the states would only tell a person's text from a model's
+_FOLDS = 5
+_LEAST_Z = 2.5  # standard errors by which a mark's frequency must differ between the sides
+_MOST_MARKS = 256
+
+
+class Classifier(NamedTuple):
+    centre: Tensor  # of the states
+    state_weights: Tensor
+    marks: Tensor
+    mark_weights: Tensor
+    gain_weights: Tensor
+    bias: Tensor
+
+    def running_logits(self, reading: Reading) -> Tensor:
+        """The logit as the completion's tokens add to it. The last is the whole completion's."""
+        mean_centre, last_centre = self.centre.chunk(2)
+        mean_weights, last_weights = self.state_weights.chunk(2)
+        shares = (reading.states - mean_centre).double() @ mean_weights.double()
+        if len(shares) > 1:  # a token's share of the mean is in the state that follows it
+            shares = F.pad(shares[1:], (0, 1)) / (len(shares) - 1)
+        shares[-1] += (reading.states[-1] - last_centre).double() @ last_weights.double()
+        weight_of = dict(zip(self.marks.tolist(), self.mark_weights.tolist(), strict=True))
+        shares += torch.tensor([sum(weight_of.get(mark, 0.0) for mark in own) for own in reading.marks])
+        shares += reading.gains.double() @ self.gain_weights.double()
+        return self.bias + shares.cumsum(0)
+
+
+def fit_classifier(good: Features, others: Features, ridge: float = RIDGE) -> Classifier:
+    """Logistic regression on a read-out of the states, on the marks that differ, and on the gains.
+
+    The sides weigh the same, whatever their sizes. Folds are runs of rows, so keep related rows at the same place.
+    """
+    sizes = [len(good.states), len(others.states)]
+    both = Features.joined([good, others])
+    signs = torch.tensor([1.0, -1.0]).double().repeat_interleave(torch.tensor(sizes))
+    folds = torch.cat([torch.arange(size) * _FOLDS // size for size in sizes])
+    held_out = torch.zeros(len(signs))
+    for left_out in (folds == fold for fold in folds.unique()):
+        if len(signs[~left_out].unique()) == 2:
+            centre, direction = _read_out(both.states[~left_out], signs[~left_out], ridge)
+            held_out[left_out] = (both.states[left_out] - centre) @ direction
+    centre, direction = _read_out(both.states, signs, ridge)
+    marks = _telling_marks(good.marks, others.marks)
+    present = torch.stack([torch.isin(marks, row) for row in both.marks])
+    numbers = torch.cat([held_out[:, None], both.gains], 1).double()
+    spread = numbers.std(0).clamp(min=1e-6)
+    if held_out @ (signs * _balanced(signs)).float() <= 0:  # a read-out that is wrong on held-out rows is only noise
+        numbers[:, 0] = 0
+    weights, bias = _logistic(torch.cat([numbers / spread, present.double()], 1), signs)
+    factors = weights[:3] / spread
+    state_weights = factors[0] * direction
+    return Classifier(centre, state_weights.float(), marks, weights[3:].float(), factors[1:].float(), bias)
+
+
+def _balanced(signs: Tensor) -> Tensor:
+    """Weights that sum to a half on each side."""
+    return 0.5 / torch.where(signs > 0, (signs > 0).sum(), (signs < 0).sum()).double()
+
+
+def _read_out(states: Tensor, signs: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """Ridge regression of the signs on standardised states: the centre, and the weights."""
+    balance = _balanced(signs).float()
+    centre, scale = balance @ states, states.std(0, correction=0).clamp(min=1e-6)
+    x, y = (states - centre) / scale * balance.sqrt()[:, None], signs.float() * balance.sqrt()
+    penalty = ridge * x.shape[1] * torch.eye(min(x.shape))
+    if len(x) < x.shape[1]:  # the same solution from the smaller system
+        return centre, torch.linalg.solve(x @ x.T + penalty, y) @ x / scale
+    return centre, torch.linalg.solve(x.T @ x + penalty, y @ x) / scale
+
+
+def _telling_marks(good: Tensor, others: Tensor) -> Tensor:
+    """The marks whose frequencies differ most clearly, by the z-test for two proportions."""
+    marks, places = torch.cat([good.flatten(), others.flatten()]).unique(return_inverse=True)
+    first, second = (side.bincount(minlength=len(marks)) for side in places.split([good.numel(), others.numel()]))
+    pooled = (first + second) / (len(good) + len(others))
+    error = (pooled * (1 - pooled) * (1 / len(good) + 1 / len(others))).sqrt()
+    z = ((first / len(good) - second / len(others)).abs() / error).nan_to_num(0.0).masked_fill(marks == NO_MARK, 0.0)
+    best = z.argsort(descending=True, stable=True)[:_MOST_MARKS]
+    return marks[best[z[best] >= _LEAST_Z]]
+
+
+@torch.enable_grad()
+def _logistic(inputs: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and the bias, with a standard normal prior on the weights."""
+    counts = _balanced(signs) * 2 * min((signs > 0).sum(), (signs < 0).sum())
+    mean = inputs.mean(0)
+    point = inputs.new_zeros(1 + inputs.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([point], max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = counts @ F.softplus(-signs * ((inputs - mean) @ point[1:] + point[0])) + point[1:].square().sum() / 2
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    bias, weights = point.detach()[0], point.detach()[1:]
+    return weights, bias - mean @ weights

@@ -1,0 +1,101 @@
+"""What the classifiers see of a completion: a frozen model's states, its wording, and what it owes to its prompt."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...compute.language_model import LanguageModel
+from ...compute.statistics import batches, token_statistics
+from ...protocols import Ids, Row, Tokens
+from ...text.messages import repeats
+from ..teacher.information import prompt_gains
+
+# A mark is a fact about the wording, numbered `value * _KINDS + kind`. Saved rewards hold these numbers.
+_MOST_COUNTED = 8  # kinds 0 to 7: the token `value` occurs for the first time, ..., for the eighth time
+_FIRST, _LAST, _LENGTH, _REPEATS, _KINDS = 8, 9, 10, 11, 12
+_MILESTONES = frozenset(factor * 2**power for factor in (1, 3) for power in range(16))  # 1, 2, 3, 4, 6, 8, 12, ...
+_REPEAT_LENGTH = 3
+_ROWS_AT_ONCE = 128
+NO_MARK = -1
+
+Example = tuple[Row, Tokens]
+
+
+class Reading(NamedTuple):
+    """One completion, token by token."""
+
+    states: Tensor  # [tokens, width], from which the model predicts each token
+    marks: list[list[int]]
+    gains: Tensor  # [tokens, 2]: how much likelier the prompt makes a token, and how much less likely, in nats
+
+    def summary(self) -> "Features":
+        """The first state has seen only the prompt, so it counts only for an empty completion."""
+        mean = self.states[1:].mean(0) if len(self.states) > 1 else self.states[0]
+        marks = torch.tensor([mark for own in self.marks for mark in own])
+        return Features(torch.cat([mean, self.states[-1]])[None], marks[None], self.gains.sum(0)[None])
+
+
+class Features(NamedTuple):
+    """Whole completions."""
+
+    states: Tensor  # [rows, 2 * width]: the mean state and the last
+    marks: Tensor  # [rows, any number], padded with NO_MARK
+    gains: Tensor  # [rows, 2]
+
+    @staticmethod
+    def joined(parts: Sequence["Features"]) -> "Features":
+        states, marks, gains = zip(*parts, strict=True)
+        rows = [row[row != NO_MARK] for part in marks for row in part]
+        return Features(torch.cat(states), pad_sequence(rows, True, NO_MARK), torch.cat(gains))
+
+    def select(self, rows: slice) -> "Features":
+        return Features(*(field[rows] for field in self))
+
+
+def marks_of(ids: Ids) -> list[list[int]]:
+    """For each token, the facts that it makes true, such as "a second full stop" or "at least 12 tokens"."""
+    counts, repeated, marks = Counter[int](), 0, []
+    for position, (token, is_repeat) in enumerate(zip(ids, repeats(ids, _REPEAT_LENGTH), strict=True)):
+        facts = [(token, counts[token])] if counts[token] < _MOST_COUNTED else []
+        counts[token] += 1
+        repeated += is_repeat
+        if position == 0:
+            facts.append((token, _FIRST))
+        if position == max(len(ids) - 2, 0):  # before the stop token
+            facts.append((token, _LAST))
+        if position in _MILESTONES:
+            facts.append((position, _LENGTH))
+        if is_repeat and repeated in _MILESTONES:
+            facts.append((repeated, _REPEATS))
+        marks.append([value * _KINDS + kind for value, kind in facts])
+    return marks
+
+
+def read(model: LanguageModel, examples: Sequence[Example], gains: bool = True) -> Iterator[Reading]:
+    """Two forward passes. Without `gains`, which are then 0, it is one that stops before the output layer."""
+    for start in range(0, len(examples), _ROWS_AT_ONCE):
+        rows, batch = zip(*examples[start : start + _ROWS_AT_ONCE], strict=True)
+        if gains:
+            statistics = token_statistics(model, batch, keep_states=True)
+            log_probs = [row.advantages for row in statistics]
+            owed = prompt_gains(model.encoder, partial(token_statistics, model), rows, batch, log_probs)
+            states = [row.states for row in statistics if row.states is not None]
+        else:
+            states, owed = _states(model, batch), [torch.zeros(len(ids)) for _, ids in batch]
+        for own, (_, ids), gain in zip(states, batch, owed, strict=True):
+            both = torch.stack([gain.clamp(min=0), gain.clamp(max=0)], 1)
+            yield Reading(own.float().cpu(), marks_of(ids), both.float())
+
+
+def _states(model: LanguageModel, batch: Sequence[Tokens]) -> list[Tensor]:
+    found: dict[int, Tensor] = {}
+    with model.inference():
+        for indices in batches(model, batch):
+            states = model.states([batch[i] for i in indices]).cpu()
+            found.update(zip(indices, states.split([len(batch[i].completion) for i in indices]), strict=True))
+    return [found[i] for i in range(len(batch))]
