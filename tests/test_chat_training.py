@@ -158,7 +158,7 @@ def test_a_fitted_reward_keeps_its_settings_and_reads_several_turns(tmp_path):
     trainer.save_model()
     call = [[ASKED]] * 2, [row["completion"] for row in rows]
     assert_close(load_reward(tmp_path)(*call), trainer.reward(*call), 1e-3)
-    assert len(load_reward(tmp_path).base.score(*call)[0].tokens) == len(tokenizer("Four.").input_ids) + 1
+    assert len(load_reward(tmp_path).score(*call)[0].credits) == len(tokenizer("Four.").input_ids) + 1
 
 
 def test_the_commands_take_chat_settings_and_warn_of_plain_text(tmp_path, monkeypatch, caplog):

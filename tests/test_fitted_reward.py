@@ -71,7 +71,7 @@ def test_a_ratio_of_two_tokenizers_sums_each_ones_own_tokens():
 def test_at_beta_1_a_ratio_to_the_initial_policy_is_distillation_of_the_tuned_model(tmp_path):
     options = {"optim": "sgd", "max_steps": 3, "sync_steps": 2, "discount": 0.5, "num_generations": 2}
     teacher = InducedRewardModel(tiny_model(seed=1), word_tokenizer(), "logsumexp")
-    expected = step_taken(synced(tmp_path, reward=teacher, entropy_coef=1.0, **options))
+    expected = step_taken(synced(tmp_path, reward=teacher, entropy_coef=1.0, divergence="reverse_kl", **options))
     assert_close(step_taken(synced(tmp_path, reward=ratio(), beta=1.0, target_kl=0, **options)), expected, 1e-5)
 
 

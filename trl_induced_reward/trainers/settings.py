@@ -28,7 +28,7 @@ class Defaults(NamedTuple):
 
 # A run takes the first row whose kinds are all among its rewards' kinds.
 TABLE: dict[tuple[str, ...], Defaults] = {
-    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
+    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 4, 2, beta=0.05),
     ("ratio",): Defaults("a ratio", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
     ("teacher", "verifier"): Defaults("a teacher and a verifier", "forward_kl", 0.1, 1, 8, verifier_likelihood=True),
     ("teacher", "judge"): Defaults("a teacher and a judge", "forward_kl", 0.1, 1, 8),
