@@ -206,8 +206,11 @@ def test_the_score_against_a_plain_computation(fitted):
         worded = sum(weight for mark, weight in zip(c.marks, c.mark_weights, strict=True) if mark in marks)
         return c.bias + (torch.cat([states[1:].mean(0), states[-1]]) - c.centre) @ c.state_weights + worded + owed
 
-    style, relevance = (logit(reward.classifiers[name]) for name in ("style", "relevance"))
-    expected = 0.25 * style + 0.75 * style.sigmoid().log() + relevance.sigmoid().log()
+    def bent(style, relevance):
+        return 0.25 * style + 0.75 * style.sigmoid().log() + relevance.sigmoid().log()
+
+    both = [reward.classifiers[name] for name in ("style", "relevance")]
+    expected = bent(*map(logit, both)) - bent(*(each.bias for each in both))
     assert_close(reward(["a"], ["b c f"]), [expected.item()], 1e-3)
 
 

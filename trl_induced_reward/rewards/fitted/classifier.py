@@ -27,7 +27,7 @@ class Classifier(NamedTuple):
     bias: Tensor
 
     def running_logits(self, reading: Reading) -> Tensor:
-        """The logit as the completion's tokens add to it. The last is the whole completion's."""
+        """The logit before the first token and after each. The last is the whole completion's."""
         mean_centre, last_centre = self.centre.chunk(2)
         mean_weights, last_weights = self.state_weights.chunk(2)
         shares = (reading.states - mean_centre).double() @ mean_weights.double()
@@ -37,7 +37,7 @@ class Classifier(NamedTuple):
         weight_of = dict(zip(self.marks.tolist(), self.mark_weights.tolist(), strict=True))
         shares += torch.tensor([sum(weight_of.get(mark, 0.0) for mark in own) for own in reading.marks])
         shares += reading.gains.double() @ self.gain_weights.double()
-        return self.bias + shares.cumsum(0)
+        return self.bias + F.pad(shares.cumsum(0), (1, 0))
 
 
 def fit_classifier(good: Features, others: Features, ridge: float = RIDGE) -> Classifier:

@@ -16,12 +16,14 @@ from ...compute.inference import on_every_process, shared_out
 from ...compute.language_model import LanguageModel, frozen_model
 from ...models.loading import load_frozen, load_tokenizer
 from ...protocols import Rollout, Scorer, Signals, Text
+from ...text.messages import answer
 from ...text.views import TemplateView
 from ..adapters.calling import keywords
 from ..adapters.scorers import BoundedScorer
-from ..base import Reward, TokenCredit
+from ..base import Reward
 from ..model_reward import ModelReward
 from ..scoring import Scoring
+from ..teacher.scored import ScoredCompletion
 from .classifier import Classifier, fit_classifier
 from .features import NO_MARK, Features, Reading, read
 from .files import BASE, INITIAL_ADAPTER, digest, save_initial, take_view
@@ -63,14 +65,25 @@ class DemonstrationReward(ModelReward):
         super().__init__("fitted", model.with_view(TemplateView(self.template, self.system_prompt), chat), device)
         self.classifiers, self.demonstrations = dict(classifiers), demonstrations
 
-    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
         """Each token gets the change that it makes to the score."""
         rows, located = self._encode(prompts, completions, columns, locate=True)
         readings = read(self._placed(), [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)])
-        return [
-            TokenCredit(F.pad(running_score(self.classifiers, reading), (1, 0)).diff().tolist(), spans)
-            for reading, (_, spans) in zip(readings, located, strict=True)
-        ]
+        tokenizer, results = self._model.encoder.tokenizer, []
+        for reading, ((_, ids), spans), completion in zip(readings, located, completions, strict=True):
+            credits = running_score(self.classifiers, reading).diff().tolist()
+            scored = ScoredCompletion(
+                credits=credits,
+                spans=spans,
+                token_ids=list(ids),
+                tokens=tokenizer.convert_ids_to_tokens(list(ids)),
+                rewards=credits,
+                advantages=credits,
+                first_choices=tokenizer.batch_decode([[token] for token in ids]),  # a classifier proposes no other
+                text=answer(completion),
+            )
+            results.append(scored)
+        return results
 
     def read_rollouts(self, rollouts: Sequence[Rollout], gains: bool = True) -> Iterator[Reading]:
         columns = keywords(rollouts)
@@ -115,8 +128,8 @@ class DemonstrationReward(ModelReward):
 
 
 def running_score(classifiers: Mapping[str, Classifier], reading: Reading) -> Tensor:
-    """The score after each token. `log σ` is steep for a bad completion, so mending one pays more than exaggerating."""
-    total = torch.zeros(len(reading.states), dtype=torch.float64)
+    """Before the first token and after each. `log σ` is steep for a bad completion: mending pays, exaggerating less."""
+    total = torch.zeros(len(reading.states) + 1, dtype=torch.float64)
     for name in sorted(classifiers):
         logits = classifiers[name].running_logits(reading)
         total += torch.lerp(F.logsigmoid(logits), logits, SLOPES_BEYOND[name])
@@ -159,13 +172,12 @@ class RefittingScorer(Scorer):
         self.load_state_dict({})
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        totals = [
-            [running_score(classifiers, reading)[-1].item() for classifiers in (self._reward.classifiers, self._fitted)]
-            for reading in self._reward.read_rollouts(rollouts)
-        ]
-        fixed, refitted = torch.tensor(totals, dtype=torch.float64).unbind(1)
+        scores, refitted = torch.zeros(2, len(rollouts), dtype=torch.float64)
+        for i, reading in enumerate(self._reward.read_rollouts(rollouts)):
+            scores[i] = running_score(self._reward.classifiers, reading).diff().sum()
+            refitted[i] = running_score(self._fitted, reading)[-1]
         metrics = ((f"rewards/{self._name}/refitted", refitted.tolist()),)
-        return Signals(scores=fixed, scalars=(fixed + refitted).float(), metrics=metrics)
+        return Signals(scores=scores, scalars=(scores + refitted).float(), metrics=metrics)
 
     def on_sync(self, rollouts: Sequence[Rollout]) -> None:
         def own_features() -> list[Features]:
