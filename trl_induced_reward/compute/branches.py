@@ -14,7 +14,6 @@ from ..protocols import Ids, Tokens
 from .language_model import LanguageModel
 from .packing import pad
 
-_LARGEST_PACKED_TREE = 1024  # in tokens. Past this, attention under a packed row's mask costs more than a cache
 _LEAST_SAVED = 256  # tokens that a cache must save, since its passes hold one tree each
 _NEAR = 8  # branches that leave the trunk within this many tokens share a pass
 
@@ -27,8 +26,8 @@ def next_token_logits(
 ) -> dict[Ids, Tensor]:
     """Each sequence's row of `reduce(logits)`, on the CPU. A tree is a list of sequences that begin alike.
 
-    Small trees share a pass as packed rows, and a large one is read along its trunk with a key-value cache. An
-    encoder reads in both directions, so it shares nothing.
+    Trees share a pass as packed rows. Where a model cannot pack them, as past a sliding window, each is read along
+    its trunk with a cache. An encoder reads in both directions, so it shares nothing.
     """
     budget = max_batch_tokens or (1536 if model.device.type == "cpu" else 16384)
     results: dict[Ids, Tensor] = {}
@@ -55,27 +54,23 @@ def next_token_logits(
 def _wants_cache(model: LanguageModel, tree: Sequence[Ids]) -> bool:
     if model.encoder.is_encoder_decoder or len(tree) < 2:
         return False
-    size, longest = sum(_new_tokens(sorted(tree))), max(map(len, tree))
-    if sum(map(len, tree)) - size < _LEAST_SAVED or (_packs(model, longest) and size <= _LARGEST_PACKED_TREE):
+    longest = max(map(len, tree))
+    if not model.pads(longest + 1) or sum(map(len, tree)) - sum(_new_tokens(sorted(tree))) < _LEAST_SAVED:
         return False
-    if longest > (getattr(model, "rope_switch", None) or longest):  # LongRoPE then encodes the earlier positions anew
+    if model.rope_switch and longest > model.rope_switch:  # LongRoPE then encodes the earlier positions anew
         return False
     return model.separates_head and model.agree("branches", lambda: _try(model), "reads shared text again")
 
 
-def _packs(model: LanguageModel, length: int) -> bool:
-    return not model.encoder.is_encoder_decoder and model.packs and length <= (model.window or length)
-
-
 def _batches(model: LanguageModel, sequences: set[Ids], budget: int) -> Iterator[list[Ids]]:
     """Sequences that share their beginnings side by side if they can be packed, and otherwise similar lengths."""
-    shared = _packs(model, max(map(len, sequences), default=0))
+    shared = not (model.encoder.is_encoder_decoder or model.pads(max(map(len, sequences), default=0) + 1))
     ordered = sorted(sequences) if shared else sorted(sequences, key=lambda ids: (len(ids), ids))
     batch: list[Ids] = []
     size = 0
     for sequence, new in zip(ordered, _new_tokens(ordered) if shared else map(len, ordered), strict=True):
-        size += new if len(sequence) <= _LARGEST_PACKED_TREE else len(sequence)
-        if batch and size > budget:
+        size += new
+        if batch and size > budget + (len(sequence) - new):  # a new batch would read the shared part again
             yield batch
             batch, size = [], len(sequence)
         batch.append(sequence)

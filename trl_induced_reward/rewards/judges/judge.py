@@ -37,7 +37,8 @@ _ROWS_AT_ONCE = 64  # bounds the token ids in memory, which grow as sentences ×
 _TRIAL_TEXT = "Thank you for your letter. The shop opens at nine, and we will keep a table for you."
 _TRIAL_QUESTION = "Is the reply polite?"
 _SERVER_OPTIONS = ("top_k", "api_key", "timeout")
-_SETTINGS = ("questions", "rubric_column", "dense", "show_prompt", "answers", "chat_template_kwargs", "max_length")
+_READ_ONLY = ("questions", "show_prompt", "answers", "chat_template_kwargs", "max_length")
+_SETTINGS = (*_READ_ONLY, "rubric_column", "dense", "max_batch_tokens")
 
 
 class _Answer(NamedTuple):
@@ -77,7 +78,7 @@ class JudgeReward(ModelReward):
             `top_k`, `api_key` and `timeout` of `ServedRewardModel`.
     """
 
-    _read_only = ("questions", "show_prompt", "answers", "chat_template_kwargs", "max_length")
+    _read_only = _READ_ONLY
     _incidental = (*ModelReward._incidental, "url")
     _takes_server_options = True
 
@@ -288,7 +289,7 @@ class JudgeReward(ModelReward):
 
     def _settings(self) -> dict[str, Any]:
         served = {"url": self._server.url, "top_k": self._server.top_k} if self._server else {}
-        return {name: getattr(self, name) for name in (*_SETTINGS, "max_batch_tokens")} | served
+        return {name: getattr(self, name) for name in _SETTINGS} | served
 
     def _save_weights(self, folder: Path) -> None:
         if self._server:
@@ -301,7 +302,7 @@ class JudgeReward(ModelReward):
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        own = {name: value for name, value in settings.items() if name != "url"} | kwargs
+        own = {name: settings[name] for name in (*_SETTINGS, "top_k") if name in settings} | kwargs
         options = {name: own.pop(name) for name in ("url", *_SERVER_OPTIONS) if name in own}
         if "url" not in settings:
             return cls(folder, **{"dtype": "auto"} | own)  # the precision in which it gave its scores
