@@ -87,10 +87,10 @@ def build_parser() -> argparse.ArgumentParser:
     keep.add_argument("--keep", type=_share, default=0.5, help="the share of the rows to keep (default: %(default)s)")
     check = add("judging", "check", "Measure whether a reward is a good judge of your data.")
     _add_reward(
-        check, "prompt with chosen and rejected, or with completion and perhaps score", "a .json of the figures"
+        check, "prompt with chosen and rejected, or completion and perhaps score or label", "a .json of the figures"
     )
     check.add_argument("--limit", type=_positive, default=2000, help="use this many rows (default: %(default)s)")
-    show = add("judging", "show", "Show tokens coloured by advantage, with the reward model's first choice.")
+    show = add("judging", "show", "Show tokens coloured by advantage, or sentences by a judge's answer.")
     _add_reward(show, "prompt and completion", "a .html page, in place of the terminal", optional_file=True)
     show.add_argument("--prompt", help="a prompt, in place of a file")
     show.add_argument("--completion", action="append", help="a completion for it; may be repeated")
@@ -142,6 +142,9 @@ def _add_reward(command: argparse.ArgumentParser, columns: str, output: str, opt
         required=True,
         help="a model, a saved reward's folder or a vLLM server's address",
     )
+    command.add_argument("--question", action="append", help="make the model a judge of this; may be repeated")
+    command.add_argument("--rubric", type=Path, metavar="FILE", help="a judge's questions and weights")
+    command.add_argument("--rubric_column", help="a column with each row's own questions for a judge")
     command.add_argument("--tokenizer", help="by default the model's")
     command.add_argument("--base_model", help="score the ratio of --model to this one, such as its base")
     command.add_argument("--value", choices=("max", "logsumexp"), help="V(s) (default: max)")

@@ -16,11 +16,12 @@ from ..data.journal import Work, journaled
 from ..data.judged import candidate_groups, require_columns
 from ..data.layouts import Columns
 from ..data.readers import read_rows
-from ..data.rows import Row
+from ..data.rows import Row, place_of
 from ..data.writers import check_output, spooled, write_rows
+from ..rewards.judges.rubric import Rubric, as_rubric, named_columns, read_rubric
 from ..storage.files import write_text
 from ..storage.formats import write_record
-from ..text.messages import template_fields
+from ..text.messages import printable, template_fields
 from .arguments import READING, given
 
 _SETTINGS = (*READING, "value", "reduction", "tokenizer")
@@ -60,10 +61,10 @@ def check(args: Namespace) -> None:
     print(f"{judged:,} rows{cut}, with 95% intervals")
     for title, table in figures.items():
         table = table | ({"balanced for length": balanced} if balanced and "preferences" in title else {})
-        print(f"\n{title}")
+        print(f"\n{printable(title)}")
         for name, (value, low, high) in table.items():
             print(f"  {name:<22}{value:7.2f}  ({low:.2f} to {high:.2f})")
-    print(f"\n{verdict}")
+    print("", *map(printable, verdict.splitlines()), sep="\n")
     if args.output:
         intervals = {title: {name: x._asdict() for name, x in table.items()} for title, table in figures.items()}
         write_record(
@@ -86,28 +87,44 @@ def show(args: Namespace) -> None:
     typed = [{"prompt": args.prompt, "completion": completion} for completion in args.completion or ()]
     rows = typed or _first(args, _rows(args, "completion"))
     shown = _judge(args).tokens(rows)
-    prompts, scored = [prompt for prompt, _ in shown], [row for _, row in shown]
 
     from rich.console import Console
 
-    from ..rewards.teacher.display import html_page, terminal_text
+    from ..rewards.teacher.display import html_page, legend, terminal_text
 
     if args.output:
-        write_text(args.output, html_page(f"Tokens as {args.model} judges them", prompts, scored))
+        write_text(args.output, html_page(f"Completions as {args.model} judges them", shown))
         return
     console = Console()
-    console.print("A costly token is followed by [its advantage → the reward model's first choice].\n", markup=False)
+    if shown:
+        console.print(f"{legend(shown[0][1], in_terminal=True)}\n", markup=False)
     for prompt, row in shown:
         console.print(terminal_text(prompt, row))
 
 
 def _template_columns(args: Namespace) -> list[str]:
-    return [field for text in (args.template, args.system_prompt) for field in template_fields(text or "")]
+    """The columns that the templates or the questions read."""
+    fields = [field for text in (args.template, args.system_prompt) for field in template_fields(text or "")]
+    return [*fields, *named_columns(_questions(args)), *([args.rubric_column] if args.rubric_column else [])]
+
+
+def _questions(args: Namespace) -> Rubric:
+    if not all(question.strip() for question in args.question or ()):
+        raise ValueError("--question is empty.")
+    return as_rubric([args.question, args.rubric and read_rubric(args.rubric)])
 
 
 def _rows(args: Namespace, *needed: str) -> Iterator[Row]:
-    rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column, tuple(_template_columns(args))))
-    return require_columns(rows, [*needed, *_template_columns(args)], str(args.file))
+    named = _template_columns(args)
+    rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column, tuple(named)))
+    if args.rubric_column and (args.question or args.rubric):
+        named.remove(args.rubric_column)  # a row need not add to the shared questions
+    for number, row in enumerate(require_columns(rows, [*needed, *named], str(args.file)), 1):
+        try:
+            as_rubric(row.get(args.rubric_column))
+        except ValueError as error:
+            raise ValueError(f"{place_of(row, number)}: {error}") from None
+        yield row
 
 
 def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
@@ -131,4 +148,6 @@ def _judge(args: Namespace) -> Any:
     from ..pipeline.opening import large_model
 
     settings = given(args, *_SETTINGS, "device", "trust_remote_code") | large_model(**given(args, *_LARGE))
+    if (questions := _questions(args)) or args.rubric_column:
+        settings |= {"questions": questions, "rubric_column": args.rubric_column}
     return FileJudge(args.model, args.chat, args.base_model, **settings)

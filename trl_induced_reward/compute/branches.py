@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..protocols import Ids, Tokens
+from .budget import frozen_batch_tokens
 from .language_model import LanguageModel
 from .packing import pad
 
@@ -29,7 +30,9 @@ def next_token_logits(
     Trees share a pass as packed rows. Where a model cannot pack them, as past a sliding window, each is read along
     its trunk with a cache. An encoder reads in both directions, so it shares nothing.
     """
-    budget = max_batch_tokens or (1536 if model.device.type == "cpu" else 16384)
+    budget = max_batch_tokens or frozen_batch_tokens(
+        model, max((len(ids) for tree in trees for ids in tree), default=0)
+    )
     results: dict[Ids, Tensor] = {}
 
     def keep(sequences: Sequence[Ids], states: Tensor) -> None:

@@ -12,6 +12,10 @@ from .readers import reader_for
 from .rows import REPLIES, Placed, Row, place_of
 
 _PREDICTION_COLUMNS = ("prediction", "predictions", "output", "completion")
+_LABELS: dict[str, bool | None] = {"": None}
+_LABELS |= dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(
+    ("no", "n", "false", "0", "0.0"), False
+)
 _CANDIDATE_COLUMNS = ("candidates", "completions", "chosen", "rejected")
 
 
@@ -57,6 +61,17 @@ def people_scores(rows: Sequence[Row]) -> list[float]:
         if not math.isfinite(scores[-1]):
             raise ValueError(f"{place_of(row, number)}: the score {row.get('score')!r} is not a number such as 0.75.")
     return scores
+
+
+def people_labels(rows: Sequence[Row], column: str) -> list[bool | None]:
+    """A column of yes and no, as files spell them. An empty cell is None."""
+    labels = []
+    for number, row in enumerate(rows, 1):
+        cell = "" if row.get(column) is None else str(row[column]).strip().casefold()
+        if cell not in _LABELS:
+            raise ValueError(f"{place_of(row, number)}: {column!r} must be yes or no, not {row[column]!r:.40}.")
+        labels.append(_LABELS[cell])
+    return labels
 
 
 def read_predictions(path: Path, expected: int) -> list[str]:

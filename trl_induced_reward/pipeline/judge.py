@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from operator import sub
 from typing import Any, NamedTuple, TypeVar
@@ -17,11 +18,13 @@ from ..evaluation.agreement import accuracy, balanced_accuracy, correlation, spo
 from ..evaluation.bootstrap import Interval
 from ..protocols import Text
 from ..rewards.base import fingerprint, is_dense
-from ..rewards.teacher.scored import ScoredCompletion
+from ..rewards.judges.judge import JudgeReward
+from ..rewards.teacher.scored import JudgedCompletion, ScoredCompletion
 from ..rewards.teacher.served import require_same_servers, server_signatures
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.messages import as_messages, plain
 from .opening import open_ratio, open_reward
+from .questions import QuestionCheck
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +72,10 @@ class FileJudge:
             for row, (result, truncated) in zip(chunk, self._results(chunk, judge), strict=True):
                 if isinstance(result, ScoredCompletion):
                     added = {name: getattr(result, name) for name in ("score", "tokens", "rewards", "advantages")}
+                elif isinstance(result, JudgedCompletion):
+                    sentences = [result.text[start:end] for start, end in result.spans]
+                    added = {"score": result.score, "answers": result.answers}
+                    added |= {"sentences": sentences, "rewards": result.credits}
                 else:
                     added = {"score": result.score, **vars(result)} if dense and result else {"score": result}
                 if truncated or TRUNCATED in row:  # an earlier run's mark must not pass for this one's
@@ -77,14 +84,14 @@ class FileJudge:
                 yield with_columns(row, added)
         self._report(unjudged)
 
-    def tokens(self, rows: Sequence[Row]) -> list[tuple[str, ScoredCompletion]]:
-        """The prompt and the scored tokens of each row that the reward judges."""
-        refusal = "Only an induced reward, or a ratio with one tokenizer, has tokens and first choices to show."
+    def tokens(self, rows: Sequence[Row]) -> list[tuple[str, ScoredCompletion | JudgedCompletion]]:
+        """The prompt and the scored tokens or sentences of each row that the reward judges."""
+        refusal = "Only an induced reward, a ratio with one tokenizer or a judge has tokens or sentences to show."
         if not is_dense(self._reward):
             raise ValueError(refusal)
-        shown = []
+        shown: list[tuple[str, ScoredCompletion | JudgedCompletion]] = []
         for row, (result, truncated) in zip(rows, self._results(rows, self._reward.score), strict=True):
-            if isinstance(result, ScoredCompletion):
+            if isinstance(result, ScoredCompletion | JudgedCompletion):
                 shown.append((("[cut to fit the model] " if truncated else "") + plain(row["prompt"]), result))
             elif result is not None:
                 raise ValueError(refusal)
@@ -95,8 +102,11 @@ class FileJudge:
         """Agreement with people where the rows record it, and how often a completion beats its spoiled versions."""
         paired = "chosen" in given[0]
         people = people_scores(given) if not paired and "score" in given[0] else None
+        questions = QuestionCheck(self._reward, given, people) if isinstance(self._reward, JudgeReward) else None
         sides = ("chosen", "rejected") if paired else ("completion",)
-        by_side = [self._scores(given, [row[side] for row in given]) for side in sides]
+        ask = self._reward.judge if questions else self._reward
+        results = [self._scores(given, [row[side] for row in given], judge=ask) for side in sides]
+        by_side = [[getattr(result, "score", result) for result in side] for side in results]
         judged = [i for i, found in enumerate(zip(*by_side, strict=True)) if None not in found]
         if not judged:
             raise ValueError("The reward judged none of the rows.")
@@ -119,10 +129,17 @@ class FileJudge:
                 "the reward": agreement,
                 "length": correlation(lengths, people or (), ranks),
             }
+        chance, honest = 50 if paired else 0, list(range(len(rows)))
+        if questions:
+            # A trick is set against the completions that people found good.
+            honest = [place for place, i in enumerate(judged) if questions.is_good(i)]
+            if labelled := questions.ranking(by_side[0]):
+                agreement, chance = labelled, 50
+                figures["How often a good completion ranks above a bad one, percent"] = {"the reward": labelled}
         self._report(len(given) - len(rows))
         truncated, tricks = list(self._truncated), {}
         for name, texts in tqdm(spoiled([row["prompt"] for row in rows], good).items(), unit="trick", disable=None):
-            differ = [i for i, text in enumerate(texts) if text != plain(good[i])]
+            differ = [i for i in honest if texts[i] != plain(good[i])]
             rivals = self._scores([rows[i] for i in differ], [texts[i] for i in differ], strict=False)
             if unscored := rivals.count(None):
                 logger.warning(f"The trick {name!r} leaves out {unscored:,} rows, which the reward cannot score.")
@@ -131,16 +148,21 @@ class FileJudge:
         figures["How often a completion beats a spoiled version, percent"] = tricks
         if paired and balanced is None:
             logger.warning("Length alone decides all these pairs, so they cannot show what else the reward knows.")
-        sentence = verdict(balanced if paired else agreement, 50 if paired else 0, tricks)
+        sentence = verdict(balanced if paired else agreement, chance, tricks)
+        if questions:
+            tables, verdicts = questions.findings(results, partial(self._scores, strict=False))
+            figures, sentence = figures | tables, "\n".join([sentence, *verdicts])
         return Findings(figures, balanced, sentence, len(rows), truncated)
 
-    def _scores(self, rows: Sequence[Row], completions: Sequence[Text], strict: bool = True) -> list[Any]:
+    def _scores(
+        self, rows: Sequence[Row], completions: Sequence[Text], strict: bool = True, judge: Judge | None = None
+    ) -> list[Any]:
         changed = [
             Placed({**row, "completion": text}, place_of(row, number))
             for number, (row, text) in enumerate(zip(rows, completions, strict=True), 1)
         ]
         chunks = _chunks(changed, _ROWS_AT_ONCE)
-        return [score for chunk in chunks for score, _ in self._results(chunk, self._reward, strict)]
+        return [score for chunk in chunks for score, _ in self._results(chunk, judge or self._reward, strict)]
 
     def _results(self, rows: Sequence[Row], judge: Judge, strict: bool = True) -> Iterator[tuple[Any, bool]]:
         """Each row's result, and whether its prompt was cut.

@@ -12,8 +12,10 @@ from ..models.loading import load_tokenizer
 from ..models.server import is_url
 from ..rewards.base import REWARD_FILE, Reward, load_reward
 from ..rewards.fitted.ratio import RatioReward, refuse_single_model_settings
+from ..rewards.judges.judge import JudgeReward
 from ..rewards.teacher.induced import InducedRewardModel
 from ..rewards.teacher.served import ServedRewardModel
+from ..storage.formats import read_record
 
 
 def is_saved(name: str) -> bool:
@@ -21,6 +23,8 @@ def is_saved(name: str) -> bool:
 
 
 def open_reward(name: str, **kwargs: Any) -> Reward:
+    if "questions" in kwargs:
+        return _open_judge(name, **kwargs)
     if is_url(name):
         kwargs.pop("trust_remote_code", None)
         return ServedRewardModel(name, **kwargs)
@@ -32,7 +36,18 @@ def open_reward(name: str, **kwargs: Any) -> Reward:
         raise ValueError(f"A file in {name} is damaged: {error}") from error
 
 
+def _open_judge(name: str, **kwargs: Any) -> Reward:
+    """A saved judge is asked the given questions in place of its own."""
+    if unused := [key for key in ("template", "system_prompt", "tools", "value", "reduction") if key in kwargs]:
+        raise ValueError(f"--{unused[0]} is no setting of a judge. A question may name columns, as in {{reference}}.")
+    if is_saved(name) and read_record(Path(name) / REWARD_FILE)["kind"] == "JudgeReward":
+        return load_reward(name, **kwargs)
+    return JudgeReward(name, **kwargs)
+
+
 def open_ratio(tuned: str, base: str, **kwargs: Any) -> Reward:
+    if "questions" in kwargs:
+        raise ValueError("A judge is one model. Leave out --base_model.")
     refuse_single_model_settings(kwargs)
     return RatioReward(*(open_reward(name, **kwargs) for name in (tuned, base)))  # type: ignore[arg-type]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from rich.text import Text as StyledText
 
@@ -21,6 +21,7 @@ class Scored(Protocol):
     def score(self) -> float: ...
 
 
+@runtime_checkable
 class Judged(Protocol):
     text: str
     spans: list[Span]
@@ -34,13 +35,14 @@ class Judged(Protocol):
 
 # The least cost of each shade, in logits, with its background.
 _SHADES = [(6.0, "#f59a8c"), (3.0, "#fcc58f"), (0.5, "#fdf0b5"), (0.0, "#e9f1ec")]
-LEGEND = (
+_LEGEND = (
     "Under each token is its advantage: 0 for the reward model's own first choice, lower for worse tokens. "
     "Below that is what the model would have written instead."
 )
 # The least change in a judge's score for each shade.
 _CHANGE_SHADES = [(0.3, "#8fd6a4"), (0.05, "#d3efdb"), (-0.05, "#eeeeee"), (-0.3, "#fcc58f"), (-1.0, "#f59a8c")]
-JUDGED_LEGEND = "After each sentence is its change to the score, which starts at 0. Then come the judge's answers."
+_TERMINAL_LEGEND = "A costly token is followed by [its advantage → the reward model's first choice]."
+_JUDGED_LEGEND = "After each sentence is its change to the score, which starts at 0. Then come the judge's answers."
 _PAGE_STYLE = (
     "body{font:16px/1.45 system-ui,sans-serif;max-width:62rem;margin:1.5rem auto;padding:0 1rem;color:#1c2024}"
     "h1{font-size:1.4rem;margin:0}section{border-top:1px solid #d5d9de;padding:.7rem 0}"
@@ -78,7 +80,15 @@ def _figure(advantage: float) -> str:
     return f"{advantage:.1f}".replace("-0.0", "0").replace("0.0", "0") if advantage > -10 else f"{advantage:.0f}"
 
 
-def html_fragment(scored: Scored) -> str:
+def legend(scored: Scored | Judged, in_terminal: bool = False) -> str:
+    if isinstance(scored, Judged):
+        return _JUDGED_LEGEND
+    return _TERMINAL_LEGEND if in_terminal else _LEGEND
+
+
+def html_fragment(scored: Scored | Judged) -> str:
+    if isinstance(scored, Judged):
+        return _judged_html(scored)
     cells = "".join(
         f'<span style="background:{piece.colour};color:#1c2024;padding:2px 5px;border-radius:4px;text-align:center">'
         f'<span style="display:block;white-space:pre">{escape(piece.text.strip() or "␣")}</span>'
@@ -89,21 +99,23 @@ def html_fragment(scored: Scored) -> str:
     return f'<div style="display:flex;flex-wrap:wrap;gap:3px">{cells}</div><p>Score <b>{scored.score:.2f}</b></p>'
 
 
-def html_page(title: str, prompts: Sequence[str], rows: Sequence[Scored]) -> str:
+def html_page(title: str, rows: Sequence[tuple[str, Scored | Judged]]) -> str:
+    """A page of prompts, each with its completion."""
     sections = "".join(
-        f"<section><p><b>Prompt</b> {escape(prompt)}</p>{html_fragment(scored)}</section>"
-        for prompt, scored in zip(prompts, rows, strict=True)
+        f"<section><p><b>Prompt</b> {escape(prompt)}</p>{html_fragment(scored)}</section>" for prompt, scored in rows
     )
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{escape(title)}</title><style>{_PAGE_STYLE}</style>"
-        f"<h1>{escape(title)}</h1><p>{LEGEND}</p>{sections}</html>\n"
+        f"<h1>{escape(title)}</h1><p>{legend(rows[0][1]) if rows else ''}</p>{sections}</html>\n"
     )
 
 
-def terminal_text(prompt: str, scored: Scored) -> StyledText:
+def terminal_text(prompt: str, scored: Scored | Judged) -> StyledText:
     """Each costly token is followed by `[advantage → first choice]`."""
     line = StyledText.assemble(("Prompt ", "bold"), printable(prompt), "\n")
+    if isinstance(scored, Judged):
+        return line.append(_judged_terminal_text(scored))
     for piece in _pieces(scored):
         line.append(piece.text, f"#000000 on {piece.colour}")
         if piece.advantage < -0.05:
@@ -111,7 +123,7 @@ def terminal_text(prompt: str, scored: Scored) -> StyledText:
     return line.append(f"\nScore {scored.score:.2f}\n", "bold")
 
 
-def judged_html(judged: Judged) -> str:
+def _judged_html(judged: Judged) -> str:
     text = "".join(
         f'<span style="background:{colour};color:#1c2024;border-radius:4px">{escape(sentence)}'
         f"<small> <b>{change}</b> </small></span>"
@@ -121,8 +133,8 @@ def judged_html(judged: Judged) -> str:
     return f'<p style="white-space:pre-wrap">{text}</p><p>Score <b>{judged.score:.2f}</b>{answers}</p>'
 
 
-def judged_terminal_text(prompt: str, judged: Judged) -> StyledText:
-    line = StyledText.assemble(("Prompt ", "bold"), printable(prompt), "\n")
+def _judged_terminal_text(judged: Judged) -> StyledText:
+    line = StyledText()
     for sentence, change, colour in _sentences(judged):
         line.append(sentence, f"#000000 on {colour}").append(f"[{change}]", "dim")
     line.append(f"\nScore {judged.score:.2f}\n", "bold")

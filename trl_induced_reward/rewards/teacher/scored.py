@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..base import TokenCredit
-from .display import html_fragment, judged_html
+from .display import html_fragment
 
 
 @dataclass
@@ -47,4 +47,4 @@ class JudgedCompletion(TokenCredit):
     weights: dict[str, float]
 
     def _repr_html_(self) -> str:
-        return judged_html(self)
+        return html_fragment(self)
