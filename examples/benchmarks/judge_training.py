@@ -21,15 +21,13 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, set_seed
 from trl_induced_reward import JudgeReward, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.text.messages import ngrams, words
 
-PLACES = (
-    "park beach garden field river street snow grass fence tree road house window lake bed table hill car water ball "
-    "forest bridge boat sofa yard rock barn sand door box farm pond chair wall path meadow shore porch floor bench "
-    "mountain kitchen truck basket gate island pool roof"
-).split()
-THINGS = "pen book coat phone ticket parcel order bag key letter bicycle umbrella".split()
+PLACES = """park beach garden field river street snow grass fence tree road house window lake bed table hill car water
+ball forest bridge boat sofa yard rock barn sand door box farm pond chair wall path meadow shore porch floor bench
+mountain kitchen truck basket gate island pool roof"""
+THINGS = "pen book coat phone ticket parcel order bag key letter bicycle umbrella"
 COMPLAINTS = ["You lost my {}.", "My {} has not arrived.", "Why did you take my {}?", "I am still waiting for my {}."]
-SENTENCES = [f"Write a sentence with the word {place}." for place in PLACES]
-REPLIES = [f"Reply to this message: {form.format(thing)}" for thing in THINGS for form in COMPLAINTS]
+SENTENCES = [f"Write a sentence with the word {place}." for place in PLACES.split()]
+REPLIES = [f"Reply to this message: {form.format(thing)}" for thing in THINGS.split() for form in COMPLAINTS]
 TASKS = {
     "colour": (SENTENCES, {"colour": 1}),
     "animal": (SENTENCES, {"animal": 1}),
