@@ -2,10 +2,12 @@
 
 import json
 import threading
+import weakref
 from types import MethodType
 
 import pytest
 import torch
+from accelerate import Accelerator
 from peft import LoraConfig
 from tiny import (
     ARCHITECTURES,
@@ -20,19 +22,23 @@ from tiny import (
     step_taken,
     synced,
     tiny_model,
+    word_tokenizer,
     wrap,
 )
-from trl_induced_reward.trainers.core.lookahead import Lookahead
 
-from trl_induced_reward import InducedRewardModel
+from trl_induced_reward import InducedRewardModel, TeacherForcingConfig
 from trl_induced_reward.cli import main
 from trl_induced_reward.compute import sampling
 from trl_induced_reward.compute.decoding import uses_cache
 from trl_induced_reward.compute.statistics import token_statistics
+from trl_induced_reward.models import offloading
 from trl_induced_reward.models.copies import checksum, frozen_copy
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline.opening import large_model
 from trl_induced_reward.protocols import Decoding, Tokens
+from trl_induced_reward.rollouts.buffer import _Window
+from trl_induced_reward.trainers import policy as policy_module
+from trl_induced_reward.trainers.policy import Policy, prepare_policy
 
 ROWS = [[row[name] for row in PAIRS] for name in ("prompt", "completion")]
 ROW = Tokens(ids_of("a b c"), ids_of("d e f"))
@@ -102,9 +108,44 @@ def test_the_policys_own_reward_in_half_precision_is_no_teacher(tmp_path):
     assert synced(tmp_path, frozen_dtype="bfloat16").args.divergence == "reverse_kl"
 
 
-def test_float16_weights_train_in_float32(tmp_path, caplog):
-    trainer = synced(tmp_path, tiny_model().half())
-    assert step_taken(trainer).isfinite().all() and "held in float32" in caplog.text
+def test_under_autocast_a_copys_experts_are_cast_too():
+    policy = wrap(tiny_model("mixtral"))
+    policy.autocast = torch.bfloat16
+    copied = policy.frozen(autocast=torch.bfloat16)
+    assert {weight.dtype for name, weight in copied.module.named_parameters() if "experts" in name} == {torch.bfloat16}
+    assert_close(*(token_statistics(each, [ROW])[0].advantages for each in (copied, policy)), 0.1)
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig()], ids=["whole", "lora"])
+def test_a_sharded_policy_that_is_larger_than_the_device_is_read_a_layer_at_a_time(adapter, tmp_path, monkeypatch):
+    model, moved, held, move = tiny_model(num_hidden_layers=8), weakref.WeakValueDictionary(), [0], torch.Tensor.to
+    size = flat(model).nbytes
+
+    def to_a_device(tensor, *args, **kwargs):
+        """A weight that is sent to a device becomes a copy, which counts for as long as it lives."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], torch.device) or not tensor.is_floating_point():
+            return move(tensor, *args, **kwargs)
+        copied = tensor.clone()
+        moved[copied.data_ptr()] = copied.untyped_storage()
+        held.append(sum(storage.nbytes() for storage in moved.values()))
+        return copied
+
+    args = TeacherForcingConfig(tmp_path, use_cpu=True, bf16=True)
+    module, tokenizer = prepare_policy(model, word_tokenizer(), adapter, args)
+    monkeypatch.setattr(policy_module, "_shards", lambda *_: True)
+    monkeypatch.setattr(offloading, "free_bytes", lambda _: size / 2)
+    monkeypatch.setattr(torch.Tensor, "to", to_a_device)
+    policy = Policy(module, tokenizer, args, Accelerator(cpu=True, mixed_precision="bf16"))
+    for weight in module.parameters():
+        weight.data += 0.01 * weight.requires_grad
+    [scored] = token_statistics(policy.readable(), [ROW])
+    assert size / 20 < max(held) < size / 5
+    assert_close(scored.advantages, token_statistics(policy.model, [ROW])[0].advantages, 1e-2)
+    assert torch.equal(flat(policy.snapshot().module), flat(module))
+
+    monkeypatch.setattr(offloading, "free_bytes", lambda _: 10 * size)
+    token_statistics(policy.readable(), [ROW])
+    assert size / 2 < max(held) < 0.6 * size  # whole where there is room, and then in bfloat16
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bart"])
@@ -182,8 +223,8 @@ def test_neftune_is_turned_off_so_that_ratios_are_1_after_a_sync(tmp_path, caplo
 def test_the_thread_that_samples_ahead_takes_its_processes_device(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda i: chosen.append((i, threading.get_ident())))
-    ahead = Lookahead(1, None, torch.device("cuda", 3))
-    threads = [ahead.get(lambda steps: lambda: [threading.get_ident()], step, 2) for step in range(2)]
+    ahead = _Window(1, torch.device("cuda", 3))
+    threads = [ahead.get(step, range(2), lambda steps: lambda: [threading.get_ident()]) for step in range(2)]
     assert chosen == [(3, threads[1])] and threads[0] != threads[1]
 
 

@@ -13,27 +13,41 @@ from transformers import PreTrainedModel
 def balancing_coefficient(model: PreTrainedModel) -> float:
     """What the config declares, as in TRL."""
     config = model.config.get_text_config(decoder=True)
-    return (getattr(config, "router_aux_loss_coef", None) or 0.0) if hasattr(config, "output_router_logits") else 0.0
+    routes = hasattr(config, "output_router_logits") or config.is_encoder_decoder
+    return (getattr(config, "router_aux_loss_coef", None) or 0.0) if routes else 0.0
+
+
+def require_usual_balancing(model: PreTrainedModel) -> None:
+    """Encoder-decoders and Doge route tokens in ways of their own."""
+    if balancing_coefficient(model) and (model.config.is_encoder_decoder or getattr(model.config, "is_moe", False)):
+        raise ValueError(
+            f"{type(model).__name__}'s balancing loss is not supported. "
+            "Set router_aux_loss_coef=0 in its config to train without it."
+        )
 
 
 @contextmanager
-def taking_router_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Collects each layer's router logits, and hides them from the model, whose own loss cannot read packed rows."""
-    taken: list[Tensor] = []
+def taking_router_logits(model: PreTrainedModel) -> Iterator[list[Sequence[Tensor]]]:
+    """Collects each pass's router logits, and hides them from the model, whose own loss cannot read packed rows."""
+    taken: list[Sequence[Tensor]] = []
 
     def take(_module: Any, _inputs: Any, outputs: Any) -> None:
-        taken.extend(outputs.get("router_logits") or ())
+        taken.append(outputs.get("router_logits") or ())
         outputs["router_logits"] = None
 
     with model.base_model.register_forward_hook(take):
         yield taken
 
 
-def balancing_losses(router_logits: Sequence[Tensor], paths: Sequence[np.ndarray], top_k: int) -> Tensor:
-    """Switch Transformers' equation 4 for each path of tokens: the `aux_loss` that the model gives that row alone."""
+def balancing_losses(router_logits: Sequence[Tensor], paths: Sequence[np.ndarray] | None, top_k: int) -> Tensor:
+    """Switch Transformers' equation 4 for each path of tokens: the `aux_loss` that the model gives that row alone.
+
+    Without `paths` the pass was one row.
+    """
     device, experts = router_logits[0].device, router_logits[0].shape[-1]
     layers = [logits.reshape(-1, experts).to(device).float().softmax(-1) for logits in router_logits]
     chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in layers]
+    paths = paths or [np.arange(len(layers[0]))]
     tokens, lengths = torch.from_numpy(np.concatenate(paths)).to(device), [len(path) for path in paths]
     probabilities, loads = (
         torch.stack([row.mean(0) for row in torch.stack(values).mean(0)[tokens].split(lengths)])

@@ -16,6 +16,9 @@ from ..models.modes import next_forward
 # Maps a chunk's float32 logits, and the slice of tokens that it covers, to a scalar.
 ChunkLoss = Callable[[Tensor, slice], Tensor]
 
+_SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_UNSCALED = ("cohere2_vision", "minicpm3")  # their configs name a scale that is not applied after the head
+
 
 class Head:
     """A model's output layer, with what the model does to the logits after it.
@@ -31,7 +34,9 @@ class Head:
         self.vocabulary_size: int = config.vocab_size
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.scale *= getattr(config, "lm_head_multiplier", None) or 1
-        self.soft_cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        if model.config.model_type in _UNSCALED:
+            self.scale = 1
+        self.soft_cap = next(filter(None, (getattr(config, name, None) for name in _SOFT_CAPS)), None)
         self._cast: Tensor | None = None
 
     def apart(self, device: torch.device, own_weights: bool) -> "Head":

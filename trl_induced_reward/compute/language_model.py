@@ -177,32 +177,28 @@ class LanguageModel:
         self, rows: Sequence[Tokens], consume: Callable[[Tensor], Tensor], balance: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """`consume` of the states, and if asked for, each row's balancing loss."""
-        if not self.separates_head:
-            outputs = [self._plain_outputs(row, balance) for row in rows]
-            logits = [output.logits[0, -len(row.completion) :] for row, output in zip(rows, outputs, strict=True)]
-            return consume(torch.cat(logits)), torch.stack([out.aux_loss for out in outputs]) if balance else None
-        layout = self._best_layout(rows)
-        if not balance:
-            return self._run(layout, consume), None
-        with taking_router_logits(self.base) as router_logits:
-            result = self._run(layout, consume, output_router_logits=True)
-        if not router_logits:  # every layer is dense
+        layout = self._best_layout(rows) if self.separates_head else None
+        routing: dict[str, Any] = {"output_router_logits": True} if balance else {}
+        with taking_router_logits(self.base) if balance else nullcontext([]) as passes:
+            if layout is None:
+                result = consume(torch.cat([self.plain_logits(row, **routing) for row in rows]))
+            else:
+                result = self._run(layout, consume, **routing)
+        if not any(passes):  # not asked for, or every layer is dense
             return result, None
-        return result, balancing_losses(router_logits, layout.paths, self.config.num_experts_per_tok)
+        paths, top_k = None if layout is None else layout.paths, self.config.num_experts_per_tok
+        return result, torch.cat([balancing_losses(router_logits, paths, top_k) for router_logits in passes])
 
-    def plain_logits(self, row: Tokens) -> Tensor:
+    def plain_logits(self, row: Tokens, **more: Any) -> Tensor:
         """The model's own logits for one completion: the computation that every fast path must equal."""
-        return self._plain_outputs(row).logits[0, -len(row.completion) :]
-
-    def _plain_outputs(self, row: Tokens, balance: bool = False) -> Any:
         prompt, completion = row
         inputs = {"input_ids": prompt + completion[:-1]}
         if self.encoder.is_encoder_decoder:
             inputs = {"input_ids": prompt, "decoder_input_ids": self.encoder.decoder_prefix + completion[:-1]}
         tensors = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
         forward = self.module if self.has_virtual_tokens else self.forward
-        routing = {"output_router_logits": True} if balance else {}
-        return forward(**tensors, attention_mask=torch.ones_like(tensors["input_ids"]), use_cache=False, **routing)
+        mask = torch.ones_like(tensors["input_ids"])
+        return forward(**tensors, **more, attention_mask=mask, use_cache=False).logits[0, -len(completion) :]
 
     def forward(self, **inputs: Any) -> Any:
         """The class's own `forward`: trainers replace the instance's with one that wants labels or casts outputs."""
@@ -242,7 +238,25 @@ class LanguageModel:
             return self._both_ways(self._padded(self.examples()), Head(self.base))
 
         slowly = "reads one row at a time, without a cache"
-        return self.agree("head", both, slowly) and self.agree("padding", in_a_batch, slowly)
+        if self.agree("head", both, slowly) and self.agree("padding", in_a_batch, slowly):
+            return True
+        self._require_causal()
+        return False
+
+    def _require_causal(self) -> None:
+        """A model whose predictions see later tokens, as PaliGemma's do, gives no probabilities of text."""
+        if (key := ("causal", self.device.type)) in self._fast_paths:
+            return
+        prompt, (first, *rest) = self.examples()[0]
+        refusal = f"{type(self.base).__name__} does not predict the next token from the text so far"
+        try:
+            with self.inference(layer_by_layer=True):
+                one, other = (self.plain_logits(Tokens(prompt, (first, *[token] * 4)))[:2] for token in rest)
+        except (TypeError, ValueError, AttributeError) as error:  # such as a missing image
+            raise ValueError(f"{refusal}: {error}") from error
+        if self._fault_of(lambda: (one, other)):
+            raise ValueError(f"{refusal}: it sees later tokens too.")
+        self._fast_paths[key] = True
 
     @property
     def packs(self) -> bool:
@@ -253,6 +267,7 @@ class LanguageModel:
             positions_follow = "position_ids" in inspect.signature(type(self.base).forward).parameters
         kinds = set(getattr(self.config, "layer_types", None) or ())
         attends_only = kinds <= {"full_attention", "sliding_attention"}
+        attends_only &= not hasattr(self.config, "expert_capacity")  # a row's tokens compete for an expert's places
         takes_masks = self.config._attn_implementation in ("sdpa", "eager")
         if not (self.separates_head and positions_follow and attends_only and takes_masks):
             return False

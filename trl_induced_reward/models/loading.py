@@ -1,13 +1,15 @@
 """Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
 
+import json
 import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from peft import PeftConfig, PeftModel, load_peft_weights
+from peft import PeftConfig, PeftModel, PeftType, load_peft_weights
 from torch import Tensor
 from transformers import (
     AutoConfig,
@@ -29,6 +31,19 @@ from .sharding import available_device, loading_whole, process_device
 Model: TypeAlias = PreTrainedModel | PeftModel
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+# These are listed among transformers' language models, and give no probabilities of text alone.
+_NOT_FOR_TEXT = (
+    *("moshi", "musicgen", "musicgen_melody", "voxtral_realtime"),  # read or write sound
+    *("gemma4_assistant", "gemma4_unified_assistant"),  # draft for another model
+    *("prophetnet", "xlnet"),  # predict differently by what follows
+)
+_UNSUPPORTED_ADAPTERS = {
+    "LILY": "its router averages over later tokens and other rows",
+    "MULTITASK_PROMPT_TUNING": "it needs a task for each row",
+    "POLY": "it needs a task for each row",
+    "SHADOW": "it runs a second model beside the base",
+    "XLORA": "it weighs its adapters in a forward pass of its own",
+}
 _SERVING_FORMATS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}  # no gradient passes through them
 
 
@@ -36,9 +51,12 @@ def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: kwargs[name] for name in _HUB_ARGUMENTS if kwargs.get(name) is not None}
 
 
-def load_model(name: PathLike, **kwargs: Any) -> Model:
-    """A causal or encoder-decoder model to train, or an adapter on one. It is in float32 unless `dtype` is given."""
-    return _load(os.fspath(name), trains=True, **{"dtype": "float32", **kwargs})
+def load_model(name: PathLike, text_only: bool = False, **kwargs: Any) -> Model:
+    """A causal or encoder-decoder model to train, or an adapter on one. It is in float32 unless `dtype` is given.
+
+    With `text_only`, a multimodal checkpoint gives its language model alone, if transformers can load that.
+    """
+    return _load(os.fspath(name), trains=True, text_only=text_only, **{"dtype": "float32", **kwargs})
 
 
 def load_frozen(name: PathLike, device: str | torch.device | None = None, **kwargs: Any) -> Model:
@@ -99,7 +117,7 @@ def _auto_class(name: str, config: Any, text_only: bool) -> Any:
     kind, architecture = config.model_type, (config.architectures or [config.model_type])[0]
     causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
     multimodal = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
-    if architecture.endswith("Classification") or _is_encoder(config):
+    if architecture.endswith("Classification") or _writes_no_text(config):
         raise _cannot_serve(f"{name} ({architecture})")
     if causal and (text_only or architecture != multimodal):
         return AutoModelForCausalLM
@@ -114,18 +132,31 @@ def _auto_class(name: str, config: Any, text_only: bool) -> Any:
 
 def _load_adapter(name: str, trains: bool, **kwargs: Any) -> PeftModel:
     hub = hub_arguments(kwargs)
-    config, weights = PeftConfig.from_pretrained(name, **hub), load_peft_weights(name, "cpu", **hub)
-    base_name = _base_name(name, config)
-    # An adapter for a multimodal checkpoint may have been trained on its language model alone, under other names.
-    text_only = any(key.startswith("base_model.model.model.layers.") for key in weights)
-    base = _load(base_name, trains, text_only, **_for_the_base(kwargs, config))
+    require_supported_adapter(config := PeftConfig.from_pretrained(name, **hub))
+    base_name, weights = _base_name(name, config), load_peft_weights(name, "cpu", **hub)
+    base = _load(base_name, trains, _adapts_text_only(weights), **_for_the_base(kwargs, config))
     _make_room_for_added_tokens(base, weights)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")  # PEFT would leave those at zero
         try:
-            return PeftModel.from_pretrained(base, name, is_trainable=trains, **hub)
+            model = PeftModel.from_pretrained(base, name, is_trainable=trains and not config.is_prompt_learning, **hub)
         except UserWarning as mismatch:
             raise ValueError(f"The adapter {name} does not fit its base {base_name}. {mismatch!s:.400}") from None
+    if trains and config.is_prompt_learning:  # which PEFT loads only frozen
+        model.prompt_encoder.requires_grad_(True)
+    return model
+
+
+def is_text_only(folder: PathLike) -> bool:
+    """Whether a saved model or adapter names its weights as a language model alone does, not as a multimodal one."""
+    if is_adapter(folder):
+        return _adapts_text_only(load_peft_weights(os.fspath(folder), "cpu"))
+    config = Path(folder, "config.json")
+    return config.is_file() and "text_config" not in json.loads(config.read_bytes())
+
+
+def _adapts_text_only(adapter: Mapping[str, Tensor]) -> bool:
+    return any(key.startswith("base_model.model.model.layers.") for key in adapter)
 
 
 def _base_name(name: str, adapter: PeftConfig) -> str:
@@ -185,17 +216,28 @@ def base_of(model: Model) -> PreTrainedModel:
 
 def require_generative(model: Any) -> None:
     base = base_of(model)
-    if not isinstance(base, PreTrainedModel) or not base.can_generate() or _is_encoder(base.config):
+    if not isinstance(base, PreTrainedModel) or not base.can_generate() or _writes_no_text(base.config):
         raise _cannot_serve(type(base).__name__)
-    if isinstance(model, PeftModel) and getattr(model.active_peft_config, "alora_invocation_tokens", None):
-        # Where it acts depends on the last invocation in a row, so a later token could change an earlier one's score.
+    if isinstance(model, PeftModel):
+        require_supported_adapter(model.active_peft_config)
+
+
+def require_supported_adapter(config: PeftConfig) -> None:
+    kind = PeftType(config.peft_type).value
+    if kind in _UNSUPPORTED_ADAPTERS:
+        raise ValueError(f"A {kind} adapter is not supported, since {_UNSUPPORTED_ADAPTERS[kind]}. Use LoRA.")
+    if getattr(config, "alora_invocation_tokens", None):
+        # It acts from the last invocation in a row, so a later token could change an earlier one's probability.
         raise ValueError("Activated LoRA (alora_invocation_tokens) is not supported. Use a plain LoRA.")
 
 
-def _is_encoder(config: Any) -> bool:
+def _writes_no_text(config: Any) -> bool:
     decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+    is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+    return is_encoder or config.model_type in _NOT_FOR_TEXT
 
 
 def _cannot_serve(name: str) -> ValueError:
-    return ValueError(f"{name} does not predict the next token. Use a causal or an encoder-decoder language model.")
+    return ValueError(
+        f"{name} does not predict the next token of a text. Use a causal or an encoder-decoder language model."
+    )

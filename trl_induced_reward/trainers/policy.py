@@ -5,25 +5,28 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from peft import PeftConfig, PeftModel, get_peft_model
+from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedTokenizerBase, set_seed
 
-from ..compute.experts import balancing_coefficient
+from ..compute.experts import require_usual_balancing
 from ..compute.language_model import LanguageModel
 from ..models.copies import copy_types
-from ..models.loading import Model, base_of, is_adapter, load_model, load_tokenizer, require_generative
+from ..models.loading import Model, base_of, is_adapter, is_text_only, load_model, load_tokenizer, require_generative
 from ..models.offloading import fits
-from ..models.sharding import BorrowedBase, fill_from_first_rank, named_tensors, whole
+from ..models.sharding import BorrowedBase, fill_from_first_rank, loading_whole, named_tensors, whole
 from ..rollouts.local import LaggedCopy
 from ..storage.files import PathLike
 from ..text.encoding import Encoder
 from ..text.views import TemplateView
+from .checkpoints import last_whole_checkpoint
 from .config import TokenTrainerConfig
 
 logger = logging.getLogger(__name__)
@@ -40,7 +43,12 @@ def prepare_policy(
     if isinstance(model, str | os.PathLike):
         if args.device.type != "cpu" and (peft_config is not None or is_adapter(model, **loading)):
             loading = {"dtype": "auto", **loading}  # the base is frozen, so it keeps its checkpoint's precision
-        model, tokenizer = load_model(model, **loading), tokenizer or load_tokenizer(model, **loading)
+        # A run that began on a multimodal checkpoint's language model alone resumes under the same names.
+        last = last_whole_checkpoint(args.output_dir)
+        model, tokenizer = (
+            load_model(model, last is not None and is_text_only(last), **loading),
+            tokenizer or load_tokenizer(model, **loading),
+        )
     else:
         require_generative(model)
         fill_from_first_rank(model)
@@ -58,11 +66,9 @@ def prepare_policy(
         require_generative(module)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("No weight of the model requires a gradient. Load an adapter with is_trainable=True.")
-    if module.config.is_encoder_decoder and balancing_coefficient(base_of(module)):
-        raise ValueError(
-            f"{type(base_of(module)).__name__}'s balancing loss is not supported. "
-            "Set router_aux_loss_coef=0 in its config to train without it."
-        )
+    if isinstance(module, PeftModel) and module.active_peft_config.peft_type == "PVERA":
+        raise ValueError("A PVERA adapter draws noise while it trains, so its samples' probabilities are unknown.")
+    require_usual_balancing(base_of(module))
     if not args.deepspeed_plugin:  # which keeps a float32 copy of its own
         _train_in_float32(module, autocasts=args.bf16 or args.fp16)
     return module, tokenizer
@@ -76,6 +82,31 @@ def _train_in_float32(module: Model, autocasts: bool) -> None:
         for weight in halved:
             if weight.requires_grad or not autocasts:  # only autocast reconciles layers of two types
                 weight.data = weight.data.float()
+
+
+def require_same_names(module: Model, checkpoint: PathLike) -> None:
+    """The Trainer would load no weight from such a checkpoint, and only warn."""
+    if hasattr(module.config, "text_config") and is_text_only(checkpoint):
+        raise ValueError(
+            f"Cannot resume {checkpoint}: it trained the language model alone. Resume it in its own output_dir, "
+            "or give the model as AutoModelForCausalLM.from_pretrained loads it."
+        )
+
+
+def restore_renamed(module: Model, checkpoint: PathLike) -> bool:
+    """Load a checkpoint whose weights have other names than in memory, and say whether it was one.
+
+    transformers renames or splits many families' weights as it saves them, such as experts and multimodal models. The
+    Trainer does not undo that, so it would keep the initial weights and only warn.
+    """
+    files = Path(checkpoint).glob("model*.safetensors")
+    stored = {name for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+    if isinstance(module, PeftModel) or stored <= module.state_dict().keys():
+        return False
+    with loading_whole():
+        loaded = type(module).from_pretrained(checkpoint, config=copy.deepcopy(module.config), dtype=torch.float32)
+    module.load_state_dict(loaded.state_dict())
+    return True
 
 
 def declare_stops(module: Model, encoder: Encoder) -> None:
