@@ -166,7 +166,7 @@ ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max
 
 def synced(folder, model=None, reward=None, data=PROMPTS, thesis=False, extra=None, **overrides):
     make = SyncedReinforceConfig.thesis if thesis else SyncedReinforceConfig
-    config = make(**settings(folder, **{"probe_size": 4, **overrides}))
+    config = make(**settings(folder, **{"probe_size": 4, "teacher_rows": False, **overrides}))
     arguments = {"processing_class": word_tokenizer(), **(extra or {})}
     return SyncedReinforceTrainer(model or tiny_model(), reward, config, data, **arguments)
 

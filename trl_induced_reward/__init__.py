@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .rewards.judges.judge import JudgeReward
     from .rewards.judges.reference import ReferenceReward
     from .rewards.judges.regression import RegressionRewardModel
+    from .rewards.routed import RoutedReward
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
     from .rewards.teacher.induced import InducedRewardModel
     from .rewards.teacher.scored import JudgedCompletion, ScoredCompletion
@@ -37,6 +38,7 @@ _MODULES = {
     "rewards.judges.reference": ["ReferenceReward"],
     "rewards.judges.regression": ["RegressionRewardModel"],
     "rewards.fitted.ratio": ["RatioReward"],
+    "rewards.routed": ["RoutedReward"],
     "rewards.rules": ["CopyReward", "LengthReward", "PatternReward", "RepetitionReward"],
     "rewards.teacher.served": ["ServedRewardModel"],
     "rewards.teacher.scored": ["JudgedCompletion", "ScoredCompletion"],

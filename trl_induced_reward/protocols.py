@@ -1,6 +1,6 @@
 """The four interfaces through which the synced trainer meets its parts, and the records that they exchange."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -242,6 +242,9 @@ class Scorer:
         if self.likelihood_weight > 0:
             kinds.add("teacher" if self.likelihood_weight > self.own_weight else "own")
         return frozenset(kinds)
+
+    def check(self, rows: Iterable[Row]) -> None:
+        """Raise a ValueError, before the run, for a row of a data set that it could not score."""
 
     def teachers(self, row: Row | None = None) -> list[Any]:
         """The language models that it holds as teachers, of this row or of any."""

@@ -27,8 +27,9 @@ def trainer_for(method: str, task: Task, settings: dict):
     def verifier(completions: list[str], answer: list[str], **_) -> list[float]:
         return [float(task.passes(*pair)) for pair in zip(completions, answer, strict=True)]
 
+    verifier.kind = "verifier"
     if method.startswith("ours"):
-        rewards = [InducedRewardModel(task.teacher)] + [verifier] * method.endswith("verifier")
+        rewards = [InducedRewardModel(task.teacher)] + ([verifier] if method.endswith("verifier") else [])
         return SyncedReinforceTrainer(student, rewards, SyncedReinforceConfig(**settings), **given)
     if method == "outputs":
         config = SelfTrainingConfig(**settings, **FAST, labeler_name_or_path=task.teacher, collapse_guard="off")

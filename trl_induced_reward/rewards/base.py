@@ -32,6 +32,7 @@ STORED_CLASSES = {
     "JudgeReward": "judges.judge.JudgeReward",
     "ReferenceReward": "judges.reference.ReferenceReward",
     "RegressionRewardModel": "judges.regression.RegressionRewardModel",
+    "RoutedReward": "routed.RoutedReward",
     "CopyReward": "rules.CopyReward",
     "LengthReward": "rules.LengthReward",
     "PatternReward": "rules.PatternReward",

@@ -72,6 +72,10 @@ class SummedScorer(Scorer):
         is_ratio = self.ratio_weight > 0 and kinds <= _MODEL_KINDS
         return frozenset({"ratio"}) if is_ratio else kinds
 
+    def check(self, rows: Iterable[Row]) -> None:
+        for _, scorer in self._terms:
+            scorer.check(rows)
+
     def teachers(self, row: Row | None = None) -> list[Any]:
         held = [teacher for weight, scorer in self._terms if weight > 0 for teacher in scorer.teachers(row)]
         return held if "teacher" in self.kinds else []

@@ -44,7 +44,7 @@ from ..text.chat_settings import POLICY_SETTINGS
 from ..trl_internals import BaseTrainer
 from . import checkpoints, evaluation
 from .config import TokenTrainerConfig
-from .feed import Feed, check_dataset
+from .feed import Feed, check_dataset, checked_rows
 from .policy import Policy, embeddings_in_root, prepare_policy
 from .settings import RunFacts, Settings, completion_limit, resolve
 
@@ -206,6 +206,8 @@ class TokenTrainer(BaseTrainer):
             if getattr(self.args, name) != value:  # assigned to `trainer.args` since
                 setattr(self._given, name, getattr(self.args, name))
         self._given.check()
+        for dataset in [self.train_dataset, *_parts(self.eval_dataset)] if self.rewards else ():
+            self.rewards.total.check(checked_rows(dataset))
         self._run_facts = self._facts()
         self.settings = resolve(self._given, self._run_facts, stored)
         self.args.fill(self.settings.of(self.args))

@@ -4,7 +4,7 @@ Drawing ahead, resuming and changing the number of processes then need no state 
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any
 
@@ -66,7 +66,7 @@ class Feed:
         encoder, labeled = copy.copy(encoder), "completion" in self._columns
         encoder.truncated_prompts = 1  # the run itself reports and counts the prompts that it cuts
         unusual = count()
-        for number, row in enumerate(_checked_rows(self._dataset)):
+        for number, row in enumerate(checked_rows(self._dataset)):
             if number < _CHECKED_STREAM_ROWS or (_is_unusual(row) and next(unusual) < _CHECKED_UNUSUAL_ROWS):
                 _ = encoder.pair(row, row["completion"]) if labeled else encoder.prompt(row)
             encoder.view(row)
@@ -105,8 +105,19 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset | TorchIterableDataset) or not hasattr(dataset, "__len__")
 
 
-def _checked_rows(dataset: Any) -> Iterator[Row]:
-    return islice(dataset, _CHECKED_STREAM_ROWS if _is_stream(dataset) else len(dataset))
+def checked_rows(dataset: Any) -> Iterable[Row]:
+    """All of a map-style data set, or a stream's first rows."""
+    return list(islice(dataset, _CHECKED_STREAM_ROWS)) if _is_stream(dataset) else _Rows(dataset)
+
+
+class _Rows:
+    """A data set that has only `__getitem__` and `__len__` may not stop at its end by itself."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Row]:
+        return islice(self._dataset, len(self._dataset))
 
 
 def check_dataset(dataset: Any, name: str, columns: Sequence[str]) -> None:
@@ -114,7 +125,7 @@ def check_dataset(dataset: Any, name: str, columns: Sequence[str]) -> None:
     if dataset is None or isinstance(dataset, Mapping):
         raise ValueError(f"{name} {'is missing' if dataset is None else 'must be one split, such as train'}.")
     number = 0
-    for number, row in enumerate(_checked_rows(dataset), 1):
+    for number, row in enumerate(checked_rows(dataset), 1):
         if not isinstance(row, Mapping):
             raise ValueError(f"The rows of {name} must be dictionaries with a 'prompt', not {row!r:.60}.")
         for column in columns:

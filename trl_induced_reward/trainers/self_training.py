@@ -16,7 +16,7 @@ from ..rewards.mixture import RewardMixture
 from ..rewards.scoring import Scoring
 from ..rollouts.batch import Batch
 from ..rollouts.buffer import RolloutBuffer
-from ..rollouts.teacher import in_policys_tokens
+from ..rollouts.teacher import retokenised
 from ..storage.files import PathLike
 from ..text.vocabularies import SharedVocabulary
 from .base import TokenTrainer
@@ -100,7 +100,12 @@ class SelfTrainingTrainer(TokenTrainer):
         rollouts = self.buffer.rollouts(self.state, range(self.state.max_steps))
         if self.rewards:
             rollouts = self._best(rollouts, self.rewards, self.buffer.signals(step))
-        batch = Batch.for_likelihood([in_policys_tokens(self._policy.model, self._vocabulary, r) for r in rollouts])
+        batch = Batch.for_likelihood(
+            [
+                retokenised(self._policy.model, self._vocabulary, self._labeler.encoder, r.row, r.tokens.completion)
+                for r in rollouts
+            ]
+        )
         self._meter.add({"completions/length": batch.lengths})
         self._meter.add({"completions/clipped_ratio": [rollout.truncated for rollout in rollouts]})
         return batch

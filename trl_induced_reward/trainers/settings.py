@@ -73,6 +73,7 @@ class Settings:
     beta: float = 0.0
     target_kl: float = 0.0
     verifier_likelihood: bool = False
+    teacher_rows: bool = False
     target_length: str = "none"
     collapse_guard: str = "off"
     probe_steps: int = 20
@@ -105,6 +106,7 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
             "sync_steps": min(max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1), row.longest_period),
             "min_effective_sample_size": 0.5,
             "entropy_coef": max(facts.likelihood_weight, 0.0) / 2,  # the best policy is the teacher at temperature 0.5
+            "teacher_rows": "teacher" in facts.kinds,
             "beta": row.beta * facts.ratio_weight,
         }
     else:  # the guard has no samples to read, so it probes: for one row in 16 of the run, about eight times

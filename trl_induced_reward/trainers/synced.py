@@ -44,6 +44,7 @@ from ..rewards.teacher.induced import InducedRewardModel
 from ..rollouts.batch import Batch
 from ..rollouts.buffer import RolloutBuffer
 from ..rollouts.local import LaggedCopy
+from ..rollouts.teacher import GAP_ROWS, TeacherRows
 from ..rollouts.vllm import VLLMSampler
 from ..rollouts.vllm_engines import ColocatedEngine, ServerEngine
 from ..storage.files import PathLike
@@ -75,6 +76,7 @@ class SyncedReinforceTrainer(TokenTrainer):
     sampler: Sampler
     rewards: RewardMixture
     buffer: RolloutBuffer
+    _latest: tuple[Sequence[Rollout], dict[str, Signals]] | None  # for `log_completions`
     _columns = ("prompt",)
     _remedy = REMEDIES
     _name = "Synced REINFORCE"
@@ -112,6 +114,8 @@ class SyncedReinforceTrainer(TokenTrainer):
         if step == period.start:
             self.buffer.clear()
             self.sampler.sync(self.model)
+        if self._teacher_writes(step, period):
+            return self._teacher_rows.batch(step, period, lambda step: [row for row, _ in self._requests(step)])
         rollouts = self.buffer.rollouts(self.state, period)  # samples the whole period at once
         if step == period.start:
             self._feedback.read_samples(step, self.buffer.waiting)
@@ -131,6 +135,18 @@ class SyncedReinforceTrainer(TokenTrainer):
         loss, metrics = reinforce_loss(self._policy.model, batch, self.args, self.controllers)
         self._meter.add(metrics)
         return loss
+
+    def _teacher_writes(self, step: int, period: range) -> bool:
+        source = self._teacher_rows
+        if source.writes and step == period.start:
+            gap = source.measure_gap(self.readable_model(), self._feed.first(GAP_ROWS), self.args.seed)
+            self._meter.keep({"teacher/gap": gap})
+            if self.args.should_log and (source.writes != bool(step)):
+                writer = "The teacher writes the rows" if source.writes else "The student's own samples take over"
+                logger.warning(f"Step {step}: the student is {gap:.1f} nats a token from its teacher. {writer}.")
+        if self.settings.teacher_rows:
+            self._meter.keep({"teacher/rows": float(source.writes)})
+        return source.writes
 
     def _weights(self) -> Mapping[str, float]:
         weights: Mapping[str, float] = dict(self.rewards.weights)
@@ -158,7 +174,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             self._latest = rollouts, {name: replace(each, alternatives=None) for name, each in signals.items()}
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self.args.log_completions and self.is_world_process_zero():
+        if "loss" in logs and self._latest and self.is_world_process_zero():
             self.rewards.print(*self._latest, self.args.num_completions_to_print, self.state.global_step)
         super().log(logs, start_time)
 
@@ -189,7 +205,9 @@ class SyncedReinforceTrainer(TokenTrainer):
         penalty = KLScorer(self._initial, self._scoring, args.temperature) if has_penalty else None
         self.rewards.set_penalty(KL_PENALTY, settings.beta, penalty)
         self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
-        self.buffer = self._make_buffer()
+        self.buffer, self._latest = self._make_buffer(), None
+        self._teacher_rows = TeacherRows(rewards.teachers, self._policy.model, settings.max_completion_length)
+        self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
         self._watch(
             self._controllers(),
             rewards.teachers if rewards.teachers() else None,
@@ -202,7 +220,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         self._identity |= {"sync_steps": settings.sync_steps or None, "num_generations": settings.num_generations}
 
     def _controllers(self) -> list[Controller]:
-        settings, controllers = self.settings, list[Controller]([self._period])
+        settings, controllers = self.settings, list[Controller]([self._period, self._teacher_rows])
         if settings.target_kl:
             # At β = the reward's weight the best policy is the tuned model, which the default target always allows.
             is_default = settings.target_kl == self._run_facts.defaults.target_kl

@@ -22,6 +22,7 @@ THESIS: dict[str, Any] = {
     "reward_clip": 1.0,
     "loss_normalization": "sequences",
     "min_effective_sample_size": 0.0,
+    "teacher_rows": False,
     "probe_steps": 100,
     "divergence": "reverse_kl",
     "verifier_likelihood": False,
@@ -74,6 +75,7 @@ class SyncedReinforceConfig(GuardedConfig):
     verifier_likelihood: bool | None = setting(
         None, "For verifiers, raise log p of a pass and log(1 − p) of a failure."
     )
+    teacher_rows: bool | None = setting(None, "Let a teacher write the rows while the student is far from it.")
     ratio_cap: float | None = setting(2.0, "The largest importance ratio, c.")
     beta: float | None = setting(
         None, "The weight of a KL penalty toward the initial policy. With `target_kl`, the first."
