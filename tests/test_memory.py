@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import tiny_model, wrap
+from tiny import ONE_SGD_STEP, PROMPTS, assert_close, step_taken, synced, tiny_model, wrap
 from torch.profiler import profile
 
 from trl_induced_reward.compute import budget
@@ -150,3 +150,23 @@ def test_a_sampler_that_runs_beside_the_update_shares_the_memory_with_it(device)
     in_turn, beside = (plan_memory(Workload(model, 4096, 16, **sampling, samples_meanwhile=x), model) for x in (0, 1))
     assert "activations" not in in_turn.parts and 0.7 * device.free < in_turn.peak < device.free
     assert beside.parts["activations"] and beside.parts["sampler's cache"] and beside.peak < device.free
+
+
+def test_a_trainer_says_what_it_expects_and_checkpoints_for_its_one_long_row(device, tmp_path, caplog):
+    def trainer():
+        data = [*PROMPTS * 200, {"prompt": "a b " * 50}]
+        return synced(tmp_path, tiny_model(num_hidden_layers=4), data=data, **ONE_SGD_STEP)
+
+    roomy, tight = trainer(), trainer()
+    expected, plan = step_taken(roomy), roomy.memory_plan
+    assert str(plan) in caplog.text and not roomy.args.checkpointing
+    device.free = plan.peak - plan.parts["activations"] * 3 // 4
+    assert_close(step_taken(tight), expected)
+    assert tight.args.checkpointing and tight.memory_plan.max_batch_tokens < 4 * 106
+
+
+def test_a_trainer_refuses_a_run_that_cannot_fit_before_it_samples(device, tmp_path):
+    trainer, device.free = synced(tmp_path), 1000
+    trainer.sampler.sample = None
+    with pytest.raises(ValueError, match="cannot fit"):
+        trainer.train()

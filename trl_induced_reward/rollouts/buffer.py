@@ -60,6 +60,7 @@ class RolloutBuffer:
         self._encoder, self._decoder = encoder, copy.deepcopy(encoder)  # a tokenizer must not be used by two threads
         self._sampled = _Window[list[Rollout]](sampled_steps, overlap_on)
         self._scored = _Window[dict[str, Signals]](scored_steps, overlap_on)
+        self.sampled_steps, self.scored_steps, self.overlap_on = sampled_steps, scored_steps, overlap_on
         self._before_work, self._steps_per_epoch = before_work, steps_per_epoch
         self.seconds: Any = Counter()
 

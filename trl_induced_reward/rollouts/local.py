@@ -20,6 +20,7 @@ class LaggedCopy:
 
     def __init__(self, policy: nn.Module, model: LanguageModel) -> None:
         self.model = model
+        self.memory: int | None = None  # the most bytes that sampling may take, if something else runs beside it
         trained = {name for name, parameter in policy.named_parameters() if parameter.requires_grad}
         self._names = trained | ({name for name, _ in policy.named_buffers()} & set(policy.state_dict()))
 
@@ -31,7 +32,7 @@ class LaggedCopy:
             tensor.copy_(whole(live[name]))
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
-        return sample(self.model, prompts, decoding, seeds)
+        return sample(self.model, prompts, decoding, seeds, self.memory)
 
     def save(self, folder: Path) -> None:
         save_file({name: tensor.detach().contiguous() for name, tensor in self._own().items()}, folder / LAGGED_FILE)

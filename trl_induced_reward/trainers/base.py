@@ -25,6 +25,7 @@ from ..callbacks.guard import FATAL, CollapseGuard, probe_of
 from ..callbacks.meter import Meter
 from ..compute.inference import generate, on_every_process
 from ..compute.language_model import LanguageModel
+from ..compute.memory import MemoryPlan, Workload, plan_memory
 from ..compute.packing import pad
 from ..compute.sampling import derive_seed
 from ..compute.statistics import completion_tokens, token_statistics
@@ -37,7 +38,7 @@ from ..rewards.mixture import RewardMixture
 from ..rewards.teacher.served import require_same_servers, server_signatures
 from ..rollouts.batch import Batch, plan_passes
 from ..rollouts.buffer import RolloutBuffer
-from ..rollouts.local import LAGGED_FILE
+from ..rollouts.local import LAGGED_FILE, LaggedCopy
 from ..rollouts.teacher import teachers_outputs
 from ..storage.files import PathLike, sole_use
 from ..text.chat_settings import POLICY_SETTINGS
@@ -45,6 +46,7 @@ from ..trl_internals import BaseTrainer
 from . import checkpoints, evaluation
 from .config import TokenTrainerConfig
 from .feed import Feed, check_dataset, checked_rows
+from .memory import optimizer_bytes, shards_of
 from .policy import Policy, embeddings_in_root, prepare_policy
 from .settings import RunFacts, Settings, completion_limit, resolve
 
@@ -85,6 +87,7 @@ class TokenTrainer(BaseTrainer):
 
     Attributes:
         settings: The frozen record of the settings that depend on the run.
+        memory_plan: From `train` on, the memory that the run expects, and the size of its passes.
         failure: After `train`, why the run did not end well, or None.
     """
 
@@ -92,6 +95,7 @@ class TokenTrainer(BaseTrainer):
     loss_is_scaled_for_ga = True
     args: Any
     settings: Settings
+    memory_plan: MemoryPlan
     failure: str | None = None
     sampler: Sampler | None = None
     rewards: RewardMixture | None = None
@@ -213,11 +217,43 @@ class TokenTrainer(BaseTrainer):
         self.args.fill(self.settings.of(self.args))
         _ = self._feed.steps_per_epoch  # refuses a step that cannot be filled
         self._build()
-        self._plan_memory()
+
+    def _workload(self) -> Workload:
+        args, policy, encoder = self.args, self._policy.model, self._policy.encoder
+        longest = self._feed.longest_row + (0 if "completion" in self._columns else args.max_completion_length)
+        longest = max(longest, self._labeled.longest_row if self._labeled else 0)
+        teachers = self.rewards.total.teachers() if self.rewards else []
+        has_buckets = args.world_size > 1 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)  # DDP's
+        return Workload(
+            policy,
+            longest_row=min(longest, encoder.max_length * (2 if encoder.is_encoder_decoder else 1)),
+            rows=args.per_device_train_batch_size,
+            optimizer_bytes=optimizer_bytes(args, self.optimizer),
+            shards=shards_of(self.accelerator),
+            accumulates=args.gradient_accumulation_steps > 1 or self._labeled is not None,
+            frozen={
+                "behavior policy": [self.sampler.model] if isinstance(self.sampler, LaggedCopy) else [],
+                "teachers": [teacher for teacher in teachers if isinstance(teacher, LanguageModel)],
+            },
+            other_copies=has_buckets + bool(self._feedback.healthy and args.device.type == "cpu" and args.should_save),
+        )
 
     def _plan_memory(self) -> None:
-        self.args.set_checkpointing(bool(self._given.checkpointing))
-        self._max_batch_tokens = self.args.max_batch_tokens or (4096 if self.args.device.type == "cpu" else 16384)
+        """All processes take the plan of the one with the least room."""
+        args, work, readable = self.args, self._workload(), self._policy.readable()
+        states = self.optimizer.state.values() if self.optimizer else ()
+        held = [value for state in states for value in state.values() if isinstance(value, Tensor)]
+        own = on_every_process(
+            lambda: plan_memory(work, readable, held, args.max_batch_tokens, self._given.checkpointing)
+        )
+        self.memory_plan = plan = min(
+            gather_object([own]), key=lambda each: (not each.activation_checkpointing, each.max_batch_tokens)
+        )
+        args.set_checkpointing(plan.activation_checkpointing)
+        if work.samples_meanwhile and isinstance(self.sampler, LaggedCopy):
+            self.sampler.memory = own.sampler_memory
+        if args.should_log:
+            logger.warning(plan)
 
     def _watch(
         self,
@@ -295,6 +331,7 @@ class TokenTrainer(BaseTrainer):
             if self.buffer:
                 stack.callback(self.buffer.clear)
             self._announce()
+            self._plan_memory()
             self._begin()
             if self._feedback.healthy:
                 self._feedback.healthy.keep(0)
@@ -368,7 +405,7 @@ class TokenTrainer(BaseTrainer):
         if self._labeled:
             pairs = self._references(self._own_rows(step, self._labeled))
             batches.append((args.labeled_weight, Batch.for_likelihood(pairs)))
-        size, budget = args.per_device_train_batch_size, self._max_batch_tokens
+        size, budget = args.per_device_train_batch_size, self.memory_plan.max_batch_tokens
         inputs: list[dict[str, Any]] = [{"passes": []} for _ in range(args.gradient_accumulation_steps)]
         self._cut_prompts += sum(gather_object([self._policy.encoder.truncated_prompts - cut_before]))
         for weight, batch in batches:

@@ -34,6 +34,7 @@ class Feed:
         self._epoch, self._order = -1, np.arange(0)
         self._stream: Iterator[Row] = iter(())
         self._next_step: int | None = None
+        self.longest_row = 0  # in tokens, as `check_encodable` finds it
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -65,14 +66,18 @@ class Feed:
         """Find now what would stop the run later: a column that a template lacks, a completion that cannot fit."""
         encoder, labeled = copy.copy(encoder), "completion" in self._columns
         encoder.truncated_prompts = 1  # the run itself reports and counts the prompts that it cuts
-        unusual = count()
+        unusual, longest = count(), (-1, dict[str, Any]())
         for number, row in enumerate(checked_rows(self._dataset)):
             if number < _CHECKED_STREAM_ROWS or (_is_unusual(row) and next(unusual) < _CHECKED_UNUSUAL_ROWS):
                 _ = encoder.pair(row, row["completion"]) if labeled else encoder.prompt(row)
             encoder.view(row)
+            if (size := len(str([row[name] for name in self._columns]).encode())) > longest[0]:
+                longest = size, dict(row)
             # A token holds at least a byte, so most completions need not be tokenised to be cleared.
             if labeled and len(plain(row["completion"]).encode()) + 8 > encoder.max_length:
                 encoder.pair({**row, "prompt": ""}, row["completion"])
+        row = longest[1]
+        self.longest_row = sum(map(len, encoder.pair(row, row["completion"]) if labeled else [encoder.prompt(row)]))
 
     def _streamed(self, step: int) -> list[Row]:
         if self._next_step is None or step < self._next_step:

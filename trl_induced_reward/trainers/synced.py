@@ -31,6 +31,7 @@ from .. import functional
 from ..callbacks.guard import FATAL, REMEDIES, typical_length
 from ..callbacks.targets import KLTarget, LengthTarget, SyncPeriod
 from ..compute.language_model import LanguageModel
+from ..compute.memory import Workload
 from ..compute.sampling import derive_seed
 from ..compute.statistics import completion_tokens
 from ..models.copies import checksum
@@ -261,6 +262,21 @@ class SyncedReinforceTrainer(TokenTrainer):
             overlap_on,
             lambda: policy.make_whole() if policy.lends_base else None,
             self._feed.steps_per_epoch,
+        )
+
+    def _workload(self) -> Workload:
+        args, buffer, work = self.args, self.buffer, super()._workload()
+        period, rows = min(args.sync_steps or self._planned_steps, self._planned_steps), len(args.own_places)
+        width = sum(scorer.state_width for scorer in self.rewards.scorers.values())
+        local = self.sampler.model if isinstance(self.sampler, LaggedCopy) else None
+        sampler = local if local and local.device == work.policy.device else None
+        return replace(
+            work,
+            sampler=sampler,
+            decoding=args.decoding,
+            sampled_rows=rows * min(buffer.sampled_steps, period),
+            samples_meanwhile=bool(sampler and buffer.overlap_on),
+            scored_bytes=4 * width * rows * min(buffer.scored_steps, period) * args.max_completion_length,
         )
 
     def _requests(self, step: int) -> list[tuple[Row, int]]:
