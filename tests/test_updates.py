@@ -189,15 +189,17 @@ def test_a_step_of_only_truncated_samples_changes_nothing_and_warns(tmp_path, ca
     assert "Raise max_completion_length" in caplog.text
 
 
-def test_accumulation_gives_the_same_gradient(kind, tmp_path):
-    def step(batch):
+def test_accumulation_and_the_token_budget_give_the_same_gradient(kind, tmp_path):
+    def step(batch, **budget):
         rewards = [InducedRewardModel(tiny_model(kind, 1), word_tokenizer()), lengths]
         sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 4 // batch}
-        return step_taken(synced(tmp_path, tiny_model(kind), rewards, **ALONE, **sizes))
+        return step_taken(synced(tmp_path, tiny_model(kind), rewards, **ALONE, **sizes, **budget))
 
     whole = step(4)
     assert_close(step(2), whole)
     assert_close(step(1), whole)
+    assert_close(step(4, max_batch_tokens=20), whole)
+    assert_close(step(2, max_batch_tokens=1), whole)
 
 
 def test_the_kl_penalty_is_the_gradient_of_the_divergence(tmp_path):

@@ -1,12 +1,15 @@
 """Prompts and completions as text: chat messages, templates, words, and printing them safely."""
 
+from __future__ import annotations
+
 import re
 import string
 import unicodedata
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..protocols import Messages, Row, Span, Text
+if TYPE_CHECKING:  # `protocols` imports torch, and `induced-reward --help` must not
+    from ..protocols import Messages, Row, Span, Text
 
 # Scripts that are written without spaces count each character as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"

@@ -580,10 +580,8 @@ class TokenTrainer(BaseTrainer):
         super()._load_optimizer_and_scheduler(checkpoint)
         schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if checkpoint and isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
-            for group, rate, factor in zip(
-                self.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
-            ):
-                group["lr"] = rate * factor(schedule.last_epoch)
+            schedule.last_epoch -= 1
+            schedule.step()
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """A README that the user wrote is left alone."""

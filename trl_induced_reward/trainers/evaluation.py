@@ -70,4 +70,5 @@ def _mean_rewards(
                 rewards.print(rollouts, signals, args.num_completions_to_print, state.global_step)
 
     on_every_process(score)
-    return meter.drain()
+    # Greedy outputs have no behavior log-probabilities to measure a KL with.
+    return {name: value for name, value in meter.drain().items() if name != "kl/teacher"}

@@ -79,10 +79,13 @@ class BridgedScorer(Scorer):
             offset += len(ids)
         scores = [sum(shares[:-1] if r.truncated else shares) for shares, r in zip(credits, rollouts, strict=True)]
         taken = torch.tensor([state.log_prob for state in states])
+        gaps = torch.cat([r.log_probs for r in rollouts]) - taken
+        metrics = (("kl/teacher", gaps.split([len(r.log_probs) for r in rollouts])),)
         return Signals(
             torch.tensor(scores, dtype=torch.float64),
             alternatives=BridgedLogits(states, self._table.of(rows), aligner),
             taken=taken,
+            metrics=metrics,
         )
 
     def _read(self, rollout: Rollout) -> Tokens:

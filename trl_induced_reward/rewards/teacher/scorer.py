@@ -36,10 +36,12 @@ class InducedScorer(Scorer):
         size = self._model.vocabulary_size
         drawn = [self._vocabulary.read(rollout.row, rollout.tokens.completion, size) for rollout in rollouts]
         tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
-        rows = self._statistics(tokens, keep_states=bool(self._table))
+        rows = self._statistics(tokens, keep_states=bool(self._table), log_probs=True)
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
         scores = torch.tensor([sum(shares) for shares in credits], dtype=torch.float64)
         rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
+        gaps = [r.log_probs - row.log_probs for r, row in zip(rollouts, rows, strict=True) if row.log_probs is not None]
+        metrics = () if self.own_weight else (("kl/teacher", gaps),)
         if self._table is None:
-            return Signals(scores, sampled=rewards)
-        return Signals(scores, alternatives=self._table.of(rows, self._vocabulary), taken=rewards)
+            return Signals(scores, sampled=rewards, metrics=metrics)
+        return Signals(scores, alternatives=self._table.of(rows, self._vocabulary), taken=rewards, metrics=metrics)
