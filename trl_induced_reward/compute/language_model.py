@@ -75,6 +75,10 @@ class LanguageModel:
         return self.config.vocab_size
 
     @property
+    def width(self) -> int:
+        return getattr(self.config, "hidden_size", None) or self.base.get_input_embeddings().embedding_dim
+
+    @property
     def checksum(self) -> str:
         return self.origin or checksum(self.module)
 
@@ -333,7 +337,7 @@ class LanguageModel:
         return packing.padded(rows, self.encoder.decoder_prefix, self.encoder.pad_id, self.device)
 
     def _packed(self, rows: Sequence[Tokens], limit: int | None) -> packing.Layout:
-        encoder, width = self.encoder, self.config.hidden_size
+        encoder, width = self.encoder, self.width
         if encoder.is_encoder_decoder and limit:
             return packing.packed_encoder_decoder(
                 rows, encoder.decoder_prefix, width, limit, encoder.pad_id, self.device
