@@ -40,12 +40,15 @@ from trl_induced_reward import (
     OfflineGOLDConfig,
     OfflineGOLDTrainer,
     PatternReward,
+    RoutedReward,
     ServedRewardModel,
     SyncedReinforceTrainer,
     load_reward,
 )
 from trl_induced_reward.models.sharding import whole
+from trl_induced_reward.rollouts import teacher as teacher_rows
 from trl_induced_reward.rollouts.local import LaggedCopy
+from trl_induced_reward.rollouts.teacher import MAX_GAP
 from trl_induced_reward.trainers.checkpoints import last_whole_checkpoint
 
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
@@ -53,7 +56,8 @@ RANK = int(os.environ.get("RANK", 0))
 # With so large an epsilon, Adam does not blow up the rounding that differs between one process and two.
 ENGINE = {}  # settings that choose DeepSpeed
 COMMON = {"max_steps": 6, "sync_steps": 3, "adam_epsilon": 1.0, "save_strategy": "steps", "save_steps": 4}
-CASES = ["llama", "t5", "bart", "lora", "gold", "one_rank_masked"]
+EVALUATED = [{**row, "domain": "x"} for row in PAIRS[:3]]
+CASES = ["llama", "t5", "bart", "lora", "gold", "one_rank_masked", "routed", "collapse"]
 
 
 def weights(model):
@@ -66,12 +70,45 @@ def length(completion_ids, log_metric, **_):
     return [float(len(ids)) for ids in completion_ids]
 
 
+class HandOver(TrainerCallback):
+    def on_train_begin(self, args, state, control, **_):
+        teacher_rows.MAX_GAP = 0.0
+
+    def on_step_end(self, args, state, control, **_):
+        teacher_rows.MAX_GAP = 1e9 if state.global_step < state.max_steps else MAX_GAP
+
+
+class Silencing(TrainerCallback):
+    """From step 5 on the model says nothing, whichever part of its head a process holds."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 5:
+            bias = model.lm_head.bias.data
+            bias = bias.to_local() if hasattr(bias, "to_local") else getattr(model.lm_head.bias, "ds_tensor", bias)
+            bias[bias < -5] = 100.0
+
+
 def build(case, folder):
     """The same four completions a step, however many processes share them."""
     options = {**COMMON, **ENGINE, "per_device_train_batch_size": 2 // WORLD, "gradient_accumulation_steps": 2}
     if case == "gold":
         config = OfflineGOLDConfig(**settings(folder, **options, disable_dropout=True))
         return OfflineGOLDTrainer(tiny_model(), config, PAIRS, processing_class=word_tokenizer())
+    if case == "routed":  # the processes take different routes and numbers of passes, after the teachers have written
+        routes = {
+            "x": InducedRewardModel(tiny_model(seed=1), word_tokenizer()),
+            "y": [InducedRewardModel(tiny_model(seed=2), word_tokenizer()), length],
+        }
+        rows = [{**row, "domain": "xy"[i % 2]} for i, row in enumerate(PROMPTS)]
+        options |= {"per_device_train_batch_size": 4 // WORLD, "gradient_accumulation_steps": 1, "max_batch_tokens": 18}
+        trainer = synced(folder, None, RoutedReward(routes, "domain"), rows, **options, teacher_rows=True)
+        trainer.add_callback(HandOver())
+        return trainer
+    if case == "collapse":
+        model = tiny_model("phi")
+        model.lm_head.bias.data[:3] = -9
+        options |= {"per_device_train_batch_size": 8 // WORLD, "max_steps": 9, "extra": {"callbacks": [Silencing()]}}
+        return synced(folder, model, length, **options)
     extra = {
         "eval_dataset": PAIRS[:3],
         "labeled_dataset": PAIRS,
@@ -136,7 +173,8 @@ def train_and_resume(folder, wrapper):
         resumed.train(folder / case / "checkpoint-4")
         assert torch.equal(weights(resumed.model), weights(trainer.model))
         result = {"weights": weights(trainer.model), "log": trainer.state.log_history[0]}
-        result["metrics"] = trainer.evaluate(PAIRS[:3])
+        result["metrics"] = trainer.evaluate(EVALUATED)
+        result["failure"] = trainer.failure
         trainer.save_model()
         torch.save(result, folder / f"{case}-{RANK}.pt")
 
@@ -220,7 +258,7 @@ def survive(folder):
         "sync": (LaggedCopy, "sync"),
         "save": (SyncedReinforceTrainer, "_save_optimizer_and_scheduler"),
         "rng": (SyncedReinforceTrainer, "_save_rng_state"),
-        "step": (SyncedReinforceTrainer, "_loss"),
+        "step": (SyncedReinforceTrainer, "loss"),
     }
     if "KILL_AT" in os.environ:
         place, count = os.environ["KILL_AT"].split(":")

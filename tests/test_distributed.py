@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed_jobs import CASES, build, fit, multimodal, on_servers, survive, weights
-from tiny import PAIRS, assert_close, flat
+from distributed_jobs import CASES, EVALUATED, build, fit, multimodal, on_servers, survive, weights
+from tiny import assert_close, flat
 
 from trl_induced_reward.models.loading import load_model
+
+pytestmark = pytest.mark.slow
 
 JOBS = Path(__file__).parent / "distributed_jobs.py"
 DDP = Path(__file__).parents[1] / "examples" / "accelerate" / "ddp.yaml"
@@ -79,8 +81,10 @@ def assert_trains_as_one_does(folder, case, tmp_path):
     first, second = (torch.load(folder / f"{case}-{rank}.pt") for rank in (0, 1))
     assert torch.equal(first["weights"], second["weights"]) and (first["weights"] - before).abs().max() > 1e-3
     assert_close(first["weights"], weights(alone.model), 2e-5)
-    assert first["metrics"]["eval_loss"] == pytest.approx(alone.evaluate(PAIRS[:3])["eval_loss"], abs=1e-4)
-    if case != "gold":
+    assert first["metrics"]["eval_loss"] == pytest.approx(alone.evaluate(EVALUATED)["eval_loss"], abs=1e-4)
+    assert first["failure"] == (alone.failure and alone.failure.replace(str(tmp_path), str(folder / case)))
+    assert bool(alone.failure) == (case == "collapse")
+    if case not in ("gold", "routed"):
         assert first["log"]["reward"] == pytest.approx(alone.state.log_history[0]["reward"], abs=1e-3)
         assert first["log"]["only_here"] == 1
     if case != "lora":

@@ -45,9 +45,14 @@ from ..text.chat_settings import POLICY_SETTINGS
 from ..trl_internals import BaseTrainer
 from . import checkpoints, evaluation
 from .config import TokenTrainerConfig
+<<<<<<< ours
 from .feed import Feed, check_dataset, checked_rows
 from .memory import optimizer_bytes, shards_of
 from .policy import Policy, embeddings_in_root, prepare_policy
+=======
+from .feed import Feed, check_dataset
+from .policy import Policy, embeddings_in_root, prepare_policy, require_same_names, restore_renamed
+>>>>>>> theirs
 from .settings import RunFacts, Settings, completion_limit, resolve
 
 logger = logging.getLogger(__name__)
@@ -206,9 +211,12 @@ class TokenTrainer(BaseTrainer):
     # Settings and shared parts.
 
     def _configure(self, stored: Mapping[str, Any] | None = None) -> None:
+        # What was assigned to `trainer.args` counts as given, and what the last resolution filled in does not.
+        before, self._given = self._given, copy.copy(self.args)
+        self._given.set_checkpointing(before.checkpointing)
         for name, value in self.settings.of(self.args).items():
-            if getattr(self.args, name) != value:  # assigned to `trainer.args` since
-                setattr(self._given, name, getattr(self.args, name))
+            if getattr(before, name) is None and getattr(self.args, name) == value:
+                setattr(self._given, name, None)
         self._given.check()
         for dataset in [self.train_dataset, *_parts(self.eval_dataset)] if self.rewards else ():
             self.rewards.total.check(checked_rows(dataset))
@@ -316,6 +324,7 @@ class TokenTrainer(BaseTrainer):
         self._configure(record.get("settings"))
         if checkpoint:
             checkpoints.require_same_run(checkpoint, record["identity"], self._identity)
+            require_same_names(self._policy.model.module, checkpoint)
             require_same_servers(self.rewards.rewards if self.rewards else [], record.get("servers", []))
         self.failure, self._had_gradient = None, bool(checkpoint)
         saves_at_probes = self.settings.collapse_guard == "stop"
@@ -461,7 +470,8 @@ class TokenTrainer(BaseTrainer):
     def _require_sound_weights(self) -> None:
         """The last step before a save has no later loss to show what it did."""
         policy = self._policy.readable()
-        [row] = token_statistics(policy, policy.examples()[:1])
+        with policy.inference(layer_by_layer=True):
+            [row] = token_statistics(policy, policy.examples()[:1])
         weights = [weight for name, weight in policy.module.named_parameters() if name in self._trained]
         if not (row.advantages.isfinite().all() and all(weight.isfinite().all() for weight in weights)):
             raise self._diverged(f"After step {self.state.global_step} the model's weights or logits are not finite")
@@ -574,6 +584,15 @@ class TokenTrainer(BaseTrainer):
         self._saves.add(folder, step)
         if push:
             self._push_from_checkpoint(os.fspath(folder))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self.is_fsdp_enabled or not restore_renamed(self._policy.model.module, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        has_own_files = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if has_own_files or not restore_renamed(self._policy.model.module, str(self.state.best_model_checkpoint)):
+            super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """A finished run's rate has decayed to 0. If the run is now longer, its schedule gives another."""
