@@ -91,7 +91,13 @@ def reader(name):
 
 
 # TRL's variants for training differ from the originals in how they write reasoning and past turns.
-TABLE = [(n, k) for n in TEMPLATES for k in KINDS if "training" not in n or k in ("reasoning", "several turns")]
+DEFAULT = ("qwen3", "gptoss", "llama3_1", "gemma4", "deepseek_r1_distill", "glm4moe")
+TABLE = [
+    pytest.param(name, kind, marks=() if name in DEFAULT else pytest.mark.slow)
+    for name in TEMPLATES
+    for kind in KINDS
+    if "training" not in name or kind in ("reasoning", "several turns")
+]
 
 
 @pytest.mark.parametrize(("name", "kind"), TABLE)
@@ -180,6 +186,25 @@ def test_what_a_template_leaves_to_the_model(name, reply, written):
 @pytest.mark.parametrize("name", ["qwen3", "gptoss"])
 def test_an_empty_answer_is_empty_behind_its_think_block(name):
     assert InducedRewardModel(*chat_model(name))([[ASKED]], [""]) == pytest.approx([-100])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning"])
+def test_reasoning_is_read_from_any_field(name, field):
+    _, tokenizer, reward = reader(name)
+    [scored] = reward.score([[ASKED]], [[FOUR | {field: "add them"}]])
+    assert "add them" in tokenizer.decode(scored.token_ids)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "cohere2"])
+def test_a_samples_text_has_a_users_tags_and_not_the_templates_markup(name):
+    model, tokenizer = chat_model(name)
+    tokenizer.add_tokens(["<answer>"], special_tokens=True)
+    tokenizer.chat_template = "Use <answer>. " + tokenizer.chat_template
+    encoder = log_probs(model, tokenizer).language_model.encoder
+    written = encoder.chat.turn([ASKED], says("assistant", "<answer>4"), {})[1]
+    text = encoder.decode(tokenizer(written).input_ids)
+    assert text.strip().endswith("<answer>4") and "<|" not in text
 
 
 def test_what_a_template_leaves_out_is_named(caplog):

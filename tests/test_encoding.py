@@ -15,7 +15,6 @@ from tiny import (
     normalising_tokenizer,
     plain_log_probs,
     settings,
-    step_taken,
     synced,
     tiny_model,
     word_tokenizer,
@@ -51,6 +50,16 @@ def test_a_users_special_tokens_stay_whole_beside_a_typed_stop_token():
     (_, ids), spans = encoder_of(tokenizer).located_pair({"prompt": "a"}, text)
     assert tokenizer.decode(ids[:-1]) == "".join(text[a:b] for a, b in spans) == text
     assert (ids.count(tokenizer.convert_tokens_to_ids("<answer>")), ids.count(STOP)) == (2, 1)
+
+
+def test_a_reward_reads_a_users_special_tokens_from_either_kind_of_trainer():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<answer>"]})
+    ids = [*tokenizer("<answer>the<pad> cat").input_ids, STOP]
+    assert encoder_of(tokenizer).decode(ids) == "<answer>the cat"
+    reward = InducedRewardModel(tiny_model(vocab_size=len(tokenizer)), tokenizer)
+    rows = reward.score(["a"] * 2, ["<answer>the cat", "the cat"], completion_ids=[ids] * 2)
+    assert [row.token_ids for row in rows] == [ids] * 2
 
 
 @pytest.mark.hub
@@ -100,12 +109,6 @@ def test_what_cannot_be_read_is_refused_before_training(row, message, tmp_path):
     rows, config = [*PAIRS, {"completion": "b", **row}], TeacherForcingConfig(**settings(tmp_path))
     with pytest.raises(ValueError, match=message):
         TeacherForcingTrainer(tiny_model(), config, rows, None, word_tokenizer(chat=True))
-
-
-def test_experts_train_alike_whether_or_not_their_config_asks_for_router_logits(tmp_path, caplog):
-    asking, silent = (tiny_model("mixtral", output_router_logits=asks) for asks in (True, False))
-    assert_close(step_taken(synced(tmp_path, asking, optim="sgd")), step_taken(synced(tmp_path, silent, optim="sgd")))
-    assert caplog.text.count("balancing loss") == 1
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import product, takewhile
 from os.path import commonprefix
@@ -62,6 +63,11 @@ class Chat:
                 raise ValueError("The prompt ends in a begun reply, which only text can continue.")
             return opening, content + self.closing
         whole = self._render([*messages, reply], {**settings, "add_generation_prompt": False})
+        reasoning = reasoning_of(reply)
+        missing = reasoning not in whole[len(commonprefix([opening, whole])) :]
+        if missing and not all(reply.get(name) for name in REASONING_FIELDS):  # the template may read another field
+            with suppress(ValueError):
+                return self.turn(messages, {**reply, **dict.fromkeys(REASONING_FIELDS, reasoning)}, settings)
         if whole.startswith(opening):
             written = whole[len(opening) :]
         else:
@@ -101,6 +107,13 @@ class Chat:
     def role_tags(self) -> list[int]:
         """The tokens that frame a user's message."""
         return self.tags(self._tried([_QUESTION]))
+
+    @cached_property
+    def turn_tags(self) -> list[int]:
+        """The tokens that frame messages. Those of a think block are the model's own, and a preamble's are prose."""
+        text = self._tried([_QUESTION, _REPLY, _QUESTION]).partition(_QUESTION["content"])[2]
+        tags = self.tags(text) if text else self.role_tags
+        return [tag for tag in tags if "think" not in self._added[tag].content.lower()]
 
     def is_rendered(self, text: str) -> bool:
         """Whether a text has been through the template already."""

@@ -17,8 +17,8 @@ def chat_settings(chat_template_kwargs: Any = None, tools: Any = None) -> ChatSe
     """Either may be JSON text, and a tool may be a function. None is no value: Arrow fills absent keys with it."""
     kwargs = _parsed(chat_template_kwargs, "chat_template_kwargs", Mapping, '{"enable_thinking": false}') or {}
     settings = {name: value for name, value in kwargs.items() if value is not None}
-    for name in settings.keys() & _OURS:
-        raise ValueError(f"chat_template_kwargs cannot set {name}.")
+    if reserved := sorted(settings.keys() & _OURS):
+        raise ValueError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
     tools = _parsed(tools or settings.pop("tools", None), "tools", list | tuple, '[{"type": "function", ...}]')
     return settings | ({"tools": [_schema(tool) for tool in tools]} if tools else {})
 

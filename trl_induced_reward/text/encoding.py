@@ -22,12 +22,12 @@ logger = logging.getLogger(__name__)
 # For models without a table of positions, such as T5 and Mamba.
 DEFAULT_MAX_LENGTH = 4096
 _LONGEST_LEAD_IN = 24  # in tokens
-_ALWAYS_READ, _START_CHARACTERS = 20_000, 64  # the second holds a start token
+_ALWAYS_READ, _START_CHARACTERS = 20_000, 64  # characters never cut before tokenising; those kept for a start token
 _MOST_UNKNOWN = 0.3  # of a completion's characters
 
 
 class _WarnOnce:
-    """Copies of an encoder share it."""
+    """Logs each message once. Copies of an encoder share this object."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
@@ -39,6 +39,13 @@ class _WarnOnce:
 
     def __deepcopy__(self, _: Any) -> "_WarnOnce":
         return self
+
+
+def tokenizer_checksum(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A digest of the vocabulary, the chat template, and how a sample text is tokenised."""
+    sample = tokenizer("A  Sample\ttext: 1234 caf\u00e9s.\n").input_ids
+    content = sorted(tokenizer.get_vocab().items()), sample, tokenizer.chat_template
+    return hashlib.blake2b(repr(content).encode(), digest_size=4).hexdigest()
 
 
 class Encoder:
@@ -68,7 +75,7 @@ class Encoder:
         self.stop_ids: Ids = tuple(token for token in stops if token is not None and token < embeddings)
         if not self.stop_ids:
             raise ValueError("Neither the tokenizer nor the model names a stop token. Set tokenizer.eos_token.")
-        self.pad_id: int = self.stop_ids[0]  # always masked, so any real token serves
+        self.pad_id: int = self.stop_ids[0]  # padding is always masked, so any real token serves
         self.decoder_prefix: Ids = ()
         self.opening: Ids = ()  # what every completion begins with
         if self.is_encoder_decoder:
@@ -95,7 +102,7 @@ class Encoder:
         end = next((i for i, token in enumerate(empty) if token in self.stop_ids), len(empty))
         before, after = empty[:end], empty[end + 1 :]
         starts = (*after, generation.decoder_start_token_id, getattr(model.config, "decoder_start_token_id", None))
-        start = next((token for token in starts if token is not None), None)
+        start = next((token for token in (*starts, generation.bos_token_id) if token is not None), None)
         if start is None:
             raise ValueError("The model's config has no decoder_start_token_id.")
         self.opening = () if multilingual else before
@@ -125,7 +132,7 @@ class Encoder:
         return Turns.of(turns), spans
 
     def continued(self, row: Row, text: str, stop: bool = True, lead_in: str = "") -> tuple[Tokens, list[Span]]:
-        """A completion as a model wrote it after the prompt, which no template is to touch again."""
+        """A completion exactly as a model wrote it after the prompt: no chat template is applied to it."""
         opened, is_chat = self._opened(row)
         before, written = opened + lead_in, self.spelling.as_typed(text)
         return self._joined(before, is_chat, written, text, self.stop_for(row) if stop else None)
@@ -143,11 +150,11 @@ class Encoder:
         return closer if closer is not None and closer in self.stop_ids else self.stop_ids[0]
 
     def ids(self, text: str) -> Ids:
-        """The text alone, as a completion would spell it."""
+        """The token ids of the text alone, tokenised as a completion."""
         return self.spelling.after("", self.spelling.as_typed(text))[0]
 
     def shortened(self, text: str) -> str:
-        """The text, or as much of it as is surely too long already: tokenising takes 300 bytes for a character."""
+        """The text, or a part that is already too long for the model. Tokenising costs 300 bytes a character."""
         size = max(8 * self.max_length, _ALWAYS_READ)
         while size < len(text):
             part = text[:size] if self.is_encoder_decoder else text[:_START_CHARACTERS] + text[-size:]
@@ -156,17 +163,22 @@ class Encoder:
             size *= 2
         return text
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of a completion, without its stop token and other special tokens."""
-        known = [token for token in ids if token < self.size and token not in self.stop_ids]
-        return self.tokenizer.decode(known, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
+        """A completion's text, without stop, start and padding tokens or the chat template's markup.
+
+        Other special tokens, such as a user's `<answer>`, stay unless `special` is False, as in TRL's trainers.
+        """
+        hidden = self._markup if special else self.stop_ids
+        known = [token for token in ids if token < self.size and token not in hidden]
+        return self.tokenizer.decode(known, skip_special_tokens=not special)
 
     def says_nothing(self, row: Row, ids: Ids) -> bool:
-        """Whether a completion has no text but what the template puts before every answer."""
-        text = "".join(self.decode(ids).split())
+        """Whether a completion has no text but special tokens and what the template puts before every answer."""
+        text = "".join(self.decode(ids, special=False).split())
         if not text or not self.chat or len(ids) > _LONGEST_LEAD_IN:
             return not text
-        return text == "".join(self.decode(self.spelling.after("", self.lead_in(row))[0]).split())
+        lead_in = self.spelling.after("", self.lead_in(row))[0]
+        return text == "".join(self.decode(lead_in, special=False).split())
 
     def spans(self, ids: Sequence[int], text: str) -> list[Span]:
         """Where each of these tokens stands in `text`, which is what they decode to, a part of that, or close to it."""
@@ -186,13 +198,17 @@ class Encoder:
     def size(self) -> int:
         return len(self.tokenizer)
 
+    @cached_property
+    def _markup(self) -> set[int]:
+        """The tokens that are no part of a completion's text."""
+        own, framing = self.tokenizer, self.chat.turn_tags if self.chat else []
+        named = (own.bos_token_id, own.pad_token_id, own.unk_token_id)
+        return {*self.stop_ids, *self.opening, *named, *self.spelling.special.intersection(framing)} - {None}
+
     @property
     def checksum(self) -> str:
-        """A digest of the vocabulary, the chat template, the stop tokens and how a sample text is tokenised."""
-        sample = self.tokenizer("A  Sample\ttext: 1234 caf\u00e9s.\n").input_ids
-        vocabulary = sorted(self.tokenizer.get_vocab().items())
-        content = vocabulary, sample, self.tokenizer.chat_template, self.stop_ids, self.decoder_prefix
-        return hashlib.blake2b(repr(content).encode(), digest_size=4).hexdigest()
+        """Changes with the tokenizer, its chat template, and the tokens that start and stop a completion."""
+        return f"{tokenizer_checksum(self.tokenizer)} {self.decoder_prefix} {self.stop_ids}"
 
     def _read(self, row: Row) -> Text:
         """Messages if a chat template is to write them, and otherwise text."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import string
 import unicodedata
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # `protocols` imports torch, and `induced-reward --help` must not
@@ -58,6 +59,22 @@ def request(prompt: Text) -> str:
     return plain(prompt if isinstance(prompt, str) else prompt[-1:])
 
 
+@contextmanager
+def naming_row(index: int, prompts: Sequence[Text]) -> Iterator[None]:
+    """Adds to a ValueError which row it is about."""
+    try:
+        yield
+    except ValueError as error:
+        prompt = prompts[index]
+        asked = (
+            prompt[-1].get("content")
+            if isinstance(prompt, list) and prompt and isinstance(prompt[-1], Mapping)
+            else prompt
+        )
+        place = f"row {index + 1} of the {len(prompts)} scored together"
+        raise ValueError(f"{error} This is {place}, with the prompt {str(asked)[:60]!r}.") from error
+
+
 def template_fields(template: str) -> list[str]:
     """The names in a template's braces."""
     try:
@@ -71,13 +88,17 @@ def template_fields(template: str) -> list[str]:
 
 
 def fill(template: str, row: Row) -> str:
-    """Fill the template once, so that braces in the values stay text. `{completion}` and `{reference}` are alike."""
+    """Fill the template once, so that braces in the values stay text.
+
+    `{reference}` is the row's `reference`, or else its `completion`. `{reference_completion}` prefers the `completion`.
+    """
     given = {name: value for name, value in row.items() if value is not None}
-    values = {"completion": given.get("reference"), "reference": given.get("completion"), **given}
+    completion = given.get("completion", given.get("reference"))
+    values = {"reference": completion, "reference_completion": completion, **given}
     for field in template_fields(template):
         if (value := values.get(field)) is None:
             raise ValueError(f"The template {template!r} needs the column {field!r}. The row has: {', '.join(given)}.")
-        if field in ("prompt", "completion", "reference") and isinstance(value, list):
+        if field in ("prompt", "completion", "reference", "reference_completion") and isinstance(value, list):
             values[field] = plain(value) if all(isinstance(part, Mapping) for part in value) else value
     return template.format_map(values)
 

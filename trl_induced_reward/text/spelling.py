@@ -1,4 +1,4 @@
-"""One tokenizer's spelling of a completion: from its text to tokens, and from each token to its part of the text."""
+"""Tokenising a completion, and the offsets of each of its tokens in the text."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ from .spans import moved_spans
 
 PART_OF_A_CHARACTER = "\ufffd"
 
-_TYPED = "\U0010fffd"  # inside a reserved token's name, so that no tokenizer or template knows it
+_TYPED = "\U0010fffd"  # put inside a typed reserved token, so that no tokenizer or template recognises it
 _BOUNDARY_CHARACTERS = 64
 _OTHER_BOUNDARIES = ("", "\n", "0", "]")
 _LONGEST_CHARACTER = 8  # in tokens, which may each end one character and begin the next
@@ -60,7 +60,7 @@ class Spelling:
         return known
 
     def spans(self, ids: Sequence[int], text: str, silent: Collection[int]) -> list[Span]:
-        """Each token's place in `text`, which they spell or nearly spell. `silent` ones spell nothing."""
+        """Each token's offsets in `text`, which they decode to, or nearly. `silent` ones stand for no text."""
         run: list[int] = []  # the tokens of a character that is not yet whole
         pieces, spans, end = [], [], 0
         for place, token in enumerate(ids, 1):

@@ -15,7 +15,12 @@ class TemplateView:
 
     def __post_init__(self) -> None:
         for template in (self.template, self.system_prompt):
-            template_fields(template or "")
+            if "completion" in template_fields(template or ""):
+                raise ValueError(
+                    f"The template {template!r} has {{completion}}, but a template is read before the completion that "
+                    "is scored. Write {reference} for the data set's own answer. To ask a model a question about the "
+                    "completion, use JudgeReward."
+                )
 
     def __call__(self, row: Row) -> Text:
         prompt = row["prompt"]

@@ -1,4 +1,4 @@
-"""Credit carried from one tokenisation of a text to another, through the characters, in time linear in its length."""
+"""Per-token rewards carried from one tokenisation of a text to another, through the characters, in linear time."""
 
 from collections.abc import Sequence
 
@@ -8,23 +8,23 @@ from ...protocols import Span
 
 
 def align(credits: Sequence[float], spans: Sequence[Span], targets: Sequence[Span]) -> list[float]:
-    """Credit for each target token, with the same total.
+    """The reward of each target token, with the same total.
 
-    A piece's credit is spread evenly over its characters, and a character's over the tokens that cover it. A character
+    A piece's reward is spread evenly over its characters, and a character's over the tokens that cover it. A character
     that no token covers, such as a space, belongs to the next token. What lies past the end goes to the last token.
     """
-    pieces, places, widths = _characters([(start, max(end, start + 1)) for start, end in spans])
+    pieces, positions, widths = _characters([(start, max(end, start + 1)) for start, end in spans])
     tokens, covered, _ = _characters(targets)
     known, owners, counts = np.unique(covered, return_inverse=True, return_counts=True)
     shares = (np.asarray(credits, float) / widths)[pieces]
-    received = np.bincount(np.searchsorted(known, places), shares, len(known) + 1)
+    received = np.bincount(np.searchsorted(known, positions), shares, len(known) + 1)
     aligned = np.bincount(tokens, (received[:-1] / counts)[owners], len(targets)).astype(float)
     aligned[-1] += received[-1]
     return aligned.tolist()
 
 
 def _characters(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each character of each span, the span's number and the character's place. And the spans' widths."""
+    """For each character of each span, the span's number and the character's position. And the spans' widths."""
     starts, ends = np.asarray(spans, int).reshape(-1, 2).T
     widths = np.maximum(ends - starts, 0)
     numbers = np.repeat(np.arange(len(widths)), widths)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...models.server import ServerError
 from ...protocols import Rollout, Row
-from ...text.messages import as_messages
+from ...text.messages import as_messages, naming_row
 
 _LARGEST = 3e38
 
@@ -54,11 +54,15 @@ def call(name: str, function: Callable[..., Any], calls: Sequence[dict[str, Any]
 
 
 def call_dense(name: str, reward: Any, calls: Sequence[dict[str, Any]]) -> list[Any]:
-    rows = call(name, reward.score, calls)
-    for row in rows:
-        if not hasattr(row, "credits") or len(row.credits) != len(row.spans):
-            raise ValueError(f"The reward {name!r} must return TokenCredit rows with a span for each credit.")
-        require_finite(name, row.credits)
+    """A `TokenCredit` for each row, or None for one that the reward does not judge."""
+    rows, prompts = call(name, reward.score, calls), [prompt for arguments in calls for prompt in arguments["prompts"]]
+    for index, row in enumerate(rows):
+        if row is None:
+            continue
+        with naming_row(index, prompts):
+            if not hasattr(row, "credits") or len(row.credits) != len(row.spans):
+                raise ValueError(f"The reward {name!r} must return TokenCredit rows with a span for each credit.")
+            require_finite(name, row.credits)
     return rows
 
 
@@ -78,7 +82,7 @@ def _start(result: Any) -> Any:
 
 @cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One lasting loop, because clients bind to theirs; in its own thread, because a notebook's is taken."""
+    """One loop for the process, since async clients bind to a loop. It has its own thread, as notebooks need."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="async-rewards", daemon=True).start()
     return loop

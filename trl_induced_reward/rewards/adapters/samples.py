@@ -1,4 +1,4 @@
-"""A trainer's sample as a reward model reads it: after the prompt that the policy read, and in the very ids drawn."""
+"""A trainer's sample as a reward model reads it: after the prompt that the policy read, and in the sampled ids."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -20,7 +20,7 @@ def trainer_settings(trainer: Any) -> ChatSettings:
 
 
 def with_policy_settings(rows: list[Row], columns: Mapping[str, Any], encoder: Encoder) -> list[Row]:
-    """A stock trainer passes no chat settings, but `log_metric` is its own method and so leads to them."""
+    """TRL's trainers pass no chat settings. `log_metric` is a bound method, so it gives the trainer that has them."""
     called_by_stock_trainer = "trainer_state" in columns and "completion_truncated" not in columns
     if not called_by_stock_trainer or not encoder.chat or all(isinstance(row["prompt"], str) for row in rows):
         return rows
@@ -46,14 +46,14 @@ def with_policy_settings(rows: list[Row], columns: Mapping[str, Any], encoder: E
 def read_sample(encoder: Encoder, row: Row, completion: Text, locate: bool) -> tuple[Tokens, list[Span]]:
     """The row's `completion_ids` if they spell the completion in this vocabulary too, or else its text's tokens."""
     text, truncated = answer(completion), row.get("completion_truncated")
-    drawn = () if row.get("completion_ids") is None else tuple(int(token) for token in row["completion_ids"])
-    places = _turns(drawn, row.get("completion_mask"))
-    turns = [_with_own_stop(encoder, row, drawn[turn], truncated and turn is places[-1]) for turn in places]
+    sampled = () if row.get("completion_ids") is None else tuple(int(token) for token in row["completion_ids"])
+    slices = _turns(sampled, row.get("completion_mask"))
+    turns = [_with_own_stop(encoder, row, sampled[turn], truncated and turn is slices[-1]) for turn in slices]
     said = replies(completion or "")
     if len(turns) != len(said) or not all(_spells(encoder, ids, reply) for ids, reply in zip(turns, said, strict=True)):
         return encoder.located_pair(row, completion, stop=not truncated)
-    prompt = encoder.prompt(row, places[-1].start + len(turns[-1]))
-    tokens = Turns.of([Tokens(prompt + drawn[: turn.start], ids) for turn, ids in zip(places, turns, strict=True)])
+    prompt = encoder.prompt(row, slices[-1].start + len(turns[-1]))
+    tokens = Turns.of([Tokens(prompt + sampled[: turn.start], ids) for turn, ids in zip(slices, turns, strict=True)])
     return tokens, turn_spans(encoder, turns, completion) if locate and text else [(0, 0)] * len(tokens.completion)
 
 
@@ -88,15 +88,17 @@ def _with_own_stop(encoder: Encoder, row: Row, ids: Ids, truncated: bool | None)
 
 
 def _spells(encoder: Encoder, ids: Ids, reply: Row) -> bool:
+    """Whether the ids decode to the reply in this vocabulary. TRL's trainers leave special tokens out of its text."""
     if max(ids) >= encoder.size or ids[: len(encoder.opening)] != encoder.opening:
         return False
-    decoded, content = encoder.decode(ids), answer([dict(reply)])
-    if decoded == content and (content or not reply.get("tool_calls")):
+    decoded, content = encoder.decode(ids, special=False), answer([dict(reply)])
+    tagged = encoder.decode(ids)
+    if content in (decoded, tagged) and (content or not reply.get("tool_calls")):
         return True
     # A trainer may have parsed the sample into fields. Their texts are in it, and the rest is markup.
     calls = [(call.get("function") or call)["name"] for call in reply.get("tool_calls") or ()]
     fields = [text for text in (reasoning_of(reply), content.strip(), *calls) if text]
-    if not encoder.chat or not all(text in decoded for text in fields):
+    if not encoder.chat or not all(text in decoded or text in tagged for text in fields):
         return False
     tags = encoder.spelling.added.intersection(ids)
     if not fields:
