@@ -21,6 +21,7 @@ from ..compute.language_model import LanguageModel
 from ..models.copies import copy_types
 from ..models.loading import Model, base_of, is_adapter, is_text_only, load_model, load_tokenizer, require_generative
 from ..models.offloading import fits
+from ..models.saving import keep_base
 from ..models.sharding import BorrowedBase, fill_from_first_rank, loading_whole, named_tensors, whole
 from ..rollouts.local import LaggedCopy
 from ..storage.files import PathLike
@@ -40,6 +41,7 @@ def prepare_policy(
 ) -> tuple[Model, PreTrainedTokenizerBase]:
     set_seed(args.seed)  # before an adapter is initialised
     loading: dict[str, Any] = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    by_name = isinstance(model, str | os.PathLike)
     if isinstance(model, str | os.PathLike):
         if args.device.type != "cpu" and (peft_config is not None or is_adapter(model, **loading)):
             loading = {"dtype": "auto", **loading}  # the base is frozen, so it keeps its checkpoint's precision
@@ -69,6 +71,7 @@ def prepare_policy(
     if isinstance(module, PeftModel) and module.active_peft_config.peft_type == "PVERA":
         raise ValueError("A PVERA adapter draws noise while it trains, so its samples' probabilities are unknown.")
     require_usual_balancing(base_of(module))
+    keep_base(module, args.output_dir, tokenizer, by_name, args.should_save)
     if not args.deepspeed_plugin:  # which keeps a float32 copy of its own
         _train_in_float32(module, autocasts=args.bf16 or args.fp16)
     return module, tokenizer

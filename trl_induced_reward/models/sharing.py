@@ -1,0 +1,45 @@
+"""One copy in memory of a base that several frozen adapters have."""
+
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from .saving import has_adapter
+
+_sharing: WeakSet[nn.Module] = WeakSet()
+
+
+def share_base(model: nn.Module) -> None:
+    """Let a model whose weights will never change use the memory of equal weights in the others that were passed.
+
+    Only memory is shared, and each keeps its own parameters, so one can move to another device without the others.
+    """
+    own = _base_weights(model)
+    for other in list(_sharing):
+        if other is model or not (has_adapter(model) or has_adapter(other)):
+            continue
+        for name, theirs in _base_weights(other).items():
+            if name in own and _equal(own[name].data, theirs.data):
+                own.pop(name).data = theirs.data
+    _sharing.add(model)
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    """Move a model. If it shared its base, it does so on the new device too."""
+    model.to(device)
+    if model in _sharing:
+        share_base(model)
+
+
+def _base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By their names in the model without an adapter."""
+    return {
+        name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", ""): weight
+        for name, weight in model.named_parameters()
+        if type(weight.data) is Tensor and not weight.is_meta
+    }
+
+
+def _equal(ours: Tensor, theirs: Tensor) -> bool:
+    return (ours.dtype, ours.device) == (theirs.dtype, theirs.device) and torch.equal(ours, theirs)
