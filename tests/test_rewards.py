@@ -41,9 +41,10 @@ from trl_induced_reward import (
 )
 from trl_induced_reward.protocols import Rollout, Tokens
 from trl_induced_reward.rewards.adapters.alignment import align
+from trl_induced_reward.rewards.adapters.calling import call_dense
 from trl_induced_reward.rewards.mixture import RewardMixture
 from trl_induced_reward.rewards.scoring import Scoring
-from trl_induced_reward.rewards.signals import selected, weighted_sum
+from trl_induced_reward.rewards.signals import weighted_sum
 
 
 def induced(seed=0, tokenizer=None, **options):
@@ -126,6 +127,7 @@ def test_every_kind_is_saved_and_loaded(tmp_path):
         assert_close(load_reward(tmp_path / str(index))(**call), reward(**call))
 
 
+@pytest.mark.slow
 def test_the_regression_reward_learns_bleu_and_pays_it_densely_or_at_the_end(kind, tmp_path):
     tokenizer = word_tokenizer(["a", "b"])
     reward = RegressionRewardModel(
@@ -167,13 +169,43 @@ def test_a_vocabulary_of_the_same_size_with_other_ids_is_seen_to_differ():
     assert_close(total.taken, log_probs + log_probs[:2])
 
 
-@pytest.mark.parametrize("column", ["completion", "reference"])
+@pytest.mark.parametrize("column", ["reference_completion", "reference"])
 @pytest.mark.parametrize("words", [WORDS, WORDS[::-1]], ids=["same vocabulary", "another"])
 def test_a_template_finds_the_reference_by_either_name(column, words):
     reward = induced(tokenizer=word_tokenizer(words), template=f"{{{column}}} {{prompt}}")
     expected = induced(tokenizer=word_tokenizer(words))(["d e a b c"], ["b c"])
     assert_close(signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)])[1].scores, expected)
     assert_close(reward(["a b c"], ["b c"], reference=["d e"]), expected)
+
+
+@pytest.mark.parametrize("setting", ["template", "system_prompt"])
+def test_a_template_that_names_the_completion_is_refused(setting):
+    with pytest.raises(ValueError, match=r"\{reference\}.*JudgeReward"):
+        induced(**{setting: "Is {completion!s} good?"})
+
+
+def test_a_row_that_a_dense_reward_does_not_judge_scores_none():
+    class OnlyLong(PatternReward):
+        def score(self, prompts, completions, **columns):
+            rows = super().score(prompts, completions)
+            return [row if len(text) > 1 else None for row, text in zip(rows, completions, strict=True)]
+
+    call = {"prompts": ["a", "a"], "completions": ["b", "b b"]}
+    assert OnlyLong("b")(**call) == [None, -2]
+    assert call_dense("long", OnlyLong("b"), [call])[0] is None
+
+
+@pytest.mark.parametrize(
+    "refuse",
+    [
+        lambda **call: induced(template="{gold}")(**call),
+        lambda **call: ReferenceReward(column="gold")(**call),
+        lambda **call: call_dense("rule", PatternReward("d", math.inf), [call]),
+    ],
+)
+def test_a_refused_row_is_named(refuse):
+    with pytest.raises(ValueError, match=r"row 2 of the 2 .* 'b c'"):
+        refuse(prompts=["a", "b c"], completions=["e", "d"], gold=["e", None])
 
 
 def test_a_contrast_drops_every_turn_and_a_format_1_one_scores_as_it_did(tmp_path):
@@ -207,9 +239,7 @@ def test_a_mixture_weighs_every_kind_of_reward():
     each, total = signals_of(rewards, [2, 3, 5, 7], rows, [(4, 5, STOP), (4, STOP)])
     assert_close(total.taken[:3], sum(torch.tensor(r.score(["a"], ["b c"])[0].advantages) for r in (first, second)))
     assert total.sampled.tolist() == [0, -3, 0, 0, 0]
-    assert_close(
-        total.scalars, 5 * classifier(torch.tensor([[3, 4, 5], [3, 4, 4]])).logits[:, 0] + torch.tensor([21, 0])
-    )
+    assert_close(total.scalars[0], 5 * classifier(torch.tensor([[3, 4, 5]])).logits[0, 0] + 21)
     assert math.isnan(each["sometimes"].scores[1])
 
 
@@ -221,8 +251,7 @@ def test_scale_and_clip_apply_to_each_reward_before_its_weight():
 
 def test_a_steps_alternatives_are_its_own_and_a_token_that_the_reward_lacks_is_its_worst():
     _, total = signals_of(induced(), None, PAIRS[:2], [(4, 5, STOP), (6, STOP)])
-    rollouts = [Rollout({}, Tokens((), ids), None, "", False, None) for ids in ((4, 5, STOP), (6, STOP))]
-    table = selected(total, rollouts, slice(1, 2)).alternatives(torch.arange(2), torch.zeros(2, 18))
+    table = total.select(slice(1, 2), [3, 2]).alternatives(torch.arange(2), torch.zeros(2, 18))
     logits = plain_logits(tiny_model(), (4,), (6, STOP))
     assert_close(table, torch.cat([logits, logits.amin(-1, True).expand(-1, 2)], -1) - logits.amax(-1, True))
 
@@ -247,6 +276,7 @@ def test_a_language_models_name_is_not_taken_for_a_classifier(tmp_path):
             build()
 
 
+@pytest.mark.slow
 def test_the_rewards_and_the_judging_commands_need_no_trl():
     names = "InducedRewardModel, RatioReward, ServedRewardModel, load_reward"
     code = f"import sys; sys.modules['trl'] = None; from trl_induced_reward import {names}"

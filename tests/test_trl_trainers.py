@@ -1,10 +1,9 @@
 """Our rewards in TRL's own trainers, and DenseGRPOTrainer."""
 
-import copy
-
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from tiny import (
     ONE_SGD_STEP,
     PROMPTS,
@@ -14,6 +13,7 @@ from tiny import (
     flat_gradient,
     plain_log_probs,
     plain_logits,
+    saved,
     settings,
     step_taken,
     tiny_model,
@@ -23,6 +23,7 @@ from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
 from trl_induced_reward import DenseGRPOTrainer, InducedRewardModel, PatternReward, TokenCredit
+from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.text.messages import plain
 
 
@@ -71,9 +72,9 @@ def test_stock_trainers_receive_the_scores_of_a_t5_with_another_tokenizer(name, 
     assert trainer.state.log_history[0][key] == pytest.approx(sum(expected) / len(expected), abs=1e-3)
 
 
-def grpo(kind, folder, rewards, **overrides):
+def grpo(kind, folder, rewards, model=None, tokenizer=None, **overrides):
     config = GRPOConfig(**settings(folder, **ONE_SGD_STEP, num_generations=4, **overrides))
-    return kind(copy.deepcopy(tiny_model()), rewards, config, data(False), processing_class=word_tokenizer())
+    return kind(model or tiny_model(), rewards, config, data(False), processing_class=tokenizer or word_tokenizer())
 
 
 def test_with_only_scalars_it_is_grpo(tmp_path):
@@ -102,6 +103,69 @@ def test_a_tokens_advantage_is_its_reward_to_go_less_the_groups(scale, tmp_path)
     to_go = (2.0 * torch.tensor(letters)[ids] * mask).flip(1).cumsum(1).flip(1).view(2, 4, -1)
     spread = to_go[:, :, :1].std(1, keepdim=True) + 1e-4 if scale == "group" else 1
     assert_close(batch["advantages"][mask], ((to_go - to_go.mean(1, keepdim=True)) / spread).flatten(0, 1)[mask])
+
+
+class AtBothEnds:
+    """Half of each row's given score on its first character, and half on its stop token."""
+
+    def __init__(self, scores):
+        self.scores = scores
+
+    def score(self, prompts, completions, **_):
+        return [
+            None if score is None else TokenCredit([score / 2] * 2, [(0, 1), (len(text), len(text))])
+            for score, text in zip(self.scores, completions, strict=True)
+        ]
+
+
+def advantages_of(trainer):
+    trainer.model.train()
+    return trainer._generate_and_score_completions(PROMPTS[:1] * 4)["advantages"]
+
+
+@pytest.mark.parametrize("other", [[], [lambda prompts, **_: [5.0] * 4]], ids=["alone", "beside another"])
+@pytest.mark.parametrize("dense", [True, False])
+def test_a_row_that_a_reward_does_not_judge_gets_nothing_from_it(dense, other, tmp_path):
+    scores = [None, -9.0, -8.0, -7.0]
+    reward = AtBothEnds(scores) if dense else lambda **_: scores
+    advantages = advantages_of(grpo(DenseGRPOTrainer, tmp_path, [reward, *other])).view(4, -1)
+    spread = torch.tensor([0.0, -1, 0, 1]).std() if other else 1
+    assert not advantages[0].any()
+    assert_close(advantages[:, 0], torch.tensor([0, -1, 0, 1]) / spread, 1e-3)
+
+
+def test_a_group_that_no_reward_judges_has_no_advantage(tmp_path):
+    assert not advantages_of(grpo(DenseGRPOTrainer, tmp_path, AtBothEnds([None] * 4))).any()
+
+
+def test_a_reward_function_sees_the_special_tokens_that_the_policy_wrote(tmp_path):
+    tokenizer, seen = word_tokenizer(), []
+    tokenizer.add_special_tokens({"extra_special_tokens": ["a", "b", "c", "d"]})
+
+    def witness(completions, completion_ids, **_):
+        seen.extend(zip(completions, completion_ids, strict=True))
+        return [0.0] * 4
+
+    advantages_of(grpo(DenseGRPOTrainer, tmp_path, witness, tokenizer=tokenizer))
+    assert any(set(text.split()) & set("abcd") for text, _ in seen)
+    assert all(text.split() == tokenizer.convert_ids_to_tokens([i for i in ids if i > 2]) for text, ids in seen)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.1])
+def test_a_frozen_adapter_is_refused(beta, tmp_path):
+    model = get_peft_model(tiny_model(), LoraConfig(task_type="CAUSAL_LM")).requires_grad_(False)
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        grpo(DenseGRPOTrainer, tmp_path, PatternReward("a"), model, beta=beta)
+
+
+def test_an_adapter_trained_on_a_merged_base_loads_as_it_was_trained(tmp_path):
+    base = load_model(saved(tiny_model(), tmp_path / "base"))
+    base = get_peft_model(base, LoraConfig(init_lora_weights=False)).merge_and_unload()
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM"))
+    trainer = grpo(DenseGRPOTrainer, tmp_path / "run", PatternReward("a"), model)
+    trainer.train()
+    trainer.save_model()
+    assert_close(*(plain_logits(each.eval(), [3], [4, 5]) for each in (load_model(tmp_path / "run"), model)))
 
 
 def test_equal_totals_do_not_blow_up_the_tokens_advantages(tmp_path):

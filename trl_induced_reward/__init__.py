@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .rewards.base import DenseReward, TokenCredit, load_reward
     from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
     from .rewards.fitted.ratio import RatioReward
+    from .rewards.judges.classifier import ClassifierReward
     from .rewards.judges.judge import JudgeReward
     from .rewards.judges.reference import ReferenceReward
     from .rewards.judges.regression import RegressionRewardModel
@@ -35,6 +36,7 @@ _MODULES = {
     "rewards.combined": ["AverageReward", "ContrastReward", "ReverseReward", "SparseReward"],
     "rewards.teacher.induced": ["InducedRewardModel"],
     "rewards.judges.judge": ["JudgeReward"],
+    "rewards.judges.classifier": ["ClassifierReward"],
     "rewards.judges.reference": ["ReferenceReward"],
     "rewards.judges.regression": ["RegressionRewardModel"],
     "rewards.fitted.ratio": ["RatioReward"],

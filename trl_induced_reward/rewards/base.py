@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 from torch import nn
 
 from ..models.copies import checksum
+from ..models.saving import saving_into
+from ..models.server import loading_saved
 from ..protocols import Row, Scorer, Span, Text
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
@@ -19,6 +21,7 @@ from .adapters.scorers import BoundedScorer, DenseScorer, FunctionScorer
 from .scoring import Scoring
 
 REWARD_FILE = "reward.json"
+_SERVER_OPTIONS = ("url", "api_key", "timeout")
 
 # The key under which each class is stored, and the class's place in this folder. A class may move, and its key stays.
 STORED_CLASSES = {
@@ -30,6 +33,7 @@ STORED_CLASSES = {
     "FittedReward": "fitted.format_2.FittedReward",
     "RatioReward": "fitted.ratio.RatioReward",
     "JudgeReward": "judges.judge.JudgeReward",
+    "ClassifierReward": "judges.classifier.ClassifierReward",
     "ReferenceReward": "judges.reference.ReferenceReward",
     "RegressionRewardModel": "judges.regression.RegressionRewardModel",
     "RoutedReward": "routed.RoutedReward",
@@ -44,10 +48,10 @@ STORED_CLASSES = {
 
 @dataclass
 class TokenCredit:
-    """One completion's rewards, and the characters that each belongs to.
+    """One completion's per-token rewards, and the characters that each belongs to.
 
     Attributes:
-        credits: A number for each token, word or other piece.
+        credits: A reward for each token, word or other piece.
         spans: Each piece's `(start, end)` in the completion's text. They may overlap and leave gaps. An empty span at
             the end of the text stands for the stop token.
     """
@@ -57,7 +61,7 @@ class TokenCredit:
 
     @property
     def score(self) -> float:
-        """The sum of the credits."""
+        """The sum of the rewards."""
         return math.fsum(self.credits)
 
 
@@ -82,6 +86,7 @@ class Reward:
 
     _read_only: ClassVar[tuple[str, ...]] = ()  # settings that the constructor builds something from
     _incidental: ClassVar[tuple[str, ...]] = ("max_batch_tokens",)  # settings that change no score
+    _takes_server_options: ClassVar[bool] = False  # whether `_restore` gets `load_reward`'s url, api_key and timeout
 
     def __init__(self, name: str) -> None:
         self.__name__ = name  # TRL logs a reward under this
@@ -101,13 +106,18 @@ class Reward:
         """Save the reward with its settings and weights, for `load_reward`."""
         for part in _with_parts(self):
             _require_storable(part)
-        path, parts = Path(folder), self._parts()
-        (path / REWARD_FILE).unlink(missing_ok=True)  # an interrupted save must not load as a mix of two rewards
-        for index, part in enumerate(parts):
-            part.save_pretrained(path / f"part-{index}")
-        self._save_weights(path)
-        record = {**_class_record(self), "name": self.__name__, "settings": self._settings(), "parts": len(parts)}
-        write_record(path / REWARD_FILE, record)
+        with saving_into(folder, last=REWARD_FILE) as path:
+            parts = self._parts()
+            for index, part in enumerate(parts):
+                part.save_pretrained(path / f"part-{index}")
+            self._save_weights(path)
+            record = {"name": self.__name__, "settings": self._settings(), "parts": len(parts)}
+            write_record(path / REWARD_FILE, _class_record(self) | record)
+
+    @property
+    def truncated_prompts(self) -> int:
+        """How many times a prompt has been cut to fit one of this reward's models."""
+        return sum(getattr(part, "truncated_prompts", 0) for part in self._parts())
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         """This reward as a run's trainer sees it, with its models where the run wants them."""
@@ -139,14 +149,19 @@ class Reward:
 
 
 def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
-    """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it."""
+    """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it.
+
+    `url` is a served part's address, or a mapping from each saved address to today's. Only those get your API key.
+    """
     path = Path(folder)
     if not (path / REWARD_FILE).is_file():
         raise FileNotFoundError(f"There is no saved reward in {path}: it has no {REWARD_FILE}.")
     record = read_record(path / REWARD_FILE)
     stored = _class_of(record, path)
     parts = [load_reward(path / f"part-{index}", **kwargs) for index in range(record["parts"])]
-    reward = stored._restore(path, parts, record["settings"], **kwargs)
+    own = {name: value for name, value in kwargs.items() if stored._takes_server_options or name not in _SERVER_OPTIONS}
+    with loading_saved(kwargs.get("url")):
+        reward = stored._restore(path, parts, record["settings"], **own)
     reward.__name__ = record["name"]
     return reward
 
@@ -237,9 +252,6 @@ def fingerprint(reward: Any) -> str:
         name, content = name_of(reward), [checksum(model)] if isinstance(model, nn.Module) else []
     text = json.dumps(content, sort_keys=True, default=name_of)
     return f"{name} {hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}"
-
-
-details = fingerprint
 
 
 def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:

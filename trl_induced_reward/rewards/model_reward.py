@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 
 from ..compute.language_model import LanguageModel
 from ..models.copies import frozen_copy
+from ..models.saving import adapter_state, save_self_contained
 from ..models.sharding import available_device, process_device
+from ..models.sharing import move
 from ..protocols import Row, Span, Text, Tokens
 from ..text.chat_settings import ChatSettings, chat_settings
-from ..text.messages import template_fields
+from ..text.messages import naming_row, template_fields
 from .adapters.samples import read_sample, with_policy_settings
 from .base import Reward, check_rows, rows_of
 from .scoring import Scoring
@@ -45,16 +46,16 @@ class ModelReward(Reward):
                 self._model.rest_on_cpu(scoring.device)
 
     def _placed(self) -> LanguageModel:
-        """The model on the device asked for, or else this process's. Decided late, when a trainer has chosen it."""
+        """The model on the device asked for, or else this process's. It moves at first use, after a trainer chose."""
         model = self._model
         if not (model.comes_and_goes or model.is_placed):
             device = self._device or (model.device if model.device.type != "cpu" else process_device())
             if device.type != model.device.type or device.index not in (None, model.device.index):
-                model.module.to(device)
+                move(model.module, device)
         return model
 
     def _read_chat_with(self, chat_template_kwargs: Any, tools: Any) -> ChatSettings:
-        """Keeps the two in the form in which they are saved."""
+        """Stores both settings as JSON values, and returns them as keywords for the chat template."""
         settings = chat_settings(chat_template_kwargs, tools)
         self.chat_template_kwargs = {name: value for name, value in settings.items() if name != "tools"} or None
         self.tools = settings.get("tools")
@@ -69,20 +70,19 @@ class ModelReward(Reward):
         named = template_fields(self.template or "") + template_fields(self.system_prompt or "")
         named += [name for name in ("chat_template_kwargs", "tools") if columns.get(name)]
         rows = with_policy_settings(rows_of(prompts, columns, named), columns, encoder)
-        return rows, [read_sample(encoder, row, text, locate) for row, text in zip(rows, completions, strict=True)]
+        samples = []
+        for index, (row, completion) in enumerate(zip(rows, completions, strict=True)):
+            with naming_row(index, prompts):
+                samples.append(read_sample(encoder, row, completion, locate))
+        return rows, samples
 
     def _checksums(self) -> Sequence[str]:
-        return [self._model.checksum, self._model.encoder.checksum]
+        module = getattr(self._model, "module", None)  # a served model has none
+        adapters = [] if module is None else [str(module.dtype), repr(adapter_state(module))]
+        return [self._model.checksum, self._model.encoder.checksum, *adapters]
 
     def _save_weights(self, folder: Path) -> None:
-        """An adapter is merged where it can be, so that the saved reward does not depend on its base model."""
-        module = self._model.module
-        if isinstance(module, PeftModel) and not self._model.has_virtual_tokens:
-            if getattr(module, "is_quantized", False):
-                raise ValueError("Merging an adapter into quantised weights would change its scores. Keep the adapter.")
-            module = frozen_copy(module).merge_and_unload()
-        module.save_pretrained(folder)
-        self._model.encoder.tokenizer.save_pretrained(folder)
+        save_self_contained(self._model.module, folder, self._model.encoder.tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickled on the CPU, because the process that receives it may see no GPU."""

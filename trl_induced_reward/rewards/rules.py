@@ -11,7 +11,7 @@ from ..text.messages import answer, ngrams, plain, repeats, words
 from .base import Reward, TokenCredit, check_rows
 
 _MATCH_SECONDS = 2
-_MAY_BACKTRACK = re.compile(r"[*+?{|].*[*+?{|]", re.DOTALL)  # one repeat or choice alone cannot take long
+_MAY_BACKTRACK = re.compile(r"[*+?{|].*[*+?{|]", re.DOTALL)  # a pattern with a single repeat or choice is always fast
 
 
 class _Rule(Reward):

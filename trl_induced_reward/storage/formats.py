@@ -1,6 +1,7 @@
 """Our records on disk, and the migration of each earlier format."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ FORMAT_VERSION = 3
 
 # What a checkpoint's run had, wherever its script gave nothing.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
+_COMPLETION_FIELD = re.compile(r"(?<!\{)((?:\{\{)*)\{completion(?=[}!:])")  # doubled braces are literal
 
 
 def write_record(path: PathLike, record: dict[str, Any]) -> None:
@@ -49,7 +51,21 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
+def _reward_from_format_2(record: dict[str, Any]) -> dict[str, Any]:
+    """In a template, `{completion}` meant the data set's completion. Models were always loaded in float32."""
+    settings = record["settings"]
+    for holder in (settings, settings.get("view") or {}):
+        for name in ("template", "system_prompt"):
+            if isinstance(holder.get(name), str):
+                holder[name] = _COMPLETION_FIELD.sub(r"\1{reference_completion", holder[name])
+    if record["kind"] in ("InducedRewardModel", "RegressionRewardModel"):
+        settings["dtype"] = "float32"
+    return record
+
+
 def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
+    if "kind" in record and "parts" in record:
+        return _reward_from_format_2(record)
     if "identity" not in record or "state" not in record:
         return record
     identity, settings = record["identity"], record.setdefault("settings", {})

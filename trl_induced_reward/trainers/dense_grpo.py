@@ -1,28 +1,31 @@
 """GRPO with a reward for each token."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
 
 from .. import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
 from ..callbacks.sample_guard import SampleGuard
-from ..functional import discounted_returns
-from ..protocols import Span
+from ..models.saving import keep_base
+from ..protocols import Span, Text
 from ..rewards.adapters.alignment import align
 from ..rewards.adapters.calling import call_dense, reference_columns
 from ..rewards.adapters.samples import own_turns, trainer_settings, turn_spans
-from ..rewards.base import TokenCredit, is_dense, name_of
-from ..rewards.judges.classifier import require_classifier
+from ..rewards.base import Reward, TokenCredit, is_dense, name_of
+from ..rewards.judges.classifier import ClassifierReward
 from ..rewards.mixture import listed
 from ..text.chat_settings import POLICY_SETTINGS, chat_settings, settings_for
 from ..text.encoding import Encoder
+from ..text.messages import as_messages
 
-_MAX_SHIFT = 10.0
+_MAX_SHIFT = 10.0  # how far a token's scaled advantage may be from its completion's
+_EPSILON = 1e-4  # GRPO adds it to a standard deviation
 
 # GRPO's options under which a token's own advantage would be lost: a test of the value, and what to use instead.
 _LOSS_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -35,25 +38,55 @@ _LOSS_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class _Recorded:
-    """Gives GRPO a dense reward's scores, and keeps the credit that they came from."""
+    """Calls a reward with our keywords beside TRL's. Of a dense one it keeps the per-token rewards."""
 
     def __init__(self, reward: Any) -> None:
-        self.__name__, self._reward = name_of(reward), reward
-        self.rows: list[TokenCredit] = []
-        self.keywords: dict[str, Any] = {}  # ours, beside TRL's
+        self.__name__, self._reward, self.is_dense = name_of(reward), reward, is_dense(reward)
+        self.rows: list[TokenCredit | None] = []
+        self.keywords: dict[str, Any] = {}
 
-    def __call__(self, **call: Any) -> list[float]:
+    def __call__(self, **call: Any) -> list[float | None]:
+        if not self.is_dense:
+            return self._reward(**self.keywords | call)
         self.rows = call_dense(self.__name__, self._reward, [self.keywords | call])
-        return [row.score for row in self.rows]
+        return [None if row is None else row.score for row in self.rows]
 
 
-def _on_tokens(credit: TokenCredit, spans: list[Span]) -> Tensor:
-    """Credit for these very tokens stays where it is, since reasoning and tool calls have no characters to go by."""
+def _with_classifiers(rewards: list[Any], tokenizers: Any, config: Any) -> list[Any]:
+    """GRPO would read a classifier's first label, and leave out its tokenizer's special tokens."""
+    tokenizers = [None] * len(rewards) if tokenizers is None else listed(tokenizers)
+    if len(tokenizers) != len(rewards):
+        raise ValueError(f"There are {len(rewards)} rewards and {len(tokenizers)} reward_processing_classes.")
+    given = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
+    given |= getattr(config, "model_init_kwargs", None) or {}
+    loading = {name: given[name] for name in ("dtype", "token", "trust_remote_code") if name in given}
+    return [
+        ClassifierReward(reward, tokenizer, **loading) if isinstance(reward, str | nn.Module) else reward
+        for reward, tokenizer in zip(rewards, tokenizers, strict=True)
+    ]
+
+
+def _require_trainable(model: nn.Module) -> None:
+    """The adapter "ref" does not count: GRPO adds it as the reference model, and leaves it trainable."""
+    if not any(weight.requires_grad and ".ref." not in name for name, weight in model.named_parameters()):
+        raise ValueError("No weight of the model requires a gradient. Load an adapter with is_trainable=True.")
+
+
+def _on_tokens(credit: TokenCredit | None, spans: list[Span]) -> Tensor:
+    """Rewards for these same spans are kept token by token: reasoning and tool calls have no text to align by."""
+    if credit is None:
+        return torch.zeros(len(spans))
     total, start = torch.zeros(len(spans)), 0
     while credit.spans[start : start + len(spans)] == spans:  # a sum of rewards lists each term's in turn
         total += torch.tensor(credit.credits[start : start + len(spans)])
         start += len(spans)
     return total + torch.tensor(align(credit.credits[start:], credit.spans[start:], spans))
+
+
+def _std(values: Tensor) -> Tensor:
+    """Each row's sample standard deviation, leaving out NaN. It is 0 for fewer than two values."""
+    squares = (values - values.nanmean(1, keepdim=True)).square().nansum(1)
+    return (squares / ((~values.isnan()).sum(1) - 1).clamp(min=1)).sqrt()
 
 
 class DenseGRPOTrainer(GRPOTrainer):
@@ -67,16 +100,25 @@ class DenseGRPOTrainer(GRPOTrainer):
     tools: Any
 
     def __init__(self, model: Any, reward_funcs: Any = None, *args: Any, **kwargs: Any) -> None:
+        arguments = inspect.signature(GRPOTrainer.__init__).bind(self, model, reward_funcs, *args, **kwargs).arguments
+        if isinstance(model, nn.Module) and arguments.get("peft_config") is None:
+            _require_trainable(model)
         given = [] if reward_funcs is None else listed(reward_funcs)
-        for name in (reward for reward in given if isinstance(reward, str)):
-            require_classifier(name)
-        rewards = [_Recorded(reward) if is_dense(reward) else reward for reward in given]
+        given = _with_classifiers(given, arguments.get("reward_processing_classes"), arguments.get("args"))
+        rewards = [_Recorded(reward) if is_dense(reward) or isinstance(reward, Reward) else reward for reward in given]
         super().__init__(model, rewards, *args, **kwargs)
-        self._dense = {index: reward for index, reward in enumerate(rewards) if isinstance(reward, _Recorded)}
+        _require_trainable(self.model)
+        for reward in given:
+            if isinstance(reward, ClassifierReward):
+                reward.device = reward.device or self.accelerator.device
+        self._recorded = {index: reward for index, reward in enumerate(rewards) if isinstance(reward, _Recorded)}
+        self._dense = {index: reward for index, reward in self._recorded.items() if reward.is_dense}
         for name, (keeps, instead) in _LOSS_OPTIONS.items() if self._dense else ():
             if not keeps(value := getattr(self.args, name, None)):
                 raise ValueError(f"{name}={value!r} needs one advantage for a whole completion. Use {instead}.")
         self._encoder = Encoder(self.model, self.processing_class)
+        by_name = isinstance(model, str) and not (self.args.model_init_kwargs or {}).get("revision")
+        keep_base(self.model, self.args.output_dir, self.processing_class, by_name, self.args.should_save)
         self._has_environments = getattr(self, "environment_factories", None) is not None
         self._samples = SampleGuard()
         self.guard = self._samples.guard
@@ -100,7 +142,16 @@ class DenseGRPOTrainer(GRPOTrainer):
         self._own_tokens = generated[2] or [None] * len(prompts)  # a mask, which leaves out tools' results
         return generated
 
+    def _with_tags(self, completion: Text, ids: list[int]) -> Text:
+        """The completion with the special tokens that the policy wrote, if GRPO has decoded it without them."""
+        [reply, *more] = as_messages(completion, "assistant")
+        tagged, bare = self._encoder.decode(ids), self._encoder.decode(ids, special=False)
+        if more or tagged == bare or reply.get("content") != bare or reply.keys() - {"role", "content"}:
+            return completion
+        return tagged if isinstance(completion, str) else [{**reply, "content": tagged}]
+
     def _calculate_rewards(self, inputs: Any, prompts: list, completions: list, completion_ids_list: list) -> Tensor:
+        completions = [self._with_tags(*sample) for sample in zip(completions, completion_ids_list, strict=True)]
         if self.model.training:
             self._samples.read(self.state.global_step, prompts, completions, self.num_generations, self.args.should_log)
         truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
@@ -108,41 +159,51 @@ class DenseGRPOTrainer(GRPOTrainer):
         if self._has_environments:
             settings = [settings[0] | chat_settings(None, self._env_tools[name]) for name in self._batch_environments]
         ours = {"completion_truncated": truncated, "completion_mask": self._own_tokens, POLICY_SETTINGS: settings}
-        for reward in self._dense.values():
+        for reward in self._recorded.values():
             reward.keywords = reference_columns(inputs) | ours
         self._scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        self._credits = [torch.zeros(len(ids)) for ids in completion_ids_list]
+        self._token_rewards = [torch.zeros(len(ids), len(self.reward_funcs)) for ids in completion_ids_list]
         for row, ids in enumerate(completion_ids_list if self._dense else []):
             mask = self._own_tokens[row] or [1] * len(ids)
             turns, own = own_turns(ids, mask), torch.tensor(mask).bool()
             spans = turn_spans(self._encoder, turns, completions[row])
             for index, reward in self._dense.items():
-                self._credits[row][own] += float(self.reward_weights[index]) * _on_tokens(reward.rows[row], spans)
+                self._token_rewards[row][own, index] = _on_tokens(reward.rows[row], spans)
         return self._scores
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         self._row_settings = [settings_for(row, {}) for row in inputs]
         batch = super()._generate_and_score_completions(inputs)
-        if self._dense:
+        unjudged = self._scores.isnan().any() and self.args.multi_objective_aggregation == "sum_then_normalize"
+        if self._dense or unjudged:
             rows, width = batch["completion_ids"].shape
-            own = self._earned_before().view(self.accelerator.num_processes, rows, -1)[self.accelerator.process_index]
-            own = torch.nn.functional.pad(own, (0, width - own.shape[1]))
-            batch["advantages"] = batch["advantages"][:, None] - own.to(batch["advantages"])
+            own = self._advantages().view(self.accelerator.num_processes, rows, -1)[self.accelerator.process_index]
+            own = torch.nn.functional.pad(own, (0, width - own.shape[1])) if self._dense else own[:, 0]
+            batch["advantages"] = own.to(batch["advantages"])
         return batch
 
-    def _earned_before(self) -> Tensor:
-        """For all processes' rows: the credit before each token, centred on its group and scaled as GRPO scales."""
+    def _advantages(self) -> Tensor:
+        """`[groups, generations, tokens]` for all processes' rows.
+
+        Each reward is centred on the rows of the group that it judged, so one that it did not judge gets nothing from
+        it. GRPO would count that row's reward as 0.
+        """
         group = self.num_generations if self.model.training else self.num_generations_eval
-        credits = pad_sequence(gather_object(self._credits), batch_first=True)
-        to_go = discounted_returns(credits, 1.0)
-        before = (to_go[:, :1] - to_go).unflatten(0, (-1, group))
-        before = before - before.mean(1, keepdim=True)
-        totals = (self._scores.cpu() * self.reward_weights.cpu()).nansum(1).view(-1, group)
+        weights, scores = self.reward_weights.cpu(), self._scores.cpu().unflatten(0, (-1, group))
+        judged = ~scores.isnan()  # [groups, generations, rewards]
+        filled = scores.where(judged, scores.nanmean(1, keepdim=True)).nan_to_num()
+        totals = (filled @ weights).where(judged.any(-1), torch.nan)
+        advantages = (totals - totals.nanmean(1, keepdim=True)).nan_to_num()[:, :, None]
+
+        # A token does not answer for what was earned before it.
+        rewards = pad_sequence(gather_object(self._token_rewards), batch_first=True).unflatten(0, (-1, group))
+        earned = (rewards.cumsum(2) - rewards).where(judged[:, :, None], torch.nan)
+        earned = (earned - earned.nanmean(1, keepdim=True)).nan_to_num() @ weights
         if self.scale_rewards == "none" or group == 1:
-            return before.flatten(0, 1)
-        spread = totals.std() if self.scale_rewards == "batch" else totals.std(1)[:, None, None]
-        # Samples with equal totals can differ token by token, and GRPO's small constant would blow that up.
-        return (before / (spread + 1e-4).maximum(before.abs().amax((1, 2), keepdim=True) / _MAX_SHIFT)).flatten(0, 1)
+            return advantages - earned
+        spread = _std(totals.view(1, -1) if self.scale_rewards == "batch" else totals)[:, None, None] + _EPSILON
+        # Samples with equal totals can differ token by token, and dividing by `_EPSILON` would blow that up.
+        return advantages / spread - earned / spread.maximum(earned.abs().amax((1, 2), keepdim=True) / _MAX_SHIFT)
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         if inputs["advantages"].ndim == 2:  # GRPO trims each micro-batch, but not these

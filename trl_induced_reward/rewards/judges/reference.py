@@ -5,7 +5,7 @@ from typing import Any
 
 from ...evaluation.sentences import sentence_metric
 from ...protocols import Text
-from ...text.messages import answer
+from ...text.messages import answer, naming_row
 from ..base import Reward
 
 _METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rougeL")
@@ -29,8 +29,11 @@ class ReferenceReward(Reward):
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         if self.column not in columns:
             raise ValueError(f"ReferenceReward needs references in a column named {self.column!r}.")
-        measure = sentence_metric(self.metric)
-        return [measure(answer(c), answer(r)) for c, r in zip(completions, columns[self.column], strict=True)]
+        measure, scores = sentence_metric(self.metric), []
+        for index, (completion, reference) in enumerate(zip(completions, columns[self.column], strict=True)):
+            with naming_row(index, prompts):
+                scores.append(measure(answer(completion), answer(reference)))
+        return scores
 
     def _settings(self) -> dict[str, Any]:
         return {"metric": self.metric, "column": self.column}

@@ -18,6 +18,7 @@ from ...compute.statistics import batches
 from ...evaluation.sentences import sentence_metric
 from ...models.copies import checksum, frozen_copy
 from ...models.loading import Model, load_model, load_tokenizer
+from ...models.saving import has_adapter, merged
 from ...models.sharding import fill_from_first_rank
 from ...protocols import Decoding, Text, Tokens, Turns
 from ...storage.files import PathLike
@@ -39,7 +40,7 @@ class RegressionRewardModel(ModelReward):
         model: The teacher-forced model, or its name. It is copied, and its hidden states feed a linear head.
         tokenizer: Its tokenizer. By default, the one saved with the model.
         dense: Reward each token by the change that it makes in the prediction. Otherwise only the last, by all of it.
-        template: The model's view of the prompt.
+        template: The model's prompt template.
         device: Where to compute. By default, the device of the process that calls it.
         chat_template_kwargs: For the chat template. By default the policy's.
         tools: For the chat template. By default the policy's.
@@ -58,7 +59,7 @@ class RegressionRewardModel(ModelReward):
     ) -> None:
         module = load_model(model) if isinstance(model, str | os.PathLike) else frozen_copy(model)
         fill_from_first_rank(module)
-        module = module.merge_and_unload() if hasattr(module, "merge_and_unload") else module
+        module = merged(module) if has_adapter(module) else module
         source = model if isinstance(model, str | os.PathLike) else module.config._name_or_path
         chat = self._read_chat_with(chat_template_kwargs, tools)
         encoder = Encoder(module, tokenizer or load_tokenizer(source), TemplateView(template), chat_settings=chat)
@@ -76,6 +77,7 @@ class RegressionRewardModel(ModelReward):
         """Load what `save_pretrained` wrote. `kwargs` are the constructor's settings and loading arguments."""
         own = {key: kwargs.pop(key) for key in (*_SETTINGS, "device") if key in kwargs}
         settings = read_record(Path(folder) / REWARD_FILE)["settings"]
+        kwargs = {"dtype": settings.pop("dtype", "auto")} | kwargs
         reward = cls(load_model(folder, **kwargs), load_tokenizer(folder, **kwargs), **{**settings, **own})
         reward._head.load_state_dict(load_file(Path(folder) / _HEAD_FILE))
         reward._fitted = True
@@ -103,7 +105,7 @@ class RegressionRewardModel(ModelReward):
         prompts = [model.encoder.prompt(row, max_completion_length + 1) for row in chosen]
         seeds = [derive_seed(seed, i) for i in range(len(chosen))]
         samples = sample(model, prompts, Decoding(max_completion_length, temperature=1.0), seeds)
-        texts = [model.encoder.decode(drawn.ids) for drawn in samples]
+        texts = [model.encoder.decode(sampled.ids) for sampled in samples]
         bleu = [
             sentence_metric("bleu")(text, answer(row["completion"])) for text, row in zip(texts, chosen, strict=True)
         ]

@@ -13,10 +13,12 @@ from ...compute.language_model import LanguageModel, frozen_model
 from ...compute.statistics import token_statistics
 from ...functional import induced_rewards
 from ...models.copies import frozen_copy
-from ...models.loading import Model, find_file, load_model, load_tokenizer, require_generative
+from ...models.loading import Model, find_file, load_frozen, load_tokenizer, require_folder, require_generative
+from ...models.saving import restore_buffers
 from ...models.served import ServedModel
 from ...models.server import is_url
 from ...models.sharding import fill_from_first_rank
+from ...models.sharing import share_base
 from ...protocols import Row, Scorer, Text, Tokens, TokenStatistics, View
 from ...storage.files import PathLike
 from ...storage.formats import read_record
@@ -33,8 +35,8 @@ from .reductions import Reduction, check_reduction, credits_of
 from .scored import ScoredCompletion
 from .scorer import InducedScorer
 
-_READING = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
-_OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_READING)
+_PROMPT_SETTINGS = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
+_OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_PROMPT_SETTINGS)
 
 
 class InducedRewardModel(ModelReward):
@@ -42,11 +44,11 @@ class InducedRewardModel(ModelReward):
 
     Args:
         model: A model, a PEFT model, or a name or folder. An object is copied, so nothing that later happens to it
-            changes this reward. `from_pretrained` takes loading arguments too.
+            changes this reward. Adapters of one base share it in memory. `from_pretrained` takes loading arguments too.
         tokenizer: Its tokenizer. By default, the one saved with the model.
         value: `V(s)`: the `"max"` of the logits, as in the thesis, or their `"logsumexp"`, which makes each advantage
             a log-probability.
-        template: The reward's own view of the prompt, such as `"Translate: {prompt}"`. It may name other columns.
+        template: The reward's own prompt template, such as `"Translate: {prompt}"`. It may name other columns.
         system_prompt: A system message in place of the prompt's own. It may name columns too.
         reduction: How tokens become one score: `"informative"`, `"balanced"`, `"sum"`, `"mean"`, `"discounted"`, or
             a function of a completion's advantages (a tensor). The synced trainer reads the advantages themselves.
@@ -87,12 +89,13 @@ class InducedRewardModel(ModelReward):
             raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
         if is_url(model):
             raise ValueError(f"{model} is a server's address. Use ServedRewardModel.")
-        if not isinstance(model, LanguageModel | ServedModel):  # which the package has already frozen
+        if not isinstance(model, LanguageModel | ServedModel):  # these two are frozen already
             if isinstance(model, str | os.PathLike):
-                module, tokenizer = load_model(model), tokenizer or load_tokenizer(model)
+                module, tokenizer = load_frozen(model, device), tokenizer or load_tokenizer(model)
             else:
                 require_generative(model)
                 fill_from_first_rank(module := frozen_copy(model))
+            share_base(module)
             model = frozen_model(module, tokenizer, max_length=max_length)
         name = Path(model.name).name or "induced"
         super().__init__(name, model.with_view(view or TemplateView(template, system_prompt), chat), device)
@@ -102,15 +105,23 @@ class InducedRewardModel(ModelReward):
         """Load a model by name or folder, or a reward that `save_pretrained` wrote, with its settings.
 
         `kwargs` are the constructor's settings and transformers' loading arguments, such as `quantization_config` and
-        `device_map`. `dtype` is float32 by default.
+        `device_map`. By default `dtype` is a saved reward's own; a model's is its checkpoint's, or float32 on a CPU.
         """
         own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device", "view") if key in kwargs}
         tokenizer = kwargs.pop("tokenizer", None)
-        model = load_model(name, **kwargs)
+        require_folder(name)
         saved = find_file(name, REWARD_FILE, **kwargs)
         record = read_record(saved) if saved else {}
-        settings = record["settings"] if record.get("kind") == "InducedRewardModel" else {}
+        settings: dict[str, Any] = {}
+        if record.get("kind") == "InducedRewardModel":
+            if record.get("subclass", cls.__name__) != cls.__name__:
+                raise ValueError(f"{name} holds a {record['subclass']}. Define that class, and use load_reward.")
+            settings = record["settings"]
+            kwargs = {"dtype": settings.pop("dtype", "auto")} | kwargs
         settings |= own
+        share_base(model := load_frozen(name, own.get("device"), **kwargs))
+        if kwargs.get("dtype") == "auto":
+            restore_buffers(model, name, **kwargs)
         tokenizer = tokenizer or load_tokenizer(name, **kwargs)
         return cls(frozen_model(model, tokenizer, max_length=settings.get("max_length")), **settings)
 
@@ -143,7 +154,7 @@ class InducedRewardModel(ModelReward):
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
-        only_logged = self.reduction == "informative" and not scoring.ranks  # which is not worth a second pass
+        only_logged = self.reduction == "informative" and not scoring.ranks  # a log is not worth a second pass
         reward = self.variant(reduction="balanced") if only_logged else self
         parts = reward._placed(), reward._statistics, reward._credits, scoring
         if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
@@ -158,7 +169,7 @@ class InducedRewardModel(ModelReward):
 
     def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
         """The same weights, not a copy of them, with other settings or with a function of this one's view."""
-        other = object.__new__(type(self))  # `copy.copy` would go through pickling, which leaves the device
+        other = object.__new__(type(self))  # `copy.copy` would call `__getstate__`, which copies to the CPU
         vars(other).update(vars(self))
         for name, value in settings.items():
             setattr(other, name, value)
@@ -189,4 +200,5 @@ class InducedRewardModel(ModelReward):
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        return cls.from_pretrained(folder, **settings | kwargs)
+        own = {name: value for name, value in settings.items() if name in _OWN_ARGUMENTS}  # never loading arguments
+        return cls.from_pretrained(folder, **own | kwargs)

@@ -38,17 +38,15 @@ def prompt_gains(
     ]
     unprompted, gains = statistics(bare), []
     for row, (_, ids), prompted, alone in zip(rows, tokens, log_probs, unprompted, strict=True):
-        asked, gain = (
-            set(pairwise(encoder.ids(encoder.shortened(plain(row["prompt"]))))),
-            (prompted - alone.advantages).double(),
-        )
+        asked = set(pairwise(encoder.ids(encoder.shortened(plain(row["prompt"])))))
+        gain = (prompted - alone.advantages).double()
         seen = torch.tensor(repeats(ids, 2)) | torch.tensor([False, *(pair in asked for pair in pairwise(ids))])
         gains.append(gain.where(~seen, gain.clamp(max=0)))
     return gains
 
 
 def informative_credits(gains: Tensor, advantages: Tensor, ids: Ids, stopped: bool) -> Tensor:
-    """Shares that add up to the score. The cost of stopping does not saturate: it is what shows a cut answer."""
+    """Per-token rewards that add up to the score. The cost of stopping does not saturate: it reveals a cut answer."""
     looping = torch.tensor(repeats(ids, LOOP_LENGTH))
     costs = COST_WEIGHT * ((looping & (looping.cumsum(0) > FREE_LOOP_SHARE * len(ids))).double() - advantages)
     words = torch.arange(len(ids)) < len(ids) - stopped

@@ -1,4 +1,4 @@
-"""From a completion's advantages to one score, kept as a share for each token."""
+"""From a completion's advantages to one score, kept as per-token rewards."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -26,7 +26,7 @@ def check_reduction(reduction: Reduction, discount: float) -> None:
 
 
 def credits_of(advantages: Tensor, ids: Sequence[int], empty: bool, reduction: Reduction, discount: float) -> Tensor:
-    """Shares that add up to the score. `information.py` has the informative score of a completion that is not empty."""
+    """Per-token rewards that add up to the score. The informative ones are in `information.py`."""
     if callable(reduction):
         return advantages + (float(reduction(advantages.clone())) - advantages.sum()) / len(advantages)
     if reduction == "mean":
