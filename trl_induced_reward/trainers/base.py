@@ -45,14 +45,9 @@ from ..text.chat_settings import POLICY_SETTINGS
 from ..trl_internals import BaseTrainer
 from . import checkpoints, evaluation
 from .config import TokenTrainerConfig
-<<<<<<< ours
 from .feed import Feed, check_dataset, checked_rows
 from .memory import optimizer_bytes, shards_of
-from .policy import Policy, embeddings_in_root, prepare_policy
-=======
-from .feed import Feed, check_dataset
 from .policy import Policy, embeddings_in_root, prepare_policy, require_same_names, restore_renamed
->>>>>>> theirs
 from .settings import RunFacts, Settings, completion_limit, resolve
 
 logger = logging.getLogger(__name__)
