@@ -22,6 +22,7 @@ from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.models.served import ServedModel
 from trl_induced_reward.models.server import Server, ServerError
 from trl_induced_reward.protocols import Decoding, Tokens
+from trl_induced_reward.trl_internals import nccl_client
 
 pytestmark = pytest.mark.engines
 
@@ -110,6 +111,13 @@ def test_the_stand_in_answers_as_the_server_does(policy, url):
                 assert refused.value.status == 400
 
 
+def test_trls_client_reaches_a_server_that_wants_a_key(policy, url, monkeypatch):
+    assert nccl_client(url, Server(url).session(), 0).model == policy
+    monkeypatch.delenv("VLLM_API_KEY")
+    with pytest.raises(ServerError, match="wants an API key"):
+        Server(url).card()
+
+
 def test_a_server_samples_a_long_period_in_order(policy, url):
     prompts, model = [(3 + row % 11, 3 + row % 13) for row in range(2000)], load_model(policy)
     samples = ServedModel(url).sample(prompts, Decoding(2, 1.0), range(2000))
@@ -151,7 +159,8 @@ def test_a_server_with_lora_gets_only_the_adapter_unless_it_refuses_it(tmp_path,
             assert ("greater than max_lora_rank" in caplog.text) == ("Whole weights" in caplog.text) == (rank == 32)
 
 
-@pytest.mark.parametrize("family", ["remote_code", "gemma3", "qwen3_5", "mixtral"])
+# The first engine makes the process groups for all, and only a model with experts makes theirs.
+@pytest.mark.parametrize("family", ["mixtral", "remote_code", "gemma3", "qwen3_5"])
 def test_a_colocated_engine_follows_the_policy(family, tmp_path, monkeypatch):
     import vllm
 
