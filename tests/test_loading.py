@@ -9,7 +9,6 @@ import pytest
 import torch
 from families import tiny_family
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
 from tiny import assert_close, flat, ids_of, plain_log_probs, saved, step_taken, synced, tiny_model, word_tokenizer
 from transformers import AutoModelForCausalLM, TrainingArguments
 
@@ -118,12 +117,20 @@ def test_weights_that_are_saved_under_other_names_come_back_on_resuming_and_as_t
     assert torch.equal(flat(resumed.model), flat(load_model(best)))
 
 
-def test_an_adapter_that_lacks_weights_is_refused(tmp_path):
+@pytest.mark.parametrize("layers", [1, 3])
+def test_an_adapter_with_too_few_or_too_many_weights_is_refused(layers, tmp_path):
     get_peft_model(load_model(saved(tiny_model(), tmp_path / "base")), lora()).save_pretrained(tmp_path / "adapter")
-    file = tmp_path / "adapter" / "adapter_model.safetensors"
-    save_file({name: weight.clone() for name, weight in load_file(file).items() if "layers.1" not in name}, file)
-    with pytest.raises(ValueError, match=r"adapter does not fit its base.*layers\.1"):
+    saved(tiny_model(num_hidden_layers=layers), tmp_path / "base")
+    with pytest.raises(ValueError, match=r"adapter does not fit its base.*layers\.[12]"):
         InducedRewardModel(tmp_path / "adapter")
+
+
+def test_an_adapter_with_added_tokens_loads(tmp_path):
+    base = load_model(saved(tiny_model(), tmp_path / "base"))
+    base.resize_token_embeddings(20, mean_resizing=False)
+    adapted = get_peft_model(base, lora(modules_to_save=["embed_tokens", "lm_head"])).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_close(plain_log_probs(load_frozen(tmp_path / "adapter"), *ROW), plain_log_probs(adapted, *ROW))
 
 
 def test_an_adapter_reloads_on_the_revision_that_it_was_trained_on(tmp_path):

@@ -44,6 +44,8 @@ _UNSUPPORTED_ADAPTERS = {
     "SHADOW": "it runs a second model beside the base",
     "XLORA": "it weighs its adapters in a forward pass of its own",
 }
+# PEFT only warns of weights that it leaves at zero or drops. Its second copies of resized embeddings are no loss.
+_MISMATCH = r".*(missing adapter keys|unexpected adapter keys.*'base_model(?![^']*(modules_to_save|original_module)))"
 _SERVING_FORMATS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}  # no gradient passes through them
 
 
@@ -137,7 +139,7 @@ def _load_adapter(name: str, trains: bool, **kwargs: Any) -> PeftModel:
     base = _load(base_name, trains, _adapts_text_only(weights), **_for_the_base(kwargs, config))
     _make_room_for_added_tokens(base, weights)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")  # PEFT would leave those at zero
+        warnings.filterwarnings("error", _MISMATCH)
         try:
             model = PeftModel.from_pretrained(base, name, is_trainable=trains and not config.is_prompt_learning, **hub)
         except UserWarning as mismatch:

@@ -97,6 +97,7 @@ class BorrowedBase:
         self._policy, self._device, self._held = policy, device, False
         frozen = {n: w for n, w in policy.named_parameters() if type(w) is nn.Parameter and not w.requires_grad}
         self._weights = {name: nn.Parameter(torch.empty(0, dtype=types[name]), requires_grad=False) for name in frozen}
+        self.is_rounded = any(types[name] != weight.dtype for name, weight in frozen.items())
         self.stand_ins = {id(weight): self._weights[name] for name, weight in frozen.items()}
 
     def gather(self) -> None:

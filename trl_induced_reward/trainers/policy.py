@@ -47,10 +47,8 @@ def prepare_policy(
             loading = {"dtype": "auto", **loading}  # the base is frozen, so it keeps its checkpoint's precision
         # A run that began on a multimodal checkpoint's language model alone resumes under the same names.
         last = last_whole_checkpoint(args.output_dir)
-        model, tokenizer = (
-            load_model(model, last is not None and is_text_only(last), **loading),
-            tokenizer or load_tokenizer(model, **loading),
-        )
+        text_only = last is not None and is_text_only(last)
+        model, tokenizer = load_model(model, text_only, **loading), tokenizer or load_tokenizer(model, **loading)
     else:
         require_generative(model)
         fill_from_first_rank(model)
@@ -134,7 +132,7 @@ class Policy:
         self._frozen_dtype = getattr(torch, args.frozen_dtype) if args.frozen_dtype else None
         self._shares_base = isinstance(module, PeftModel)  # whether the frozen copies use the policy's base weights
         self._base: BorrowedBase | None = None
-        if self._sharded:  # it is placed later, and may rest in host memory
+        if self._sharded:  # FSDP or DeepSpeed places it later, and may offload it
             self.model.working_device = args.device
             types = copy_types(module, None, autocast)
             size = sum(weight.numel() * types[name].itemsize for name, weight in module.named_parameters())
@@ -144,7 +142,7 @@ class Policy:
             module.to(args.device)
         self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
         self.lends_base = False  # whether sampling or scoring needs `make_whole`
-        # The fast paths are tried now, on a model that is whole and in its place. The shards could not try them alone.
+        # Tried now, on an unsharded copy, because one process cannot run a sharded model alone.
         self.readable().try_fast_paths()
 
     def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
@@ -154,7 +152,8 @@ class Policy:
         """
         args, device, dtype = self._args, device or self.model.working_device, self._frozen_dtype
         autocast = self.model.autocast if dtype is None and rounded else None
-        if (offload or args.offload_frozen) and not self._shares_base:
+        needs_exact_base = self._base is not None and self._base.is_rounded and not rounded
+        if needs_exact_base or ((offload or args.offload_frozen) and not self._shares_base):
             copied = self.model.frozen(dtype, torch.device("cpu"), share=False, autocast=autocast)
             copied.rest_on_cpu(device or args.device)
             return copied
