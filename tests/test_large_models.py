@@ -141,15 +141,13 @@ def test_a_sharded_policy_that_is_larger_than_the_device_is_read_a_layer_at_a_ti
     [scored] = token_statistics(policy.readable(), [ROW])
     assert size / 20 < max(held) < size / 5
     assert_close(scored.advantages, token_statistics(policy.model, [ROW])[0].advantages, 1e-2)
-    assert torch.equal(flat(policy.snapshot().module), flat(module))
 
     monkeypatch.setattr(offloading, "free_bytes", lambda _: 10 * size)
     token_statistics(policy.readable(), [ROW])
     assert size / 2 < max(held) < 0.6 * size  # whole where there is room, and then in bfloat16
     with_room = Policy(module, tokenizer, args, Accelerator(cpu=True, mixed_precision="bf16"))
     assert sum(weight.nbytes for weight in with_room.readable().module.parameters()) < 0.6 * size
-    for exact in (with_room.frozen(rounded=False), with_room.snapshot()):
-        assert torch.equal(flat(exact.module), flat(module))
+    assert torch.equal(flat(with_room.frozen(rounded=False).module), flat(module))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bart"])

@@ -62,7 +62,7 @@ def cheap_steps(model: LanguageModel) -> Iterator[None]:
     """For decoders within `model.inference()`. Weights that come and go must not become inference tensors."""
     with (
         lean_layers(model.base) if _takes_shortcuts(model) else nullcontext(),
-        nullcontext() if model.resting_device else torch.inference_mode(),
+        nullcontext() if model.offload_device else torch.inference_mode(),
     ):
         yield
 

@@ -44,9 +44,9 @@ class LanguageModel:
         self.module = module
         self.encoder = encoder
         self.autocast = autocast
-        self.resting_device: torch.device | None = None  # where the weights wait between uses, if elsewhere
+        self.offload_device: torch.device | None = None  # where the weights wait between uses, if elsewhere
         self.working_device: torch.device | None = None
-        self.comes_and_goes = False  # whether the weights are on the device only while they are used
+        self.is_offloaded = False  # whether the weights are on the device only while they are used
         self.origin: str | None = None  # the checksum of the weights that these were cast from
         self.as_sampled = False  # whether a row that passes `rope_switch` is read as it was sampled, in two parts
         self._fast_paths: dict[tuple[str, str], bool] = {}  # copies share what was found on each kind of device
@@ -114,7 +114,7 @@ class LanguageModel:
         copied = copy.copy(self)
         copied.module = frozen_copy(self.module, share, dtype, device, **more)
         copied.origin = self.checksum if more.get("autocast") else self.origin
-        copied.working_device = self.working_device if self.resting_device else None
+        copied.working_device = self.working_device if self.offload_device else None
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
         return copied
 
@@ -124,12 +124,12 @@ class LanguageModel:
         other.encoder = self.encoder.with_view(view, chat_settings)
         return other
 
-    def rest_on_cpu(self, working_device: torch.device) -> None:
+    def offload(self, working_device: torch.device) -> None:
         """Keep the weights in host memory, and bring them to the device only while they are used."""
         if self.is_placed:
             raise ValueError("offload_frozen cannot move a model that is quantised or has a device_map.")
-        self.resting_device, self.working_device, self.comes_and_goes = torch.device("cpu"), working_device, True
-        self.module.to(self.resting_device)
+        self.offload_device, self.working_device, self.is_offloaded = torch.device("cpu"), working_device, True
+        self.module.to(self.offload_device)
 
     def precision(self) -> AbstractContextManager[Any]:
         # cuDNN's attention builds and keeps a plan for each shape, and our shapes seldom repeat. It stays off, because
@@ -143,7 +143,7 @@ class LanguageModel:
 
         An offloaded model goes there `layer_by_layer` if asked, which suits a few passes, or if it does not fit.
         """
-        placed = on_device(self.module, self.device, layer_by_layer) if self.resting_device else nullcontext()
+        placed = on_device(self.module, self.device, layer_by_layer) if self.offload_device else nullcontext()
         with placed, torch.no_grad(), evaluating(self.module), self.precision():
             yield
 

@@ -137,7 +137,7 @@ def _load_adapter(name: str, trains: bool, **kwargs: Any) -> PeftModel:
     require_supported_adapter(config := PeftConfig.from_pretrained(name, **hub))
     base_name, weights = _base_name(name, config), load_peft_weights(name, "cpu", **hub)
     base = _load(base_name, trains, _adapts_text_only(weights), **_for_the_base(kwargs, config))
-    _make_room_for_added_tokens(base, weights)
+    _resize_for_added_tokens(base, weights)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", _MISMATCH)
         try:
@@ -175,7 +175,7 @@ def _for_the_base(kwargs: dict[str, Any], adapter: PeftConfig) -> dict[str, Any]
     return {**{key: value for key, value in kwargs.items() if key != "subfolder"}, "revision": adapter.revision}
 
 
-def _make_room_for_added_tokens(base: Model, adapter: Mapping[str, Tensor]) -> None:
+def _resize_for_added_tokens(base: Model, adapter: Mapping[str, Tensor]) -> None:
     """An adapter that was trained after `resize_token_embeddings` holds the resized matrices."""
     layers = (base.get_input_embeddings(), base.get_output_embeddings())
     names = [f".{name}." for name, module in base.named_modules(remove_duplicate=False) if module in layers]

@@ -42,13 +42,13 @@ class ModelReward(Reward):
     def _place(self, scoring: Scoring) -> None:
         if self._device is None:
             self._device = scoring.device
-            if scoring.offload and not self._model.comes_and_goes:
-                self._model.rest_on_cpu(scoring.device)
+            if scoring.offload and not self._model.is_offloaded:
+                self._model.offload(scoring.device)
 
     def _placed(self) -> LanguageModel:
         """The model on the device asked for, or else this process's. It moves at first use, after a trainer chose."""
         model = self._model
-        if not (model.comes_and_goes or model.is_placed):
+        if not (model.is_offloaded or model.is_placed):
             device = self._device or (model.device if model.device.type != "cpu" else process_device())
             if device.type != model.device.type or device.index not in (None, model.device.index):
                 move(model.module, device)
@@ -87,8 +87,8 @@ class ModelReward(Reward):
     def __getstate__(self) -> dict[str, Any]:
         """Pickled on the CPU, because the process that receives it may see no GPU."""
         model = copy.copy(self._model)
-        model.autocast = model.resting_device = model.working_device = None
-        model.comes_and_goes = False
+        model.autocast = model.offload_device = model.working_device = None
+        model.is_offloaded = False
         if model.device.type != "cpu":
             model.module = frozen_copy(model.module, device=torch.device("cpu"))
         return {

@@ -35,8 +35,8 @@ class Engine(Protocol):
 
 
 class VLLMSampler:
-    def __init__(self, lagged: LaggedCopy, engine: Engine, decoding: Decoding, make_whole: Callable[[], None]) -> None:
-        self._lagged, self._engine, self._decoding, self._make_whole = lagged, engine, decoding, make_whole
+    def __init__(self, lagged: LaggedCopy, engine: Engine, decoding: Decoding, gather_base: Callable[[], None]) -> None:
+        self._lagged, self._engine, self._decoding, self._gather_base = lagged, engine, decoding, gather_base
         opening = lagged.model.encoder.ids(_TEXT)
         self._fixed, self._recent = [opening[: i + 1] for i in range(_CHECKED_PROMPTS)], list[Ids]()
         self._tolerance: float | None = None
@@ -58,7 +58,7 @@ class VLLMSampler:
 
     def _send(self) -> None:
         """An engine can accept weights and go on with its old ones, so every transfer is checked."""
-        self._make_whole()
+        self._gather_base()
         with self._lagged.model.inference():
             while True:
                 on_every_process(self._engine.receive)

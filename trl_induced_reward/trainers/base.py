@@ -430,7 +430,7 @@ class TokenTrainer(BaseTrainer):
         return inputs, None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        self._policy.make_room()
+        self._policy.release_base()
         passes, ends_step, losses = inputs.pop("passes"), self.accelerator.sync_gradients, []
         for each in passes:
             is_last = each is passes[-1]

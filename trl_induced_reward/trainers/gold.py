@@ -61,7 +61,7 @@ class OfflineGOLDTrainer(TokenTrainer):
         if args.sync_steps and step % args.sync_steps == 0:
             self.sampler.sync(self.model)
         has_synced = args.sync_steps and step >= args.sync_steps
-        self._policy.make_whole()
+        self._policy.gather_base()
         lagged = self._lagged_log_probs(references) if has_synced else initial
         importance = torch.cat(lagged).exp().clamp(min=args.weight_floor)
         reward = args.gold_reward, args.reward_shift, args.reward_floor, args.return_window or None
@@ -80,7 +80,7 @@ class OfflineGOLDTrainer(TokenTrainer):
             steps = min(steps, epoch)
         seen = [pair for step in range(steps) for pair in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
-        self._policy.make_whole()
+        self._policy.gather_base()
         scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))
         self._initial_log_probs.update(zip(new, scored, strict=True))
 

@@ -22,7 +22,7 @@ from ..models.copies import copy_types
 from ..models.loading import Model, base_of, is_adapter, is_text_only, load_model, load_tokenizer, require_generative
 from ..models.offloading import fits
 from ..models.saving import keep_base
-from ..models.sharding import BorrowedBase, fill_from_first_rank, loading_whole, named_tensors, whole
+from ..models.sharding import BorrowedBase, fill_from_first_rank, loading_whole
 from ..rollouts.local import LaggedCopy
 from ..storage.files import PathLike
 from ..text.encoding import Encoder
@@ -119,7 +119,7 @@ def declare_stops(module: Model, encoder: Encoder) -> None:
 
 
 class Policy:
-    """Under FSDP and ZeRO-3 only the update runs on the sharded model. Whatever else reads it gets a whole copy."""
+    """Under FSDP and ZeRO-3 only the update runs on the sharded model. All else reads it gets an unsharded copy."""
 
     def __init__(self, module: Model, tokenizer: Any, args: TokenTrainerConfig, accelerator: Accelerator) -> None:
         self._args, self._sharded = args, _shards(accelerator, module)
@@ -141,7 +141,7 @@ class Policy:
         elif args.deepspeed_plugin and not self.model.is_placed:
             module.to(args.device)
         self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
-        self.lends_base = False  # whether sampling or scoring needs `make_whole`
+        self.copies_need_base = False  # whether sampling or scoring needs `gather_base`
         # Tried now, on an unsharded copy, because one process cannot run a sharded model alone.
         self.readable().try_fast_paths()
 
@@ -155,40 +155,29 @@ class Policy:
         needs_exact_base = self._base is not None and self._base.is_rounded and not rounded
         if needs_exact_base or ((offload or args.offload_frozen) and not self._shares_base):
             copied = self.model.frozen(dtype, torch.device("cpu"), share=False, autocast=autocast)
-            copied.rest_on_cpu(device or args.device)
+            copied.offload(device or args.device)
             return copied
         if self._base is None or device != args.device:
             return self.model.frozen(dtype, device, share=not self._sharded, autocast=autocast)
-        self.make_whole()
+        self.gather_base()
         copied = self.model.frozen(dtype, device, autocast=autocast, stand_ins=self._base.stand_ins)
-        copied.comes_and_goes = self.lends_base = True
+        copied.is_offloaded = self.copies_need_base = True
         return copied
 
-    def make_whole(self) -> None:
+    def gather_base(self) -> None:
         """Give the frozen copies their base weights until the next update. All processes must call it."""
         if self._base:
             self._base.gather()
 
-    def make_room(self) -> None:
+    def release_base(self) -> None:
         if self._base:
             self._base.release()
-
-    def snapshot(self) -> LanguageModel:
-        """A whole frozen copy, also of a policy that has been sharded."""
-        if self._whole is None:
-            return self.frozen(rounded=False)
-        copied, live = self.readable().frozen(share=False), named_tensors(self.model.module)
-        copied.origin = None
-        for name, weight in copied.module.named_parameters():
-            if type(weight) is nn.Parameter and not self._frozen_dtype:  # the readable copy's matrices are rounded
-                weight.data = whole(live[name]).to(weight.device, copy=True)
-        return copied
 
     def readable(self) -> LanguageModel:
         """The policy, such that each process can decode with it at its own pace. All processes must call it."""
         if self._whole is None:
             return self.model
-        self.make_whole()
+        self.gather_base()
         self._whole.sync(self.model.module)
         return self._whole.model
 

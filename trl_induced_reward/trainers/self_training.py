@@ -130,7 +130,7 @@ class SelfTrainingTrainer(TokenTrainer):
             self._labeler.encoder,
             sampled_steps=steps,
             scored_steps=steps,
-            before_work=lambda: policy.make_whole() if policy.lends_base else None,
+            before_work=lambda: policy.gather_base() if policy.copies_need_base else None,
             steps_per_epoch=self._feed.steps_per_epoch,
         )
         self._watch(teachers=(lambda _: [self._labeler]) if args.labeler_name_or_path else None)

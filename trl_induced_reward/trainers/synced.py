@@ -243,7 +243,9 @@ class SyncedReinforceTrainer(TokenTrainer):
 
     def _make_buffer(self) -> RolloutBuffer:
         args, policy, rows = self.args, self._policy, len(self.args.own_places)
-        overlap_on = None if policy.lends_base else args.own_rollout_device or (args.device if args.vllm_url else None)
+        overlap_on = (
+            None if policy.copies_need_base else args.own_rollout_device or (args.device if args.vllm_url else None)
+        )
         sampled = max(_MOST_SAMPLED_ROWS // rows, 1)
         if args.steps_per_generation:
             sampled = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
@@ -260,7 +262,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             sampled,
             max(min(scored, sampled // 4 if overlap_on else sampled), 1),
             overlap_on,
-            lambda: policy.make_whole() if policy.lends_base else None,
+            lambda: policy.gather_base() if policy.copies_need_base else None,
             self._feed.steps_per_epoch,
         )
 
@@ -289,11 +291,11 @@ class SyncedReinforceTrainer(TokenTrainer):
             return LaggedCopy(self.model, policy.frozen(args.own_rollout_device))
         if policy.encoder.is_encoder_decoder or policy.model.has_virtual_tokens:
             raise ValueError("use_vllm takes a causal model, whole or with LoRA.")
-        lends, lagged = policy.lends_base, LaggedCopy(self.model, policy.frozen(offload=True))
-        policy.lends_base = lends  # this copy never samples
+        lends, lagged = policy.copies_need_base, LaggedCopy(self.model, policy.frozen(offload=True))
+        policy.copies_need_base = lends  # this copy never samples
         engine = (ServerEngine if args.vllm_url else ColocatedEngine)(lagged.model, args, self.accelerator)
         policy.encoder.max_length = min(policy.encoder.max_length, engine.max_length or policy.encoder.max_length)
-        return VLLMSampler(lagged, engine, args.decoding, policy.make_whole)
+        return VLLMSampler(lagged, engine, args.decoding, policy.gather_base)
 
     def _own_reward(self) -> InducedRewardModel:
         reward = InducedRewardModel(self._initial, **self.args.reading, device=self._scoring.device)

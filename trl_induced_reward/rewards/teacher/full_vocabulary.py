@@ -72,7 +72,7 @@ class Tables:
             self.state_width: int = 2 * model.top_k + 2
         else:
             here = torch.empty(0, device=scoring.update_device).device
-            self._head = model.head.apart(here, model.comes_and_goes or model.head.device != here)
+            self._head = model.head.apart(here, model.is_offloaded or model.head.device != here)
             self.state_width = model.config.hidden_size if model.separates_head else model.config.vocab_size
 
     def of(
