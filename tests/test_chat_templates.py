@@ -188,10 +188,11 @@ def test_an_empty_answer_is_empty_behind_its_think_block(name):
     assert InducedRewardModel(*chat_model(name))([[ASKED]], [""]) == pytest.approx([-100])
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
-@pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning"])
-def test_reasoning_is_read_from_any_field(name, field):
-    _, tokenizer, reward = reader(name)
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_reasoning_is_read_from_another_field_than_the_templates(field):
+    model, tokenizer = chat_model("qwen3")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.thinking }} {{ m.content }}</s>{% endfor %}"
+    reward = log_probs(model, tokenizer)
     [scored] = reward.score([[ASKED]], [[FOUR | {field: "add them"}]])
     assert "add them" in tokenizer.decode(scored.token_ids)
 
