@@ -188,15 +188,6 @@ def test_an_empty_answer_is_empty_behind_its_think_block(name):
     assert InducedRewardModel(*chat_model(name))([[ASKED]], [""]) == pytest.approx([-100])
 
 
-@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
-def test_reasoning_is_read_from_another_field_than_the_templates(field):
-    model, tokenizer = chat_model("qwen3")
-    tokenizer.chat_template = "{% for m in messages %}{{ m.thinking }} {{ m.content }}</s>{% endfor %}"
-    reward = log_probs(model, tokenizer)
-    [scored] = reward.score([[ASKED]], [[FOUR | {field: "add them"}]])
-    assert "add them" in tokenizer.decode(scored.token_ids)
-
-
 @pytest.mark.parametrize("name", ["qwen3", "cohere2"])
 def test_a_samples_text_has_a_users_tags_and_not_the_templates_markup(name):
     model, tokenizer = chat_model(name)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from itertools import product, takewhile
 from os.path import commonprefix
@@ -63,11 +62,6 @@ class Chat:
                 raise ValueError("The prompt ends in a begun reply, which only text can continue.")
             return opening, content + self.closing
         whole = self._render([*messages, reply], {**settings, "add_generation_prompt": False})
-        reasoning = reasoning_of(reply)
-        missing = reasoning not in whole[len(commonprefix([opening, whole])) :]
-        if missing and not all(reply.get(name) for name in REASONING_FIELDS):  # the template may read another field
-            with suppress(ValueError):
-                return self.turn(messages, {**reply, **dict.fromkeys(REASONING_FIELDS, reasoning)}, settings)
         if whole.startswith(opening):
             written = whole[len(opening) :]
         else:
