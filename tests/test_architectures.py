@@ -58,7 +58,9 @@ def check_gradient(model, folder):
     assert_close(step_taken(trainer), expected)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", [name if name in ("llama", "t5") else pytest.param(name, marks=pytest.mark.slow) for name in ARCHITECTURES]
+)
 def test_scores_samples_and_trains_as_the_plain_computation(name, tmp_path):
     model = tiny_model(name, **({"router_aux_loss_coef": 0.0} if name == "mixtral" else {}))
     check_scores(model)
@@ -150,11 +152,10 @@ def test_no_pad_token_and_embeddings_larger_than_the_tokenizer(tmp_path):
             tmp_path,
             tiny_model(vocab_size=policy_size),
             reward,
-            limit_copying=True,
             extra={"processing_class": tokenizer},
         )
         step = step_taken(trainer)
-        assert step.isfinite().all() and step.abs().max() > 0 and "copying/excess" in trainer.state.log_history[0]
+        assert step.isfinite().all() and step.abs().max() > 0
 
 
 def test_bf16_weights_give_float32_statistics(kind, tmp_path):

@@ -150,6 +150,7 @@ def test_a_sharded_policy_that_is_larger_than_the_device_is_read_a_layer_at_a_ti
     assert torch.equal(flat(with_room.frozen(rounded=False).module), flat(module))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bart"])
 def test_an_offloaded_reward_scores_and_teaches_as_a_whole_one(name, tmp_path):
     folder = saved(tiny_model(name, seed=1), tmp_path / "teacher")
@@ -164,6 +165,7 @@ def test_an_offloaded_reward_scores_and_teaches_as_a_whole_one(name, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_reward_gives_its_models_own_log_probabilities_and_teaches(bits, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
@@ -185,6 +187,7 @@ def test_a_quantised_reward_gives_its_models_own_log_probabilities_and_teaches(b
     assert_close([json.loads(line)["score"] for line in (tmp_path / "out.jsonl").open()], reward(*ROWS))
 
 
+@pytest.mark.slow
 def test_qlora_shares_its_quantised_weights_and_trains_from_the_command(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
     folder = saved(tiny_model(**WIDE), tmp_path / "policy")

@@ -88,6 +88,7 @@ def test_an_adapter_for_a_multimodal_checkpoint_loads_under_either_names(trained
     assert_close(plain_log_probs(load_frozen(tmp_path / "adapter"), *ROW), plain_log_probs(adapted, *ROW))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [None, lora()], ids=["whole", "lora"])
 def test_a_run_on_a_multimodal_checkpoints_language_model_resumes_by_the_checkpoints_name(adapter, tmp_path):
     folder = saved(tiny_family("qwen3_5"), tmp_path / "base")

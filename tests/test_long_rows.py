@@ -44,9 +44,13 @@ def objective(logits, _=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "reentrant"), [("llama", None), ("llama", False), ("gpt2", False), ("gpt2", True)], ids=str
+    ("name", "reentrant"),
+    [("llama", None), ("llama", False), ("gpt2", False), ("gpt2", True), ("gemma3_text", False)],
+    ids=str,
 )
-def test_long_rows_are_packed_without_padding_or_a_dense_mask(name, reentrant):
+def test_long_rows_are_packed_without_padding_or_a_dense_mask(name, reentrant, monkeypatch):
+    windows = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100}
+    monkeypatch.setitem(ARCHITECTURES, "gemma3_text", ARCHITECTURES["llama"] | windows)
     positions = {"n_positions" if name == "gpt2" else "max_position_embeddings": 700}
     no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     model, rows = tiny_model(name, **positions, **no_dropout), long_rows()

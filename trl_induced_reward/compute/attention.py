@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_FEW_QUERIES = 256
+_BLOCK = 256  # the most queries that share a mask
 
 
 class TreeMask(Tensor):
@@ -19,6 +19,7 @@ class TreeMask(Tensor):
 
     sizes: list[int]  # of the row's segments: each sequence's tokens but those that it shares with the one before
     prefixes: list[list[tuple[int, int]]]  # for each segment, the earlier ones that it reads, and how much of each
+    window: int | None = None  # the most keys that a query sees, its own included
 
     @staticmethod
     def of(lengths: Sequence[int], shared: Sequence[int], device: torch.device) -> "TreeMask":
@@ -31,6 +32,12 @@ class TreeMask(Tensor):
                 mask.prefixes.append([(segment, stop - start) for segment, start, stop in path])
                 path.append((len(mask.sizes), reused, length))
                 mask.sizes.append(length - reused)
+        return mask
+
+    def within(self, window: int) -> "TreeMask":
+        """The same for layers with a sliding window."""
+        mask = self.as_subclass(TreeMask)
+        mask.sizes, mask.prefixes, mask.window = self.sizes, self.prefixes, window
         return mask
 
     @classmethod
@@ -52,14 +59,23 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: TreeMask, **op
             torch.cat([*(parts[segment][..., :count, :] for segment, count in prefix), parts[own]], dim=-2)
             for parts in (keys, values)
         )
-        size, before = q.shape[-2], k.shape[-2] - q.shape[-2]
-        if size < min(before, _FEW_QUERIES):
-            strip = q.new_ones(size, before + size, dtype=torch.bool).tril(before)
-            outputs.append(F.scaled_dot_product_attention(q, k, v, strip, **options))
-        else:  # the causal kernel wants a query for every key
-            filled = F.pad(q, (0, 0, before, 0))
-            outputs.append(F.scaled_dot_product_attention(filled, k, v, is_causal=True, **options)[..., before:, :])
+        outputs += _attend_causally(q, k, v, attn_mask.window or k.shape[-2], options)
     return torch.cat(outputs, dim=-2)
+
+
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, window: int, options: dict[str, Any]) -> list[Tensor]:
+    """One sequence, whose queries are those of its last tokens."""
+    size, before = query.shape[-2], key.shape[-2] - query.shape[-2]
+    if key.shape[-2] <= window and size >= min(before, _BLOCK):
+        filled = F.pad(query, (0, 0, before, 0))  # the causal kernel wants a query for every key
+        return [F.scaled_dot_product_attention(filled, key, value, is_causal=True, **options)[..., before:, :]]
+    outputs = []
+    for start, block in zip(range(before, before + size, _BLOCK), query.split(_BLOCK, dim=-2), strict=True):
+        seen, earlier = slice(max(start - window + 1, 0), start + block.shape[-2]), min(start, window - 1)
+        band = block.new_ones(block.shape[-2], seen.stop - seen.start, dtype=torch.bool)
+        band = band.tril(earlier).triu(earlier - window + 1)
+        outputs.append(F.scaled_dot_product_attention(block, key[..., seen, :], value[..., seen, :], band, **options))
+    return outputs
 
 
 class RepeatedKeys(TorchFunctionMode):

@@ -22,7 +22,7 @@ from ..protocols import Tokens, View
 from ..text.chat_settings import ChatSettings
 from ..text.encoding import Encoder
 from . import packing
-from .attention import RepeatedKeys
+from .attention import RepeatedKeys, TreeMask
 from .experts import balancing_coefficient, balancing_losses, taking_router_logits
 from .head import ChunkLoss, Head
 from .longrope import frequencies_by_row, split_at_switch
@@ -280,9 +280,16 @@ class LanguageModel:
 
     def _packs_in_one_row(self, longest: int) -> bool:
         is_causal_sdpa = self.config._attn_implementation == "sdpa" and not self.encoder.is_encoder_decoder
-        if not (is_causal_sdpa and _SHORT_SEQUENCE < longest <= (self.window or longest) and self.packs):
+        if not (is_causal_sdpa and longest > _SHORT_SEQUENCE and self.packs):
+            return False
+        if self.window and longest > self.window and (self.rope_switch or not self._has_layer_windows):
             return False
         return self.agree("one row", lambda: self._both_ways(self._packed(self.examples(), None), self.head))
+
+    @property
+    def _has_layer_windows(self) -> bool:
+        """Whether the model takes a mask for each kind of layer, and so leaves its sliding window to us."""
+        return "sliding_attention" in (getattr(self.config, "layer_types", None) or ())
 
     def _both_ways(self, examples: packing.Layout, head: Head) -> tuple[Tensor, Tensor]:
         return self._run(examples, head, head), torch.cat([self.plain_logits(row) for row in self.examples()])
@@ -368,6 +375,9 @@ class LanguageModel:
 
     def _inputs(self, layout: packing.Layout) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": layout.ids, "attention_mask": self.attention_mask(layout.mask)}
+        if isinstance(layout.mask, TreeMask) and self._has_layer_windows:
+            sliding = layout.mask.within(self.config.sliding_window)
+            inputs["attention_mask"] = {"full_attention": layout.mask, "sliding_attention": sliding}
         if layout.positions is not None:
             inputs["position_ids"] = layout.positions
         if layout.encoder_ids is not None:
