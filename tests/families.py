@@ -104,9 +104,9 @@ def model_class(family):
 
 def shrunk(default):
     """The arguments that make a tiny config of this one's kind."""
-    given = {name: parameter.default for name, parameter in inspect.signature(type(default)).parameters.items()}
-    settings = {}
-    for name, value in vars(default).items():
+    given = inspect.signature(type(default)).parameters
+    settings, values = {}, vars(default)
+    for name, value in values.items():
         if name in default.sub_configs and value is not None:
             settings[name] = shrunk(value) | ({"model_type": value.model_type} if value.model_type else {})
         elif name in LIMITS and type(value) is int and name in given:
@@ -123,7 +123,7 @@ def shrunk(default):
         settings["is_decoder"] = True  # BERT's kin
     if default.is_encoder_decoder and not default.model_type.startswith("t5gemma"):  # which starts with its bos token
         settings["decoder_start_token_id"] = STOP
-    if "num_key_value_heads" in settings and default.num_key_value_heads == default.num_attention_heads:
+    if "num_key_value_heads" in settings and values["num_key_value_heads"] == values.get("num_attention_heads"):
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     return settings | OWN.get(default.model_type, {})
 
