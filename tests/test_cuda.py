@@ -22,6 +22,7 @@ from tiny import (
 )
 
 from trl_induced_reward import InducedRewardModel, OfflineGOLDConfig, OfflineGOLDTrainer
+from trl_induced_reward.compute.budget import SamplerBudget
 from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.protocols import Decoding
 
@@ -83,6 +84,29 @@ def test_sampling_does_not_wait_for_the_host_at_each_token(kind):
 
     waits(2)
     assert 0 < waits(80) - waits(16) <= 4 * 3  # once in 16 tokens: random numbers in, tokens and log-probabilities out
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+def test_rows_that_wait_for_room_get_the_cpus_tokens(name):
+    module, decoding = tiny_model(name), Decoding(40, temperature=1.0)
+    prompts = [ids_of(row["prompt"]) for row in PAIRS] * 4
+    expected = [drawn.ids for drawn in sample(wrap(module), prompts, decoding)]
+    model = wrap(module.cuda())
+    with model.inference():
+        memory = 8 * SamplerBudget(model, decoding).row_bytes(6)
+    assert [drawn.ids for drawn in sample(model, prompts, decoding, memory=memory)] == expected
+
+
+def test_the_sampler_keeps_to_its_memory_and_away_from_cudnn():
+    model = wrap(tiny_model(num_hidden_layers=16, head_dim=64, max_position_embeddings=512).cuda())
+    model.autocast = torch.bfloat16
+    with torch.profiler.profile() as calls:
+        sample(model, [(3, 4, 5)] * 8, Decoding(4, temperature=1.0))
+    assert not [event.name for event in calls.events() if "cudnn_attention" in event.name]
+    before, memory = torch.cuda.memory_allocated(), 2**28
+    torch.cuda.reset_peak_memory_stats()
+    sample(model, [(3, 4, 5)] * 200, Decoding(400, temperature=1.0, stop_bias=-1000), memory=memory)
+    assert memory / 2 < torch.cuda.max_memory_allocated() - before < memory / 0.8
 
 
 def test_a_reward_places_itself_and_pickles_on_the_cpu(kind):
