@@ -2,6 +2,8 @@ import random
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from tiny import (
     ARCHITECTURES,
@@ -29,6 +31,8 @@ from trl_induced_reward.functional import truncate_distribution
 from trl_induced_reward.protocols import Decoding
 
 PROMPTS = [ids_of(row["prompt"]) for row in PAIRS]
+_IS_OLD = Version(transformers.__version__) < Version("5.27")
+MAMBA = pytest.param("mamba", marks=pytest.mark.skipif(_IS_OLD, reason="its cache cannot be reordered"))
 MIXED = ["sliding_attention", "full_attention"]
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 LONGROPE = {"rope_type": "longrope", "factor": 8.0, "short_factor": [1.0] * 4, "long_factor": [2.0, 8.0, 30.0, 60.0]}
@@ -147,7 +151,7 @@ def test_stop_bias_moves_the_length(kind):
     assert {len(drawn.ids) for drawn in sample(model, PROMPTS, Decoding(5, stop_bias=-100))} == {5}
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "bloom", "lfm2", "t5", "bart", *list(NEWER)[:3]])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "bloom", "lfm2", MAMBA, "t5", "bart", *list(NEWER)[:3]])
 @pytest.mark.parametrize("between_waits", [1, pytest.param(5, marks=pytest.mark.slow)])
 def test_rows_that_wait_for_room_get_the_same_tokens(name, between_waits, monkeypatch, steps):
     module, prompts, decoding = model_of(name), random_prompts(12) * 2, Decoding(22, temperature=2.0)

@@ -63,7 +63,7 @@ def frozen_token_bytes(model: LanguageModel, longest: int) -> int:
     """At most what a token takes in a pass without gradients, which holds one layer's activations at a time."""
     holds_scores = model.config._attn_implementation == "eager" or model.encoder.is_encoder_decoder
     heads = vars(model.config).get("num_attention_heads", 16) if holds_scores else 0
-    return 64 * model.config.hidden_size + 12 * heads * longest
+    return 64 * model.width + 12 * heads * longest
 
 
 def frozen_batch_tokens(model: LanguageModel, longest: int, memory: int | None = None) -> int:
@@ -113,4 +113,5 @@ class SamplerBudget:
         size += frozen_token_bytes(model, prompt_tokens) * (1 if self._reads_in_parts else prompt_tokens)
         if self._cache is not None:
             size += cache_bytes(self._cache, prompt_tokens, decoding.max_new_tokens)
-        return size * decoding.num_beams
+        # Beam search uses the stock cache, which autocast leaves in float32.
+        return size if decoding.num_beams == 1 else 2 * size * decoding.num_beams

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 _MOST_RESERVED = 64  # tokens
 _STATES = ("conv_states", "recurrent_states")  # of a linear-attention or state-space layer
@@ -84,6 +84,8 @@ _RESERVED = {DynamicLayer: ReservedLayer, DynamicSlidingWindowLayer: ReservedWin
 def reserve(cache: Any, dtype: torch.dtype | None) -> None:
     """Replace the layers that we know. Under autocast they hold `dtype`, to which attention would cast them anyway."""
     for part in parts_of(cache):
+        if type(part) is not DynamicCache:
+            raise NotImplementedError(f"a {type(part).__name__} may keep state outside its layers")
         part.layers = [
             _RESERVED[type(layer)](layer, dtype) if type(layer) in _RESERVED and layer.get_seq_length() else layer
             for layer in part.layers

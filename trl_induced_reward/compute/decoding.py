@@ -112,7 +112,7 @@ class CachedDecoder:
         self._own_cross_mask = shortcuts and model.config._attn_implementation in ("sdpa", "eager")
         self.cache: Any = None
         self._encoded: Tensor | None = None
-        self._joined = False
+        self._joined, self._takes_mask = False, True
 
         unique, rows = distinct(prompts)
         if model.encoder.is_encoder_decoder:
@@ -125,6 +125,8 @@ class CachedDecoder:
             self.logits = self.logits[rows]
             self._select(rows)
         reserve(self.cache, model.autocast)
+        # A state-space model needs the mask for its prompts only, and would misread one that is wider than its input.
+        self._takes_mask = any(getattr(layer, "keys", None) is not None for layer in self._layers)
         if shortcuts:
             # For any other cache, transformers asks the device at every token whether some padding is left.
             for layer in self._layers:
@@ -200,7 +202,8 @@ class CachedDecoder:
         return mask.argmax(1)
 
     def _step(self, ids: Tensor) -> None:
-        inputs: dict[str, Any] = {"attention_mask": self._mask, "use_cache": True, self._cache_keyword: self.cache}
+        mask = self._mask if self._takes_mask else None
+        inputs: dict[str, Any] = {"attention_mask": mask, "use_cache": True, self._cache_keyword: self.cache}
         if self._encoded is None:
             inputs["input_ids"] = ids
         else:

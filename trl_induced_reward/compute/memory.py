@@ -166,9 +166,8 @@ def measure_activations(model: LanguageModel, trained: Collection[str]) -> Activ
     squares = [(side, side) for side in (half, 2 * half - 1)]
     total = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
     scores = sum(tensor.untyped_storage().nbytes() for tensor in kept.values() if tensor.shape[-2:] in squares)
-    tokens, config = 2 * half - 1, model.config
-    layers = max(getattr(config, "num_hidden_layers", 1), 1)
-    return Activations(max(total - scores, 1) / tokens, scores / tokens**2, cast_weights, layers, config.hidden_size)
+    tokens, layers = 2 * half - 1, getattr(model.config, "num_hidden_layers", None) or 1
+    return Activations(max(total - scores, 1) / tokens, scores / tokens**2, cast_weights, layers, model.width)
 
 
 def _lasting(work: Workload, trained: list[nn.Parameter]) -> tuple[dict[str, int], int]:
