@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor
@@ -242,10 +241,12 @@ class LanguageModel:
             return self._both_ways(self._padded(self.examples()), Head(self.base))
 
         slowly = "reads one row at a time, without a cache"
-        if self.agree("head", both, slowly) and self.agree("padding", in_a_batch, slowly):
-            return True
-        self._require_causal()
-        return False
+        if self.encoder.is_encoder_decoder:
+            return self.agree("head", both, slowly) and self.agree("padding", in_a_batch, slowly)
+        # Padding on the right cannot reach a causal model. If it seems to, that is rounding or the model is not causal.
+        if not (self.agree("head", both, slowly) and self.agree("padding", in_a_batch)):
+            self._require_causal()
+        return self.agree("head", both, slowly)
 
     def _require_causal(self) -> None:
         """A model whose predictions see later tokens, as PaliGemma's do, gives no probabilities of text."""
@@ -275,7 +276,6 @@ class LanguageModel:
         takes_masks = self.config._attn_implementation in ("sdpa", "eager")
         if not (self.separates_head and positions_follow and attends_only and takes_masks):
             return False
-
         return self.agree("packing", lambda: self._both_ways(self._packed(self.examples(), self._row_limit), self.head))
 
     def _packs_in_one_row(self, longest: int) -> bool:
@@ -295,8 +295,9 @@ class LanguageModel:
         return self._run(examples, head, head), torch.cat([self.plain_logits(row) for row in self.examples()])
 
     def try_fast_paths(self) -> None:
-        self._packs_in_one_row(_SHORT_SEQUENCE + 1)
-        _ = self.packs
+        """Each is otherwise tried when it is first needed."""
+        if self.packs:
+            self._packs_in_one_row(_SHORT_SEQUENCE + 1)
 
     def examples(self) -> list[Tokens]:
         """A few rows of unequal lengths, two of them with one prompt, on which to try a fast path."""
@@ -333,7 +334,7 @@ class LanguageModel:
 
     def _best_layout(self, rows: Sequence[Tokens]) -> packing.Layout:
         longest = max(len(row.prompt) + len(row.completion) for row in rows)
-        if len(rows) == 1 or self.pads(longest):
+        if self.pads(longest) or (len(rows) == 1 and longest <= (self.window or longest)):
             return self._padded(rows)
         if self._packs_in_one_row(longest):
             return self._packed(rows, None)
@@ -355,9 +356,9 @@ class LanguageModel:
         self, layout: packing.Layout, consume: Callable[[Tensor], Tensor], head: Head | None = None, **more: Any
     ) -> Tensor:
         with ExitStack() as stack:
-            lengths = np.array([len(path) for path in layout.paths])
-            if self.rope_switch and lengths.min() <= self.rope_switch < lengths.max():
-                is_long = torch.from_numpy(lengths > self.rope_switch)
+            lengths = [len(path) for path in layout.paths]
+            if self.rope_switch and min(lengths) <= self.rope_switch < max(lengths):
+                is_long = torch.tensor(lengths) > self.rope_switch
                 stack.enter_context(frequencies_by_row(self.base, is_long, self.rope_switch))
             is_float32 = self._compute_type == torch.float32
             if is_float32 and layout.ids.shape[1] > _LONGEST_MASKED_ROW and not torch.is_grad_enabled():
