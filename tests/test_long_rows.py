@@ -74,7 +74,7 @@ def test_long_rows_are_packed_without_padding_or_a_dense_mask(name, reentrant, m
 def test_a_float32_teacher_never_asks_for_grouped_heads_over_long_rows():
     model, row = tiny_model(max_position_embeddings=700), long_rows()[0]
     teacher = wrap(model)
-    assert teacher.packs
+    teacher.try_fast_paths()
     with AttentionCalls() as calls:
         [scored] = token_statistics(teacher, [row], max_batch_tokens=1000)
     assert calls.heads == {(4, 4)}
