@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...protocols import Rollout, Scorer, Signals
+from ...text.messages import naming_row
 from ..scoring import Scoring
 from ..signals import SummedScorer, scaled
 from .alignment import align
@@ -50,7 +51,10 @@ class FunctionScorer(Scorer):
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         steps = _Calls(rollouts)
         results = call(self._name, self._reward, steps.calls)
-        require_finite(self._name, (score for score in results if score is not None))
+        prompts = [rollout.row["prompt"] for rollout in rollouts]
+        for index, score in enumerate(results):
+            with naming_row(index, prompts):
+                require_finite(self._name, () if score is None else [score])
         scores = torch.tensor([math.nan if score is None else float(score) for score in results], dtype=torch.float64)
         return steps.signals(scores=scores, scalars=self._scoring.bounded(scores).float())
 

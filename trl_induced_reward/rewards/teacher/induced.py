@@ -25,7 +25,7 @@ from ...storage.formats import read_record
 from ...text.messages import answer
 from ...text.views import TemplateView
 from ...text.vocabularies import SharedVocabulary
-from ..adapters.scorers import BoundedScorer, DenseScorer
+from ..adapters.scorers import BoundedScorer
 from ..base import REWARD_FILE, Reward
 from ..model_reward import ModelReward
 from ..scoring import Scoring
@@ -33,7 +33,7 @@ from .bridged_scorer import BridgedScorer
 from .information import informative_credits, prompt_gains
 from .reductions import Reduction, check_reduction, credits_of
 from .scored import ScoredCompletion
-from .scorer import InducedScorer
+from .scorer import AlignedScorer, InducedScorer
 
 _PROMPT_SETTINGS = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
 _OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_PROMPT_SETTINGS)
@@ -156,6 +156,7 @@ class InducedRewardModel(ModelReward):
         self._place(scoring)
         only_logged = self.reduction == "informative" and not scoring.ranks  # a log is not worth a second pass
         reward = self.variant(reduction="balanced") if only_logged else self
+        reward = reward.variant(max_batch_tokens=self.max_batch_tokens or scoring.max_batch_tokens)
         parts = reward._placed(), reward._statistics, reward._credits, scoring
         if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
             scorer, ours, theirs = InducedScorer(*parts, vocabulary), self._model.encoder, scoring.encoder
@@ -163,9 +164,7 @@ class InducedRewardModel(ModelReward):
             return BoundedScorer(name, scorer, scoring)
         if scoring.exact:
             return BoundedScorer(name, BridgedScorer(*parts), scoring)
-        aligned = DenseScorer(name, reward, scoring)
-        aligned.field, aligned.likelihood_weight = "rewards" if scoring.raw else "advantages", scoring.scale
-        return aligned
+        return AlignedScorer(name, reward, reward._placed(), scoring)
 
     def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
         """The same weights, not a copy of them, with other settings or with a function of this one's view."""

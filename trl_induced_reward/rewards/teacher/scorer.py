@@ -1,4 +1,4 @@
-"""An induced reward on a policy with its vocabulary: it reads the very ids that were drawn."""
+"""An induced reward as a scorer: of the very ids that were sampled, or of their text."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +9,21 @@ from ...compute.language_model import LanguageModel
 from ...functional import induced_rewards
 from ...protocols import Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
 from ...text.vocabularies import SharedVocabulary
+from ..adapters.scorers import DenseScorer
 from ..scoring import Scoring
 from .full_vocabulary import Tables
+
+
+class AlignedScorer(DenseScorer):
+    """For another tokenizer without the full-vocabulary term: only the sampled tokens' rewards are carried over."""
+
+    def __init__(self, name: str, reward: Any, model: LanguageModel, scoring: Scoring) -> None:
+        super().__init__(name, reward, scoring)
+        self._model, self.likelihood_weight = model, scoring.scale
+        self.field = "rewards" if scoring.raw else "advantages"
+
+    def teachers(self, row: Row | None = None) -> list[Any]:
+        return [self._model]
 
 
 class InducedScorer(Scorer):
