@@ -104,7 +104,7 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     if reinforces:
         defaults |= row._asdict() | {
             "sync_steps": min(max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1), row.longest_period),
-            "min_effective_sample_size": 0.5,
+            "min_effective_sample_size": 0.3,
             "entropy_coef": max(facts.likelihood_weight, 0.0) / 2,  # the best policy is the teacher at temperature 0.5
             "teacher_rows": "teacher" in facts.kinds,
             "beta": row.beta * facts.ratio_weight,

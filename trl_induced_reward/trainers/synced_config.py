@@ -39,7 +39,7 @@ class SyncedReinforceConfig(GuardedConfig):
 
     disable_dropout: bool = setting(True, "Train without dropout, so that ratios are 1 right after a sync.")
     sync_steps: int | None = setting(None, "The most optimizer steps between syncs. 1 is on-policy, and 0 is never.")
-    min_effective_sample_size: float | None = setting(None, "Below this a period ends early. By default 0.5.")
+    min_effective_sample_size: float | None = setting(None, "Below this a period ends early. By default 0.3.")
 
     num_generations: int | None = setting(None, "Samples for each prompt.")
     temperature: float = setting(1.0, "The temperature of the behavior policy, and of the policy in the loss.")
