@@ -6,14 +6,15 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from datasets import Dataset
 from stand_in import StandIn
-from tiny import assert_close, logs, plain_logits, synced, tiny_model, wrap
+from tiny import PROMPTS, assert_close, logs, plain_logits, settings, synced, tiny_model, word_tokenizer, wrap
 from tiny_judge import judge_tokenizer, plain_yes, saved_judge, tiny_judge
+from trl import GRPOConfig, GRPOTrainer
 
-from trl_induced_reward import load_reward
+from trl_induced_reward import JudgeReward, load_reward
 from trl_induced_reward.compute.branches import next_token_logits
 from trl_induced_reward.rewards.base import fingerprint
-from trl_induced_reward.rewards.judges.judge import JudgeReward
 from trl_induced_reward.rewards.judges.prompting import addresses_judge, sentences
 from trl_induced_reward.rewards.judges.rubric import as_rubric, read_rubric
 
@@ -21,9 +22,9 @@ POLITE, RAMBLES = "Is the reply polite?", "Does it ramble?"
 STORY = "The cat sat. It sat on the mat!\nThen it left"
 
 
-def judge_of(questions=POLITE, kind="llama", chat=False, **settings):
+def judge_of(questions=POLITE, kind="llama", chat=False, **options):
     model, tokenizer = tiny_judge(kind, chat)
-    return JudgeReward(model, questions, tokenizer=tokenizer, **settings)
+    return JudgeReward(model, questions, tokenizer=tokenizer, **options)
 
 
 def expected(completion, question=POLITE, kind="llama", before=""):
@@ -237,6 +238,12 @@ def test_a_judge_that_says_neither_yes_nor_no_is_refused_with_what_it_said():
         JudgeReward(model, POLITE, tokenizer=tokenizer, answers=("oui", "non"))
 
 
+def test_a_question_that_wants_another_answer_is_refused():
+    with pytest.raises(ValueError, match="has no answer of yes or no"):
+        judge_of("How polite is the reply?")
+    assert judge_of("Who wrote it is beside the point. Is it polite?").questions
+
+
 def test_a_completion_that_derails_the_judge_gets_nothing(caplog):
     reward = judge_of({RAMBLES: -1})
     reward.language_model.module.lm_head.weight[judge_tokenizer()(" cat").input_ids] = (
@@ -263,6 +270,28 @@ def test_it_is_saved_loaded_and_pickled_with_its_settings(tmp_path, kind):
     for other in (load_reward(tmp_path / "reward"), pickle.loads(pickle.dumps(reward))):
         assert other(**call) == reward(**call) and other.dense and fingerprint(other) == fingerprint(reward)
     assert fingerprint(JudgeReward(name, POLITE)) != fingerprint(JudgeReward(name, RAMBLES))
+
+
+def test_a_saved_judge_keeps_its_precision_and_its_file_chooses_no_loading_argument(tmp_path):
+    model, tokenizer = tiny_judge()
+    reward = JudgeReward(model.to(torch.bfloat16), POLITE, tokenizer=tokenizer)
+    reward.save_pretrained(tmp_path)
+    record = json.loads((tmp_path / "reward.json").read_text())
+    record["settings"]["dtype"] = "float32"
+    (tmp_path / "reward.json").write_text(json.dumps(record))
+    assert load_reward(tmp_path)(["a"], [STORY]) == reward(["a"], [STORY])
+
+
+@pytest.mark.slow
+def test_a_stock_trainer_reads_each_completion_once(tmp_path):
+    reward, sequences = judge_of(), []
+    config = GRPOConfig(**settings(tmp_path, max_steps=1), num_generations=4)
+    ask = reward._ask
+    reward._ask = lambda trees: ask(sequences.extend(ids for tree in trees for ids in tree) or trees)
+    policy = word_tokenizer([f"{letter}." for letter in "abcdefghijklm"])  # every word is a sentence
+    trainer = GRPOTrainer(tiny_model(), reward, config, Dataset.from_list(PROMPTS), processing_class=policy)
+    trainer.train()
+    assert 0 < len(sequences) <= 4 and 0 < logs(trainer)[0]["rewards/judge/mean"] < 1
 
 
 def test_a_served_judge_scores_as_a_local_one_and_is_saved(tmp_path):

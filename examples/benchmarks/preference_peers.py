@@ -10,11 +10,9 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 from trl import RewardConfig, RewardTrainer
 
-from trl_induced_reward import InducedRewardConfig, InducedRewardTrainer
 from trl_induced_reward.storage.files import write_text
 
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no", "bf16": False}
-LEARNING_RATES = (3e-5, 1e-4, 3e-4)
 
 
 def read(path: Path) -> list[dict]:
@@ -27,13 +25,6 @@ def kept(folder: Path, name: str, compute: Callable):
     if not path.exists():
         write_text(path, json.dumps(compute()))
     return json.loads(path.read_text(encoding="utf-8"))
-
-
-def fitted_reward(model: str, rows: list[dict], seed: int = 42, unlabeled: list[dict] | None = None, **settings):
-    config = InducedRewardConfig(tempfile.mkdtemp(), seed=seed, **QUIET, **settings)
-    trainer = InducedRewardTrainer(model, config, rows, unlabeled_dataset=unlabeled)
-    trainer.train()
-    return trainer.reward
 
 
 def preference_model(model: str, pairs: list[dict], learning_rate: float, epochs: int, seed: int = 0) -> Callable:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,9 +18,11 @@ from ...compute.branches import next_token_logits
 from ...compute.language_model import LanguageModel, frozen_model
 from ...models.copies import frozen_copy
 from ...models.loading import Model, load_frozen, load_tokenizer, require_generative
+from ...models.saving import restore_buffers
 from ...models.served import ServedModel
 from ...models.server import is_url
 from ...models.sharding import fill_from_first_rank
+from ...models.sharing import share_base
 from ...protocols import Ids, Row, Scorer, Span, Text
 from ...storage.files import PathLike
 from ...text.messages import answer, replies
@@ -34,6 +37,7 @@ from .rubric import Rubric, as_rubric, named_columns
 KL_SCALE = 0.1  # a score lies between 0 and 1, so its KL penalty is this much lighter than a log-ratio's
 _LEAST_ANSWER = 0.05  # if yes and no together are less likely than this, their odds are noise
 _ROWS_AT_ONCE = 64  # bounds the token ids in memory, which grow as sentences × questions × length
+_OPEN_QUESTION = re.compile(r"(?:how|what|why|which|who) [^.,:;!?]*\?", re.IGNORECASE)
 _TRIAL_TEXT = "Thank you for your letter. The shop opens at nine, and we will keep a table for you."
 _TRIAL_QUESTION = "Is the reply polite?"
 _SERVER_OPTIONS = ("top_k", "api_key", "timeout")
@@ -81,6 +85,7 @@ class JudgeReward(ModelReward):
     _read_only = _READ_ONLY
     _incidental = (*ModelReward._incidental, "url")
     _takes_server_options = True
+    _run_batch_tokens: int | None = None
 
     def __init__(
         self,
@@ -102,6 +107,8 @@ class JudgeReward(ModelReward):
         self._columns = named_columns(self.questions)
         if not (self.questions or rubric_column):
             raise ValueError("A judge needs a question, such as 'Is the reply polite?', or a rubric_column.")
+        if open_ended := next(filter(_OPEN_QUESTION.fullmatch, self.questions), None):
+            raise ValueError(f"{open_ended!r} has no answer of yes or no. Ask one like 'Is the reply polite?'.")
         if isinstance(answers, str) or len(answers) != 2 or answers[0].lower() == answers[1].lower():
             raise ValueError(f"answers must be two different words, for yes and for no, not {answers!r}.")
         self.dense, self.show_prompt, self.answers = dense, show_prompt, list(answers)
@@ -131,6 +138,7 @@ class JudgeReward(ModelReward):
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
+        self._run_batch_tokens = scoring.max_batch_tokens
         scorer = (DenseScorer if self.dense else FunctionScorer)(name, self, scoring)
         scorer.kinds, scorer.ratio_weight = frozenset({"judge"}), KL_SCALE * scoring.scale
         return scorer
@@ -235,7 +243,7 @@ class JudgeReward(ModelReward):
             tables = self._server.next_token_log_probs(sequences) if sequences else []
             return {ids: self._read_table(table) for ids, table in zip(sequences, tables, strict=True)}
         model = self._placed() if placed else self._model
-        rows = next_token_logits(model, trees, self._read_answers, self.max_batch_tokens)
+        rows = next_token_logits(model, trees, self._read_answers, self.max_batch_tokens or self._run_batch_tokens)
         said = {ids: row.tolist() for ids, row in rows.items()}
         if not all(math.isfinite(row[0]) for row in said.values()):
             raise ValueError("The judge's logits are NaN or infinite. If it runs in float16, try bfloat16 or float32.")
@@ -314,11 +322,14 @@ def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any,
         tokenizer = load_tokenizer(tokenizer)
     if isinstance(model, str | os.PathLike):
         module, tokenizer = load_frozen(model, device, **loading), tokenizer or load_tokenizer(model, **loading)
+        if loading.get("dtype") == "auto":
+            restore_buffers(module, model, **loading)
     elif loading:
         raise ValueError(f"{', '.join(loading)} is no setting of JudgeReward, and the model is loaded already.")
     else:
         require_generative(model)
         fill_from_first_rank(module := frozen_copy(model))
+    share_base(module)
     return frozen_model(module, tokenizer, max_length=max_length)
 
 
