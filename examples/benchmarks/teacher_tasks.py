@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from trl_induced_reward import TeacherForcingConfig, TeacherForcingTrainer, load_text_dataset
 
@@ -29,6 +29,7 @@ class Task:
     limit: int
     rates: tuple[float, ...]
     steps: dict[str, int]  # by method. The first is the one that the others are compared with
+    best: dict[str, dict]  # each method's settings, unless `--tune` chooses them anew
     passes: Callable[[str, str], bool] | None = None  # of an output and its reference. Without it, sacreBLEU
     lora: bool = False
     seeds: tuple[int, ...] = (1,)
@@ -38,6 +39,10 @@ class Task:
 
 def adapter() -> LoraConfig:
     return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def rates(**by_method: float) -> dict[str, dict]:
+    return {method: {"learning_rate": rate} for method, rate in by_method.items()}
 
 
 def divergences(*names: str, **settings) -> dict[str, dict]:
@@ -80,7 +85,9 @@ def tiny(backend: Tokenizer, seed: int, width: int, layers: int):
 def translation(data: Path, work: Path) -> Task:
     rows = splits(data / "multi30k", "Translate German to English: {}".format, 500, 1000)
     steps, models = {"ours": 160, "outputs": 200}, ("google/flan-t5-small", "google/flan-t5-base")
-    return Task(*models, *rows, 8, 48, (2.5e-4, 5e-4, 1e-3), steps, seeds=(1, 2, 3), tuning_share=5 / 16)
+    return Task(
+        *models, *rows, 8, 48, (2.5e-4, 5e-4, 1e-3), steps, rates(ours=2.5e-4, outputs=2.5e-4), tuning_share=5 / 16
+    )
 
 
 def causal(data: Path, work: Path) -> Task:
@@ -95,12 +102,30 @@ def causal(data: Path, work: Path) -> Task:
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         divergences("symmetric_kl", "reverse_kl", "forward_kl", learning_rate=1e-3),
     )
-    return Task(SMOL, teacher, *rows, 4, 32, (3e-4, 1e-3, 3e-3), steps, lora=True, ablations=ablations)
+    return Task(
+        SMOL,
+        teacher,
+        *rows,
+        4,
+        32,
+        (3e-4, 1e-3, 3e-3),
+        steps,
+        rates(ours=3e-4, distillation=3e-4, outputs=1e-3),
+        lora=True,
+        ablations=ablations,
+    )
 
 
 def other_tokenizer(data: Path, work: Path) -> Task:
     task = causal(data, work)
-    task.teacher, task.steps, task.ablations = "google/flan-t5-base", {"ours": 24, "outputs": 52}, {}
+    task.teacher, task.steps, task.ablations = "google/flan-t5-base", {"ours": 48, "outputs": 52}, {}
+    task.best = rates(ours=3e-3, outputs=3e-3)
+    return task
+
+
+def other_tokenizer_longer(data: Path, work: Path) -> Task:
+    task = other_tokenizer(data, work)
+    task.steps = {"ours": 120, "outputs": 156}
     return task
 
 
@@ -118,7 +143,8 @@ def style(data: Path, work: Path) -> Task:
         return output.strip().startswith(OPENING) and output.strip().endswith(SIGN_OFF)
 
     steps = {"ours": 16, "distillation": 16}
-    return Task(SMOL, teacher, prompts, known[:16], unseen, 4, 64, (5e-4, 1.5e-3, 4e-3), steps, passes, lora=True)
+    best = {"ours": {"learning_rate": 4e-3}, "distillation": {"learning_rate": 4e-3, "beta": 0.0}}
+    return Task(SMOL, teacher, prompts, known[:16], unseen, 4, 64, (5e-4, 1.5e-3, 4e-3), steps, best, passes, lora=True)
 
 
 def scan(data: Path, work: Path) -> Task:
@@ -134,8 +160,23 @@ def scan(data: Path, work: Path) -> Task:
     student = taught(work / "scan-student", *tiny(backend, 0, 64, 2), train, max_steps=400, learning_rate=3e-3)
     teacher = taught(work / "scan-teacher", student, None, train, max_steps=400, learning_rate=3e-3, seed=1)
     steps = {"ours, with the verifier": 900, "ours": 900, "distillation": 740, "grpo": 1000}
-    ablations = {"verifier_likelihood=False": {"verifier_likelihood": False}}
-    return Task(student, teacher, train, validation, test, 32, 12, (1e-4, 3e-4, 1e-3), steps, same, ablations=ablations)
+    best = rates(ours=1e-3, distillation=1e-3, grpo=1e-4) | {"ours, with the verifier": {"learning_rate": 1e-3}}
+    return Task(student, teacher, train, validation, test, 32, 12, (1e-4, 3e-4, 1e-3), steps, best, same)
+
+
+def scan_from_scratch(data: Path, work: Path) -> Task:
+    """The same teacher, and a student of random weights."""
+    task, folder = scan(data, work), work / "scan-random"
+    torch.manual_seed(5)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(task.student)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(task.student).save_pretrained(folder)
+    task.student, task.steps, task.rates = (
+        str(folder),
+        {"ours": 600, "outputs": 750, "distillation": 400},
+        (1e-3, 3e-3, 1e-2),
+    )
+    task.best = rates(ours=3e-3, outputs=3e-3, distillation=3e-3)
+    return task
 
 
 def codes(data: Path, work: Path, whole_numbers: bool = False) -> Task:
@@ -154,8 +195,21 @@ def codes(data: Path, work: Path, whole_numbers: bool = False) -> Task:
     student, _ = knowing("codes-student", 1, [])
     teacher, rows = knowing(f"codes-{whole_numbers}", 0, [f" {number}" for number in range(100, 1000) if whole_numbers])
     steps = {"ours": 200, "outputs": 400, "gold" if whole_numbers else "distillation": 300}
-    ablations = divergences("reverse_kl", "forward_kl", "jsd")
-    return Task(student, teacher, rows * 8, rows, rows, 16, 8, (1e-3, 3e-3, 1e-2), steps, same, ablations=ablations)
+    ablations = divergences("reverse_kl", "forward_kl", "jsd", teacher_rows=False)
+    return Task(
+        student,
+        teacher,
+        rows * 8,
+        rows,
+        rows,
+        16,
+        8,
+        (1e-3, 3e-3, 1e-2),
+        steps,
+        rates(**dict.fromkeys(steps, 1e-3)),
+        same,
+        ablations=ablations,
+    )
 
 
 def codes_other_tokenizer(data: Path, work: Path) -> Task:
@@ -163,5 +217,16 @@ def codes_other_tokenizer(data: Path, work: Path) -> Task:
 
 
 TASKS = {
-    task.__name__: task for task in (translation, causal, other_tokenizer, style, scan, codes, codes_other_tokenizer)
+    task.__name__: task
+    for task in (
+        translation,
+        causal,
+        other_tokenizer,
+        other_tokenizer_longer,
+        style,
+        scan,
+        scan_from_scratch,
+        codes,
+        codes_other_tokenizer,
+    )
 }

@@ -2,8 +2,8 @@
 
     python examples/benchmarks/teachers.py DATA [--tasks scan style] [--output_dir runs/teachers]
 
-Each method tries three learning rates on validation rows, and only its best is scored on the test rows. Finished runs
-are kept, so the command resumes, and processes with other --tasks or --methods can share the folder.
+With --tune each method tries three learning rates on validation rows, and only its best is scored on the test rows.
+Finished runs are kept, so the command resumes, and processes with other --tasks or --methods can share the folder.
 """
 
 import argparse
@@ -14,10 +14,9 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from teacher_methods import SECOND_TRY, trainer_for
 from teacher_tasks import TASKS, Task
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback
 
 from trl_induced_reward.compute.language_model import LanguageModel
 from trl_induced_reward.evaluation import generation_metrics, paired_bootstrap
@@ -26,8 +25,6 @@ from trl_induced_reward.models.loading import load_model, load_tokenizer
 from trl_induced_reward.pipeline.predictions import predict
 from trl_induced_reward.storage.files import write_text
 from trl_induced_reward.text.encoding import Encoder
-
-CURVE_POINTS, CURVE_ROWS = 4, 150
 
 
 def outputs(task: Task, model, rows: list[dict], name: str | None = None) -> list[str]:
@@ -58,39 +55,32 @@ def kept(path: Path, compute):
     return json.loads(path.read_text())
 
 
-class Clock(TrainerCallback):
-    """Processor seconds of training alone, and the validation score along the way if `task` is given."""
-
-    def __init__(self, task: Task | None) -> None:
-        self.task, self.curve, self.started = task, [], time.process_time()
-
-    @property
-    def seconds(self) -> float:
-        return time.process_time() - self.started
-
-    def on_step_end(self, args, state, control, model, **_) -> None:
-        if self.task and state.global_step % (state.max_steps // CURVE_POINTS) == 0:
-            seconds, rows = self.seconds, self.task.validation[:CURVE_ROWS]
-            self.curve.append((seconds, score(self.task, outputs(self.task, model, rows), rows)))
-            self.started += self.seconds - seconds
-
-
 def run(task: Task, folder: Path, method: str, settings: dict, split: str) -> dict:
     """Weights are kept where the same run may later be scored on the test rows."""
     name = "_".join([method.replace(" ", "").replace(",", "-"), *(f"{k}={v}" for k, v in sorted(settings.items()))])
     weights, whole = folder / f"{name}.pt", settings["max_steps"] == task.steps[method]
 
     def compute() -> dict:
-        trainer = trainer_for(method, task, {"output_dir": str(folder / "scratch"), "disable_tqdm": True, **settings})
+        trainer = trainer_for(
+            method,
+            task,
+            {
+                "output_dir": str(folder / "scratch"),
+                "disable_tqdm": True,
+                "logging_strategy": "steps",
+                "logging_steps": 1,
+                **settings,
+            },
+        )
         trainer.remove_callback(PrinterCallback)
         model, rows = trainer.model, getattr(task, split)
         if weights.exists():
             saved = torch.load(weights)
             model.load_state_dict(saved.pop("weights"), strict=False)
         else:
-            trainer.add_callback(clock := Clock(task if whole and settings["seed"] == 1 and not task.lora else None))
+            started = time.process_time()
             trainer.train()
-            saved = {"seconds": clock.seconds, "curve": clock.curve}
+            saved = {"seconds": time.process_time() - started, "log": trainer.state.log_history}
             if whole and split == "validation":
                 trained = {key: value.data for key, value in model.named_parameters() if value.requires_grad}
                 torch.save(saved | {"weights": trained}, weights)
@@ -110,14 +100,13 @@ def tuned(task: Task, folder: Path, method: str) -> dict:
     return max((best, best | SECOND_TRY.get(method, {})), key=validated)
 
 
-def table_rows(name: str, task: Task, folder: Path, methods: list[str], axes) -> list[list]:
-    def untrained(model: str, split: str) -> list[str]:
-        rows = getattr(task, split)[: CURVE_ROWS if split == "validation" else None]
-        return kept(folder / f"{Path(model).name}.{split}.json", lambda: outputs(task, load_model(model), rows, model))
+def table_rows(name: str, task: Task, folder: Path, methods: list[str], tune: bool) -> list[list]:
+    def untrained(model: str) -> list[str]:
+        return kept(folder / f"{Path(model).name}.json", lambda: outputs(task, load_model(model), task.test, model))
 
     found = {}
     for method in methods:
-        best = tuned(task, folder, method) | {"max_steps": task.steps[method]}
+        best = (tuned(task, folder, method) if tune else task.best[method]) | {"max_steps": task.steps[method]}
         runs = [run(task, folder, method, best | {"seed": seed}, "test") for seed in task.seeds]
         chosen = ", ".join(
             f"{value:g}" if key == "learning_rate" else f"{key} {value:g}"
@@ -126,11 +115,8 @@ def table_rows(name: str, task: Task, folder: Path, methods: list[str], axes) ->
         )
         minutes = f"{fmean(r['seconds'] for r in runs) / 60:.1f}"
         found[method] = [r["outputs"] for r in runs], [f"{best['max_steps']} at {chosen}", minutes]
-        if runs[0]["curve"]:
-            first = score(task, untrained(task.student, "validation"), task.validation[:CURVE_ROWS])
-            axes(name).plot(*zip((0, first), *runs[0]["curve"], strict=True), "o-", label=method)
     ours = found[methods[0]][0]
-    found = {role: ([untrained(getattr(task, role), "test")], ["", ""]) for role in ("student", "teacher")} | found
+    found = {role: ([untrained(getattr(task, role))], ["", ""]) for role in ("student", "teacher")} | found
     rows = []
     for method, (runs, cost) in found.items():
         looping = fmean(generation_metrics(texts, None, texts)["looping"] for texts in runs)
@@ -158,27 +144,20 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with multi30k and scan")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", help="by default all of each task's")
+    parser.add_argument("--tune", action="store_true", help="choose the rates anew, and run the ablations")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/teachers"))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    figure, panels, results, ablations = Figure(figsize=(9, 6), layout="constrained"), {}, [], []
-
-    def axes(name: str):
-        if name not in panels:
-            labels = {"title": name, "xlabel": "processor seconds", "ylabel": "validation score"}
-            panels[name] = figure.add_subplot(2, 2, len(panels) + 1, **labels)
-        return panels[name]
-
+    results, ablations = [], []
     for name in args.tasks:
         task, folder = TASKS[name](args.data, args.output_dir), args.output_dir / name
         folder.mkdir(parents=True, exist_ok=True)
-        results += table_rows(name, task, folder, [m for m in task.steps if m in (args.methods or task.steps)], axes)
-        ablations += ablation_rows(name, task, folder) if task.ablations and not args.methods else []
+        results += table_rows(
+            name, task, folder, [m for m in task.steps if m in (args.methods or task.steps)], args.tune
+        )
+        ablations += ablation_rows(name, task, folder) if task.ablations and args.tune else []
     show(["Task", "Method", "Score", "Our lead (95% interval)", "Looping %", "Steps, rate", "Minutes"], results)
     show(["Task", "Ablation", "Validation score"], ablations)
-    for panel in panels.values():
-        panel.legend()
-    figure.savefig(args.output_dir / "curves.png", dpi=80)
 
 
 if __name__ == "__main__":
