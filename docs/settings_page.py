@@ -1,6 +1,7 @@
-"""Writes `settings.md` from the dataclasses' own descriptions: `python docs/settings_page.py`."""
+"""Writes `settings.md`, and the table of defaults in `teachers.md`, from the code: `python docs/settings_page.py`."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from trl_induced_reward import (
@@ -12,16 +13,15 @@ from trl_induced_reward import (
 )
 from trl_induced_reward.pipeline.settings import RunSettings
 from trl_induced_reward.trainers.config import GuardedConfig, TokenTrainerConfig
+from trl_induced_reward.trainers.settings import TABLE
 
 INTRODUCTION = """\
 <!-- Written by settings_page.py. -->
 # Settings
 
 Each config also has every field of transformers' `TrainingArguments`. bf16 is on only where a GPU supports it, and
-activation checkpointing is off. `induced-reward train`, `compare` and the task examples take all of these, and TRL's
-`ModelConfig`, as flags or as keys of a YAML file. Some of the synced trainer's defaults
-[follow from the run](teachers.md#the-defaults), and probes are
-[smaller and rarer](logs.md#the-guard) where they would cost much.
+activation checkpointing only where one row needs it. A default of `None` [follows from the run](teachers.md#the-defaults).
+`induced-reward train` and `compare` take all of these, and TRL's `ModelConfig`, as flags or as keys of a YAML file.
 """
 SECTIONS = {
     "Every trainer": TokenTrainerConfig,
@@ -36,7 +36,7 @@ SECTIONS = {
             SelfTrainingConfig,
         )
     },
-    "The command and the examples": RunSettings,
+    "The command": RunSettings,
 }
 
 
@@ -50,5 +50,26 @@ def page() -> str:
     return "\n".join(lines)
 
 
+def with_defaults(teachers_page: str) -> str:
+    lines = [
+        "| Rewards | `divergence` | `discount` | `num_generations` | Longest period | `target_kl` |",
+        "| --- " * 6 + "|",
+    ]
+    for row in TABLE.values():
+        cells = (
+            row.rewards.capitalize(),
+            f'`"{row.divergence}"`',
+            row.discount,
+            row.num_generations,
+            row.longest_period,
+            row.target_kl or "",
+        )
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    table = "\n\n" + "\n".join(lines) + "\n\n"
+    return re.sub(r"(?<=settings_page.py. -->).*?(?=<!-- End)", table, teachers_page, flags=re.DOTALL)
+
+
 if __name__ == "__main__":
+    teachers = Path(__file__).with_name("teachers.md")
+    teachers.write_text(with_defaults(teachers.read_text(encoding="utf-8")), encoding="utf-8")
     Path(__file__).with_name("settings.md").write_text(page(), encoding="utf-8")

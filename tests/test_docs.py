@@ -83,6 +83,8 @@ def test_the_commands_run(page):
             assert all(Path(flags[i + 1]).exists() for i, flag in enumerate(flags) if flag in ("-o", "--output_dir"))
 
 
-def test_the_page_of_settings_is_current():
-    page = runpy.run_path(str(ROOT / "docs" / "settings_page.py"))["page"]()
-    assert page == (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+def test_the_pages_of_settings_and_defaults_are_current():
+    writer = runpy.run_path(str(ROOT / "docs" / "settings_page.py"))
+    assert writer["page"]() == (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+    teachers = (ROOT / "docs" / "teachers.md").read_text(encoding="utf-8")
+    assert writer["with_defaults"](teachers) == teachers
