@@ -17,6 +17,7 @@ from tiny import (
     assert_close,
     flat,
     ids_of,
+    logs,
     plain_log_probs,
     plain_logits,
     saved,
@@ -118,6 +119,14 @@ def test_a_table_of_the_whole_vocabulary_takes_the_local_step(words, tmp_path):
     with StandIn(saved(tiny_model(seed=1), tmp_path / "teacher", word_tokenizer(words))) as server:
         rewards = ServedRewardModel(server.url), InducedRewardModel(server.name)
         assert_close(*(step_taken(synced(tmp_path, reward=reward, **ONE_SGD_STEP)) for reward in rewards), 1e-3)
+
+
+def test_a_served_teacher_writes_the_rows_that_a_local_one_does(tmp_path):
+    with StandIn(saved(tiny_model(seed=1, initializer_range=1.0), tmp_path / "teacher")) as server:
+        rewards = ServedRewardModel(server.url), InducedRewardModel(server.name)
+        trainers = [synced(tmp_path, reward=reward, **ONE_SGD_STEP, teacher_rows=True) for reward in rewards]
+        assert_close(*map(step_taken, trainers))
+    assert logs(trainers[0])[0]["teacher/rows"] == 1 and logs(trainers[0])[0]["grad_norm"] > 0
 
 
 def test_the_tokens_outside_the_top_share_the_rest_as_the_policy_does(teacher, tmp_path):
