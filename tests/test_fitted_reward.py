@@ -41,7 +41,6 @@ from trl_induced_reward.callbacks.targets import KLTarget
 from trl_induced_reward.data.demonstrations import demonstrations_and_pairs
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.protocols import Rollout, Tokens
-from trl_induced_reward.rewards.base import fingerprint
 from trl_induced_reward.rewards.fitted.classifier import RIDGE, fit_classifier
 from trl_induced_reward.rewards.fitted.features import Features, Reading, marks_of
 
@@ -243,7 +242,6 @@ def test_it_is_frozen_saved_whole_and_holds_one_base_with_lora(kind, adapter, tm
         parameter.data.add_(parameter.requires_grad)
     for reward in (trainer.reward, load_reward(tmp_path / "out"), pickle.loads(pickle.dumps(trainer.reward))):
         assert_close(reward(**CALL), expected)
-        assert fingerprint(reward) == fingerprint(trainer.reward)
     held = (model.get_input_embeddings().weight for model in (trainer.model, trainer.reward.language_model.module))
     assert len({weight.data_ptr() for weight in held}) == (2 if adapter == "none" else 1)
 

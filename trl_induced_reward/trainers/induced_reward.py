@@ -188,9 +188,12 @@ class InducedRewardTrainer(TokenTrainer):
     def _features(self, examples: Sequence[Example], bar: tqdm, gains: bool = False) -> Features:
         summaries: list[Features] = []
         for some in (examples[part] for part in self._parts(len(examples))):
-            summaries += shared_out(len(some), partial(_summaries, self._initial, some, gains))
+            summaries += shared_out(len(some), partial(self._summaries, some, gains))
             bar.update(len(some))
         return Features.joined(summaries)
+
+    def _summaries(self, examples: Sequence[Example], gains: bool, part: slice) -> list[Features]:
+        return [each.summary() for each in read(self._initial, examples[part], gains, self.args.max_batch_tokens)]
 
     def _parts(self, count: int) -> list[slice]:
         size = _ROWS_AT_ONCE * self.args.world_size
@@ -217,10 +220,6 @@ class InducedRewardTrainer(TokenTrainer):
             metrics["margin"] = float(np.mean(scores[:, 0] - scores[:, 1]))
         metrics["runtime"] = time.perf_counter() - started
         return scores.tolist(), {f"{prefix}_{key}": value for key, value in metrics.items()}
-
-
-def _summaries(model: LanguageModel, examples: Sequence[Example], gains: bool, part: slice) -> list[Features]:
-    return [reading.summary() for reading in read(model, examples[part], gains)]
 
 
 def _call(rows: Sequence[Row]) -> dict[str, Any]:

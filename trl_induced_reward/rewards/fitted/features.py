@@ -76,26 +76,29 @@ def marks_of(ids: Ids) -> list[list[int]]:
     return marks
 
 
-def read(model: LanguageModel, examples: Sequence[Example], gains: bool = True) -> Iterator[Reading]:
+def read(
+    model: LanguageModel, examples: Sequence[Example], gains: bool = True, max_batch_tokens: int | None = None
+) -> Iterator[Reading]:
     """Two forward passes. Without `gains`, which are then 0, it is one that stops before the output layer."""
+    measure = partial(token_statistics, model, max_batch_tokens=max_batch_tokens)
     for start in range(0, len(examples), _ROWS_AT_ONCE):
         rows, batch = zip(*examples[start : start + _ROWS_AT_ONCE], strict=True)
         if gains:
-            statistics = token_statistics(model, batch, keep_states=True)
+            statistics = measure(batch, keep_states=True)
             log_probs = [row.advantages for row in statistics]
-            owed = prompt_gains(model.encoder, partial(token_statistics, model), rows, batch, log_probs)
+            owed = prompt_gains(model.encoder, measure, rows, batch, log_probs)
             states = [row.states for row in statistics if row.states is not None]
         else:
-            states, owed = _states(model, batch), [torch.zeros(len(ids)) for _, ids in batch]
+            states, owed = _states(model, batch, max_batch_tokens), [torch.zeros(len(ids)) for _, ids in batch]
         for own, (_, ids), gain in zip(states, batch, owed, strict=True):
             both = torch.stack([gain.clamp(min=0), gain.clamp(max=0)], 1)
             yield Reading(own.float().cpu(), marks_of(ids), both.float())
 
 
-def _states(model: LanguageModel, batch: Sequence[Tokens]) -> list[Tensor]:
+def _states(model: LanguageModel, batch: Sequence[Tokens], max_batch_tokens: int | None) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     with model.inference():
-        for indices in batches(model, batch):
+        for indices in batches(model, batch, max_batch_tokens):
             states = model.states([batch[i] for i in indices]).cpu()
             found.update(zip(indices, states.split([len(batch[i].completion) for i in indices]), strict=True))
     return [found[i] for i in range(len(batch))]

@@ -22,12 +22,11 @@ from ..base import Reward, TokenCredit, fingerprint
 from ..model_reward import ModelReward
 from ..teacher.induced import InducedRewardModel
 from .features import read
-from .files import BASE, INITIAL_ADAPTER, digest, save_initial, take_view
 from .ratio import RatioReward, refuse_single_model_settings
 
 SPREAD, SOFTNESS, SLOPE_BEYOND = 3.0, 1.5, 0.25  # the read-out's scale, and its bend at the demonstrations' level
 REPEAT_COST, REPEAT_LENGTH = 0.25, 3
-_READOUT_FILE = "readout.safetensors"
+_READOUT_FILE, BASE, INITIAL_ADAPTER = "readout.safetensors", "base", "initial_adapter"
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class FittedReward(RatioReward):
         return ()  # they share weights, so they are saved together
 
     def _checksums(self) -> Sequence[str]:
-        return [fingerprint(reward) for _, reward in self._terms] + [digest([self._resemblance.weights])]
+        return [fingerprint(reward) for _, reward in self._terms] + [str(self._resemblance.weights.tolist())]
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -115,13 +114,19 @@ class FittedReward(RatioReward):
 
     def _save_weights(self, folder: Path) -> None:
         self._tuned.module.save_pretrained(folder)
-        save_initial(self._initial, folder)
+        if isinstance(initial := self._initial.module, PeftModel):
+            initial.save_pretrained(folder / INITIAL_ADAPTER)
+            initial = frozen_copy(initial, share_frozen=True)
+            initial = initial.get_base_model() if self._initial.has_virtual_tokens else initial.unload()
+        initial.save_pretrained(folder / BASE)
+        self._initial.encoder.tokenizer.save_pretrained(folder)
         save_file({"weights": self._resemblance.weights}, folder / _READOUT_FILE)
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Any], settings: dict[str, Any], **kwargs: Any) -> Reward:
         refuse_single_model_settings(kwargs)
-        view, device = take_view(settings["view"], kwargs), kwargs.pop("device", None)
+        saved, device = {"chat_template_kwargs": None, "tools": None} | settings["view"], kwargs.pop("device", None)
+        view = {name: kwargs.pop(name, value) for name, value in saved.items()}
         base = load_model(folder / BASE, **kwargs).requires_grad_(False)
         if settings["adapter"]:
             adapters = (folder, folder / INITIAL_ADAPTER)

@@ -1,5 +1,6 @@
 """The reward that `InducedRewardTrainer` makes: classifiers that tell the demonstrations from other completions."""
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate.utils import gather_object
-from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from ...compute.inference import on_every_process, shared_out
 from ...compute.language_model import LanguageModel, frozen_model
 from ...models.loading import load_frozen, load_tokenizer
+from ...models.saving import restore_buffers
 from ...protocols import Rollout, Scorer, Signals, Text
 from ...text.messages import answer
 from ...text.views import TemplateView
@@ -26,7 +27,6 @@ from ..scoring import Scoring
 from ..teacher.scored import ScoredCompletion
 from .classifier import Classifier, fit_classifier
 from .features import NO_MARK, Features, Reading, read
-from .files import BASE, INITIAL_ADAPTER, digest, save_initial, take_view
 from .ratio import refuse_single_model_settings
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ RELEVANCE_RIDGE = 0.002
 _MOST_KEPT = 512  # demonstrations that a refit reads
 _RECENT_SAMPLES, _FEWEST_RECENT = 256, 32
 _LEAST_OCCURRENCES = 3  # of a mark that is kept. Rarer ones teach nothing, and would spell out the demonstrations
-_FILE = "classifiers.safetensors"
+_FILE, _MODEL_FOLDER = "classifiers.safetensors", "base"  # the top folder is left to the fine-tuned model
 
 
 class DemonstrationReward(ModelReward):
@@ -85,10 +85,13 @@ class DemonstrationReward(ModelReward):
             results.append(scored)
         return results
 
-    def read_rollouts(self, rollouts: Sequence[Rollout], gains: bool = True) -> Iterator[Reading]:
+    def read_rollouts(
+        self, rollouts: Sequence[Rollout], gains: bool, max_batch_tokens: int | None
+    ) -> Iterator[Reading]:
         columns = keywords(rollouts)
         rows, located = self._encode(columns.pop("prompts"), columns.pop("completions"), columns, locate=False)
-        return read(self._placed(), [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)], gains)
+        examples = [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)]
+        return read(self._placed(), examples, gains, max_batch_tokens)
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
@@ -103,25 +106,23 @@ class DemonstrationReward(ModelReward):
         return _flattened({**self.classifiers, "demonstrations": self.demonstrations})
 
     def _checksums(self) -> Sequence[str]:
-        return [*super()._checksums(), digest(tensor for _, tensor in sorted(self._tensors().items()))]
+        return [*super()._checksums(), hashlib.blake2b(save(self._tensors()), digest_size=4).hexdigest()]
 
     def _settings(self) -> dict[str, Any]:
-        module = self._model.module
-        dtype = str(module.dtype).removeprefix("torch.")
-        return {"view": self._view, "adapter": isinstance(module, PeftModel), "dtype": dtype}
+        return {"view": self._view}
 
     def _save_weights(self, folder: Path) -> None:
-        save_initial(self._model, folder)
+        super()._save_weights(folder / _MODEL_FOLDER)
         save_file(self._tensors(), folder / _FILE)
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
         refuse_single_model_settings(kwargs)
-        view, device = take_view(settings["view"], kwargs), kwargs.pop("device", None)
-        module = load_frozen(folder / BASE, device, **kwargs | {"dtype": kwargs.get("dtype") or settings["dtype"]})
-        if settings["adapter"]:
-            module = PeftModel.from_pretrained(module, folder / INITIAL_ADAPTER)
-        model = frozen_model(module, load_tokenizer(folder, **kwargs), max_length=view["max_length"])
+        view = {name: kwargs.pop(name, value) for name, value in settings["view"].items()}
+        device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None) or "auto"
+        module = load_frozen(folder / _MODEL_FOLDER, device, dtype=dtype, **kwargs)
+        restore_buffers(module, folder / _MODEL_FOLDER)
+        model = frozen_model(module, load_tokenizer(folder / _MODEL_FOLDER, **kwargs), max_length=view["max_length"])
         records = _nested(load_file(folder / _FILE))
         demonstrations = Features(**records.pop("demonstrations"))
         return cls(model, {name: Classifier(**records[name]) for name in records}, demonstrations, view, device)
@@ -173,7 +174,7 @@ class RefittingScorer(Scorer):
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         scores, refitted = torch.zeros(2, len(rollouts), dtype=torch.float64)
-        for i, reading in enumerate(self._reward.read_rollouts(rollouts)):
+        for i, reading in enumerate(self._reward.read_rollouts(rollouts, True, self._scoring.max_batch_tokens)):
             scores[i] = running_score(self._reward.classifiers, reading).diff().sum()
             refitted[i] = running_score(self._fitted, reading)[-1]
         metrics = ((f"rewards/{self._name}/refitted", refitted.tolist()),)
@@ -182,7 +183,8 @@ class RefittingScorer(Scorer):
     def on_sync(self, rollouts: Sequence[Rollout]) -> None:
         def own_features() -> list[Features]:
             with self._scoring.precision(self._scoring.device):
-                return [each.summary() for each in self._reward.read_rollouts(rollouts[:_RECENT_SAMPLES], gains=False)]
+                readings = self._reward.read_rollouts(rollouts[:_RECENT_SAMPLES], False, self._scoring.max_batch_tokens)
+                return [reading.summary() for reading in readings]
 
         earlier = [self._recent] if self._recent else []
         recent = Features.joined(earlier + gather_object(on_every_process(own_features)))
