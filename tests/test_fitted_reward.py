@@ -319,7 +319,7 @@ def test_progress_is_shown_to_the_end(tmp_path, capsys):
 def test_defaults_follow_the_demonstrations_and_the_adapter(tmp_path):
     config, lora = InducedRewardConfig(str(tmp_path)), LoraConfig(target_modules="all-linear")
     chosen = InducedRewardTrainer(tiny_model(), config, PAIRS * 6, None, word_tokenizer(), lora).settings
-    assert (chosen.learning_rate, chosen.num_train_epochs, chosen.max_completion_length) == (1e-3, 4, 6)
+    assert (chosen.learning_rate, chosen.num_train_epochs, chosen.max_completion_length) == (1e-3, 8, 6)
 
 
 def test_pairs_are_read_in_trls_layouts():

@@ -28,7 +28,7 @@ from trl_induced_reward.protocols import Decoding, Tokens
 
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no", "bf16": False}
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
-SAMPLES, GREEDY_OUTPUTS, LENGTH = 200, 50, 40
+SAMPLES, KL_SAMPLES, GREEDY_OUTPUTS, LENGTH = 200, 100, 50, 36
 STOCK_REPLIES = (  # model-written
     "Sure. What can I do?",
     "I see. What do you think?",
@@ -87,7 +87,7 @@ def measured(module, behavior: Behavior) -> dict:
     if behavior.model != review_model:
         greedy = generate(policy, rows[:GREEDY_OUTPUTS], Decoding(LENGTH))
         return result | {"distinct greedy": 100 * len(set(greedy)) / len(greedy)}
-    tokens = [Tokens(policy.encoder.prompt(row), ids) for row, ids in zip(rows, drawn, strict=True)]
+    tokens = [Tokens(policy.encoder.prompt(row), ids) for row, ids in zip(rows, drawn, strict=True)][:KL_SAMPLES]
     models = policy, frozen_model(load_frozen(review_model))
     own, initial = (fmean(row.advantages.sum() for row in token_statistics(model, tokens)) for model in models)
     return result | {"KL": own - initial}
@@ -106,6 +106,7 @@ def reinforce(behavior: Behavior, folder: str) -> dict:
     config = tir.SyncedReinforceConfig(tempfile.mkdtemp(), max_steps=args.steps, max_completion_length=LENGTH, **QUIET)
     trainer = tir.SyncedReinforceTrainer(folder, tir.load_reward(folder), config, behavior.prompts)
     seconds = trained(trainer)
+    trainer.save_model(f"{folder}-policy")
     return {"seconds": seconds, "guard's findings": len(trainer.guard.findings), **measured(trainer.model, behavior)}
 
 

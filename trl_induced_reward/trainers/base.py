@@ -142,6 +142,7 @@ class TokenTrainer(BaseTrainer):
             "rows": None if self._feed.is_stream else len(train_dataset),
             "parameters": module.num_parameters(),
             "has_adapter": isinstance(module, PeftModel),
+            "is_encoder_decoder": module.config.is_encoder_decoder,
         }
         self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer reads some as it is built
         args.fill(self.settings.of(args))

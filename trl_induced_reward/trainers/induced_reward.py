@@ -34,7 +34,7 @@ from .feed import check_dataset
 from .settings import RunFacts
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 2048
-_MOST_READ, _MOST_MISMATCHED = 4096, 256  # demonstrations, beyond which the classifiers gain little
+_MOST_READ, _MOST_MISMATCHED = 4096, 128  # demonstrations, beyond which the classifiers gain little
 _ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 
 
@@ -42,9 +42,9 @@ _ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 class InducedRewardConfig(TokenTrainerConfig):
     """The shared settings, for tuning on the demonstrations."""
 
-    learning_rates, least_steps = (1e-4, 1e-3), 12
+    learning_rates, least_steps = (1e-4, 1e-3), 24
 
-    num_train_epochs: float | None = setting(None, "Passes over the demonstrations. By default, enough for 12 steps.")
+    num_train_epochs: float | None = setting(None, "Passes over the demonstrations. By default, enough for 24 steps.")
     max_completion_length: int | None = setting(None, "The most tokens in a sample. As 19 in 20 demonstrations need.")
     disable_dropout: bool = setting(True, "Train without dropout.")
     num_samples: int | None = setting(None, "Samples to set them against. By default 2 for each, from 256 to 2,048.")
@@ -106,7 +106,8 @@ class InducedRewardTrainer(TokenTrainer):
 
     def _facts(self) -> RunFacts:
         lengths = [len(pair.completion) for pair in self._references(self._demonstrations)]
-        return RunFacts(**self._model_facts, completion_limit=math.ceil(np.quantile(lengths, 0.95)))
+        limit = math.ceil(np.quantile(lengths, 0.95))
+        return RunFacts(**self._model_facts, completion_limit=limit, kinds=frozenset({"fitted"}))
 
     @property
     def reward(self) -> Reward:

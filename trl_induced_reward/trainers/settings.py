@@ -28,7 +28,7 @@ class Defaults(NamedTuple):
 
 # A run takes the first row whose kinds are all among its rewards' kinds.
 TABLE: dict[tuple[str, ...], Defaults] = {
-    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 4, 2, beta=0.05),
+    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 4, 4, beta=0.05),
     ("ratio",): Defaults("a ratio", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
     ("teacher", "verifier"): Defaults("a teacher and a verifier", "forward_kl", 0.1, 1, 8, verifier_likelihood=True),
     ("teacher", "judge"): Defaults("a teacher and a judge", "forward_kl", 0.1, 1, 8),
@@ -47,6 +47,7 @@ class RunFacts:
     rows: int | None = None  # of the training data, unless it is a stream
     parameters: int = 0
     has_adapter: bool = False
+    is_encoder_decoder: bool = False
     completion_limit: int = TRL_COMPLETION_LENGTH
     kinds: frozenset[str] = frozenset()  # of the rewards. "unlike": the policy cannot follow a teacher's reverse KL
     likelihood_weight: float = 0.0
@@ -91,6 +92,8 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     known |= {name: value for name in names if (value := getattr(config, name)) is not None}
     row, reinforces = facts.defaults, "divergence" in names
 
+    if config.completions_per_step % row.num_generations:  # a smaller group may still fit the step
+        row = row._replace(num_generations=min(row.num_generations, 2))
     samples = known.get("num_generations", row.num_generations) if reinforces else 1
     steps_per_epoch = math.ceil((facts.rows or 1) * samples / config.completions_per_step)
     epochs = known.get("num_train_epochs", math.ceil(config.least_steps / steps_per_epoch))
@@ -119,6 +122,8 @@ def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts) -> float:
     """The rate tuned on small models, for all weights or for an adapter, lowered for a large model."""
     share = min(_LARGEST_TUNED_MODEL / max(facts.parameters, 1), 1.0)
     rate = tuned_rates[1] * share ** (1 / 3) if facts.has_adapter else tuned_rates[0] * share
+    if "fitted" in facts.kinds and facts.is_encoder_decoder and not facts.has_adapter:
+        rate *= 3  # T5 takes up a form too slowly at the rate that suits causal models
     return float(f"{rate:.1e}")
 
 
