@@ -225,7 +225,7 @@ def rewards_are_whole(folder):
 
 
 def fit(folder):
-    """Every process ends with the same reward, which is also the one that is saved."""
+    """Every process ends with the same reward, which is also the one that is saved, and refits it alike."""
     AcceleratorState._reset_state()
     options = {"per_device_train_batch_size": 4 // WORLD, "num_samples": 9, "adam_epsilon": 1.0, **ENGINE}
     config = InducedRewardConfig(**settings(folder / "fit", **options))
@@ -233,7 +233,14 @@ def fit(folder):
     trainer.train()
     trainer.save_model()
     scores = [reward(["a"], ["b c"])[0] for reward in (trainer.reward, load_reward(folder / "fit"))]
-    torch.save([*scores, trainer.evaluate()["eval_margin"]], folder / f"fit-{RANK}.pt")
+    scores.append(trainer.evaluate()["eval_margin"])
+    AcceleratorState._reset_state()
+    options = {"per_device_train_batch_size": 32 // WORLD, "max_steps": 1, **ENGINE}
+    policy = synced(folder / "refit", str(folder / "fit"), trainer.reward, **options)
+    policy.train()
+    refitted = [x.sum().item() for name, x in policy.rewards.total.state_dict().items() if ".recent." in name]
+    assert refitted
+    torch.save(scores + refitted, folder / f"fit-{RANK}.pt")
 
 
 def grpo(folder):
