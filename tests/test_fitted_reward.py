@@ -213,6 +213,7 @@ def test_the_score_against_a_plain_computation(fitted):
     assert_close(reward(["a"], ["b c f"]), [expected.item()], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_reply_outscores_another_prompts_reply_in_the_same_style(tmp_path):
     replies = {prompt: f"{WORDS[i + 4]} {WORDS[8 - i]}" for i, prompt in enumerate("abcd")}
     rows = [{"prompt": prompt, "completion": reply} for prompt, reply in replies.items()] * 12
@@ -224,6 +225,7 @@ def test_a_reply_outscores_another_prompts_reply_in_the_same_style(tmp_path):
     assert (table.diag()[:, None] > table + 1).sum() == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["none", "new", "continued"])
 def test_it_is_frozen_saved_whole_and_holds_one_base_with_lora(kind, adapter, tmp_path):
     tiny_model(kind).save_pretrained(tmp_path / "base")
@@ -246,6 +248,7 @@ def test_it_is_frozen_saved_whole_and_holds_one_base_with_lora(kind, adapter, tm
     assert len({weight.data_ptr() for weight in held}) == (2 if adapter == "none" else 1)
 
 
+@pytest.mark.slow
 def test_a_resumed_fit_gives_the_same_reward(tmp_path):
     whole, resumed = (fitting(tmp_path, save_strategy="steps", save_steps=2) for _ in range(2))
     whole.train()
@@ -253,6 +256,7 @@ def test_a_resumed_fit_gives_the_same_reward(tmp_path):
     assert resumed.reward(**CALL) == whole.reward(**CALL)
 
 
+@pytest.mark.slow
 def test_unlabeled_text_and_pairs_each_move_the_reward(tmp_path):
     def preference(rows=None, **extra):
         trainer = fitting(tmp_path, rows=rows, extra=extra, learning_rate=0.0, num_samples=None if extra else 32)
@@ -265,6 +269,7 @@ def test_unlabeled_text_and_pairs_each_move_the_reward(tmp_path):
     assert preference(texts("abcd", 24) + pairs) > preference() + 1
 
 
+@pytest.mark.slow
 def test_a_policy_gains_from_the_fine_tuned_model_and_is_warned_of_any_earlier_start(fitted, tmp_path, caplog):
     policy = synced(tmp_path, fitted, load_reward(fitted), max_steps=16, per_device_train_batch_size=16)
     policy.train()
@@ -274,6 +279,7 @@ def test_a_policy_gains_from_the_fine_tuned_model_and_is_warned_of_any_earlier_s
     assert "before fine-tuning" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_stock_trainer_takes_it(fitted, tmp_path):
     config, data = GRPOConfig(**settings(tmp_path, num_generations=2)), Dataset.from_list(PROMPTS)
     assert step_taken(GRPOTrainer(fitted, load_reward(fitted), config, data)).any()
