@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -23,7 +23,14 @@ from .scoring import Scoring
 class ModelReward(Reward):
     template: str | None = None
     system_prompt: str | None = None
-    _read_only = ("template", "system_prompt", "view", "chat_template_kwargs", "tools", "max_length")
+    _read_only: ClassVar[tuple[str, ...]] = (
+        "template",
+        "system_prompt",
+        "view",
+        "chat_template_kwargs",
+        "tools",
+        "max_length",
+    )
 
     def __init__(self, name: str, model: Any, device: str | torch.device | None) -> None:
         super().__init__(name)

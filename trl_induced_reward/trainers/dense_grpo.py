@@ -59,7 +59,7 @@ def _with_classifiers(rewards: list[Any], tokenizers: Any, config: Any) -> list[
         raise ValueError(f"There are {len(rewards)} rewards and {len(tokenizers)} reward_processing_classes.")
     given = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
     given |= getattr(config, "model_init_kwargs", None) or {}
-    loading = {name: given[name] for name in ("dtype", "token", "trust_remote_code") if name in given}
+    loading: dict[str, Any] = {name: given[name] for name in ("dtype", "token", "trust_remote_code") if name in given}
     return [
         ClassifierReward(reward, tokenizer, **loading) if isinstance(reward, str | nn.Module) else reward
         for reward, tokenizer in zip(rewards, tokenizers, strict=True)
