@@ -32,6 +32,10 @@ ADAPTERS = {
 }
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def trained(model, seed=1):
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
@@ -58,19 +62,21 @@ def assert_round_trip(reward, folder, call=CALL):
     assert_close(load_reward(folder / "moved")(*call), reward(*call))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("name", [name if name in ("head", "prompt") else slow(name) for name in ADAPTERS])
 def test_an_adapter_on_any_layer_of_a_tied_model(name, dtype, tmp_path):
     model = adapted(tiny_model(tie_word_embeddings=True).to(dtype), ADAPTERS[name]())
     assert_round_trip(reward_of(model), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "layer"), [("t5", "lm_head"), ("t5", "embed_tokens"), ("bart", "lm_head")])
 def test_an_adapter_on_an_encoder_decoders_shared_weights(kind, layer, tmp_path):
     model = adapted(tiny_model(kind), LoraConfig(target_modules=[layer], task_type="SEQ_2_SEQ_LM"))
     assert_round_trip(reward_of(model), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["named", "two", "injected", "merged in place", "disabled"])
 def test_an_adapter_in_any_state(case, tmp_path):
     if case == "injected":
@@ -241,7 +247,7 @@ def test_the_fingerprint_changes_with_whatever_changes_a_score(tmp_path):
     assert fingerprint(load_reward(tmp_path, max_batch_tokens=9)) == fingerprint(rewards[0])
 
 
-@pytest.mark.parametrize("given", ["names", "objects", "one object"])
+@pytest.mark.parametrize("given", ["names", slow("objects"), slow("one object")])
 def test_adapters_of_one_base_share_it_and_score_as_they_do_alone(given, tmp_path):
     base = saved(tiny_model(seed=11), tmp_path / "base")
     names = [saved(adapted(load_model(base), seed=seed), tmp_path / str(seed)) for seed in (1, 2)]

@@ -38,7 +38,7 @@ def policy(tmp_path):
     return str(tmp_path / "policy")
 
 
-@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("chat", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("name", ["grpo", "rloo", "online_dpo"])
 def test_stock_trainers_receive_the_scores_of_a_t5_with_another_tokenizer(name, chat, policy, tmp_path):
     tokenizer = byte_tokenizer()
