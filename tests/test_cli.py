@@ -14,13 +14,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from trl_induced_reward import (
     InducedRewardModel,
     RatioReward,
+    RoutedReward,
     SyncedReinforceConfig,
     SyncedReinforceTrainer,
     load_reward,
 )
 from trl_induced_reward.compute.sampling import derive_seed
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline import configs, experiment, generate_texts, split_dataset
+from trl_induced_reward.pipeline import configs, experiment, first_stage, generate_texts, split_dataset
 from trl_induced_reward.pipeline.folders import Run
 from trl_induced_reward.pipeline.options import parse_options
 from trl_induced_reward.pipeline.settings import METHODS
@@ -218,12 +219,26 @@ def test_fit_reads_demonstrations_beside_pairs_and_its_reward_serves_the_other_c
     assert "rewards/fitted/mean" in logged()
 
 
-def test_train_goes_from_demonstrations_to_a_policy(tmp_path):
-    flags = TRAINING.replace("--teacher_forcing_steps 2", "--num_samples 8 --logging_steps 1")
-    run(f"train {flags} --model_name_or_path t5 --method fitted")
-    assert read("out/start/run.json")["finished"]["model"] == "t5" and read("out/reward/fit.json")["held_out_rows"] == 6
-    assert {"rewards/fitted/mean", "kl/beta"} < logged()
-    assert not flat(load_model("out")).equal(flat(load_model("t5")))
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["", "--use_peft"])
+def test_train_goes_from_demonstrations_to_a_policy_and_says_when_rl_added_nothing(adapter, capsys, tmp_path):
+    flags = TRAINING.replace("--teacher_forcing_steps 2", "--num_samples 8 --learning_rate 0")
+    run(f"train {flags} --model t5 --method fitted --template", "g {prompt}", *adapter.split())
+    assert "By its reward, fitted added nothing measurable to fine-tuning alone" in capsys.readouterr().out
+    assert "rewards/fitted/mean" in logged() and not list(tmp_path.glob("out/reward/checkpoint-*"))
+    tuned, results = flat(load_model("out/reward")), read("out/results.json")
+    assert flat(load_model("out")).equal(tuned) and not tuned.equal(flat(load_model("t5")))
+    rows = [{"prompt": text} for text in results["prompts"]]
+    assert results["rows"][1]["outputs"] == generate_texts("out/reward", rows, "greedy", 6, template="g {prompt}")
+
+    # A saved reward brings its fine-tuned model and its template.
+    flags = flags.replace("--num_samples 8 --learning_rate 0", "--learning_rate 0.01 --output_dir more")
+    run(f"train {flags} --reward_model out/reward")
+    more = read("more/results.json")
+    assert more["rows"][1]["outputs"] == results["rows"][1]["outputs"] and more["start_is_fine_tuned"]
+    before, after = more["samples"]["synced"]["reward"]
+    assert before == pytest.approx(results["samples"]["fitted"]["reward"][0]) and after != before
+    assert more["samples"]["synced"]["gain"]["value"] == pytest.approx(after - before)
 
 
 def test_train_loads_each_model_once_and_draws_its_curves(monkeypatch, tmp_path):
@@ -250,7 +265,7 @@ def test_train_loads_each_model_once_and_draws_its_curves(monkeypatch, tmp_path)
 def test_a_chat_model_is_fine_tuned_first_only_when_asked(flags, steps, monkeypatch):
     trained = []
     monkeypatch.setattr(
-        experiment, "train_and_save", lambda trainer, _: trained.append(trainer.args) or Run("", Path())
+        first_stage, "train_and_save", lambda trainer, _: trained.append(trainer.args) or Run("", Path())
     )
     runs = experiment.Experiment.from_command_line(
         f"--dataset_name many.jsonl --output_dir out --model {flags}".split()
@@ -353,7 +368,6 @@ def test_train_asks_a_judge_and_notices_a_changed_rubric(given_rewards, capsys, 
 
 @pytest.mark.slow
 def test_routes_train_as_the_routed_reward_does(capsys, tmp_path):
-    RoutedReward = pytest.importorskip("trl_induced_reward.rewards.routed").RoutedReward
     saved(tiny_model(seed=1), "one")
     saved(tiny_model(seed=2), "two")
     write(

@@ -74,8 +74,7 @@ def test_the_recipes_for_real_sizes_train_on_prompts_alone(size, result):
     command = f"train --config {RECIPES}/qwen3_{size}.yaml --dataset_name sample/unlabeled.jsonl {SHORT}"
     with StandIn("Qwen/Qwen3-32B") as teacher:
         run(f"{command} --reward_model {teacher.url}" if size == "8b" else command)
-    initial = load_model(f"Qwen/Qwen3-{size.upper()}", dtype=load_model(result, dtype="auto").dtype)
-    assert not flat(load_model(result)).equal(flat(initial).float())
+    assert not flat(load_model(result)).equal(flat(load_model(f"Qwen/Qwen3-{size.upper()}")))
     assert read("out/results.json")["rewards"]["synced"].keys() == {"before", "after"}
 
 

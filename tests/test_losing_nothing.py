@@ -11,7 +11,7 @@ from tiny import assert_close, flat, tiny_model
 
 from trl_induced_reward import PatternReward
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline.folders import RunFolder
+from trl_induced_reward.pipeline.folders import Folders
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -127,9 +127,10 @@ def test_more_steps_extend_a_finished_run(capsys):
 
 
 def test_an_unfinished_run_may_go_on_with_another_length_target():
-    RunFolder(Path("out"), {"seed": 1}).claim()
+    folders = Folders(Path("out"), overwrite=False, last_file="results.json")
+    folders.open(Path("out"), {"seed": 1}).claim()
     Path("out/checkpoint-2").mkdir()
-    RunFolder(Path("out"), {"seed": 1, "target_length": "start"}).claim()
+    folders.open(Path("out"), {"seed": 1, "target_length": "start"}).claim()
     assert read("out/run.json")["settings"]["target_length"] == "start" and Path("out/checkpoint-2").is_dir()
 
 
@@ -167,3 +168,13 @@ def test_a_fitted_run_of_the_last_release_goes_on_as_it_began():
     with optimizer_steps() as taken:
         run(f"{STORED_COMMAND} --method fitted --num_samples 8 --output_dir fitted_broken")
     assert len(taken) == 2 and not read("fitted_broken/results.json")["start_is_fine_tuned"]
+
+
+@pytest.mark.slow
+def test_a_run_of_two_methods_goes_on_from_its_second_half(capsys):
+    command = f"{TRAIN} --teacher_forcing_steps 0 --method gold_synced --max_steps 4"
+    with optimizer_steps(interrupt_at=3) as taken:
+        refusal(command, capsys)
+        run(command)
+    assert len(taken) == 4
+    assert "max_steps was 4 and is now 8" in refusal(f"{command} --max_steps 8", capsys)  # its halves would move

@@ -33,9 +33,12 @@ _ONE_DECIMAL = ("length", "empty", "copied", "looping", "different", "cut")
 _LOG_TITLES = {
     "reward": "Reward of the samples",
     "kl": "KL from the start, per token",
+    "kl/teacher": "KL from the teacher, per token",
     "completions/mean_length": "Tokens in a sample",
     "eval_reward": "Validation reward, greedy",
 }
+_PHRASES = {"better": "beats", "worse": "is worse than", "within noise": "added nothing measurable to"}
+_VARIETY_KEPT = 0.75  # of the different outputs, below which the loss is pointed out
 _WIDTH, _HEIGHT = 200, 110
 _LONGEST_SHOWN = 300  # characters of a text, in the terminal
 
@@ -85,8 +88,14 @@ def _table(results: Results) -> list[list[str]]:
     for row in rows:
         scores = [f"{row['scores'][key]:.{1 if key in _ONE_DECIMAL else 2}f}" for key in keys]
         seconds = f"{row['seconds']:.0f}" if row.get("seconds") else ""
-        table.append([row["name"], row["decoding"], *scores, _interval(row["gain"]) if "gain" in row else "", seconds])
+        table.append(
+            [_name(results, row), row["decoding"], *scores, _interval(row["gain"]) if "gain" in row else "", seconds]
+        )
     return table
+
+
+def _name(results: Results, row: dict[str, Any]) -> str:
+    return "start (fine-tuned)" if row["name"] == "start" and results.get("start_is_fine_tuned") else row["name"]
 
 
 def _interval(gain: dict[str, float]) -> str:
@@ -110,21 +119,33 @@ def _findings(results: Results) -> list[str]:
     """What the figures say about each method, under the first decoding."""
     rows, findings = results["rows"], []
     start = "fine-tuning alone" if results.get("start_is_fine_tuned") else "the initial model"
-    for row in rows:
-        if "gain" in row and row["decoding"] == rows[1]["decoding"]:
-            phrases = {"better": "beats", "worse": "is worse than", "within noise": "added nothing measurable to"}
+    for row in (row for row in rows[2:] if row["decoding"] == rows[1]["decoding"]):
+        name = row["name"]
+        if samples := results.get("samples", {}).get(name):
+            findings.append(f"By its reward, {name} {_PHRASES[_verdict(samples)]} {start}. {_of_samples(samples)}")
+        elif means := results.get("rewards", {}).get(name):
+            findings.append(
+                "{}: the mean reward went from {before:.3f} before training to {after:.3f}.".format(name, **means)
+            )
+        if "gain" in row:
             gain = f"{_interval(row['gain'])} {_LABELS[results['metric']]}"
-            findings.append(f"{row['name']} {phrases[_verdict(row)]} {start}: {gain}.")
-    for name, means in results.get("rewards", {}).items():
-        findings.append(
-            f"{name}: the mean reward went from {means['before']:.3f} before training to {means['after']:.3f}."
-        )
+            findings.append(f"By the references, {name} {_PHRASES[_verdict(row)]} {start}: {gain}.")
+        then, now = (each["scores"].get("different", 0) for each in (rows[1], row))
+        if now < _VARIETY_KEPT * then:
+            findings.append(f"{name} lost variety: {now:.0f}% of its outputs differ, against {then:.0f}% before.")
     if any(row.get("cut_rows") for row in rows):
         findings.append(
             "Cut % counts the rows whose prompt or output did not fit max_completion_length or the model, or whose "
             "output looped without end. results.json lists them as cut_rows."
         )
     return findings
+
+
+def _of_samples(samples: dict[str, Any]) -> str:
+    reward, variety, cut = (samples[name] for name in ("reward", "distinct2", "cut"))
+    text = f"On samples for {samples['prompts']:,} held-out prompts it went from {reward[0]:.2f} to {reward[1]:.2f}, "
+    text += f"{_interval(samples['gain'])}, and distinct bigrams from {variety[0]:.0f}% to {variety[1]:.0f}%."
+    return f"{text} {cut[0]:.0f}% and then {cut[1]:.0f}% were cut at the run's length limit." if any(cut) else text
 
 
 def _charts(results: Results, method: str) -> list[dict[str, Any]]:

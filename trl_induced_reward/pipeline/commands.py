@@ -9,7 +9,7 @@ from .folders import Run, holding
 from .merging import merge_adapter
 from .options import Options, field_names
 from .settings import METHODS, RunSettings
-from .stages import EVALUATIONS
+from .training import EVALUATIONS
 
 DEFAULT_METHODS = ("self_training", "gold_s", "synced")
 DEFAULT_STEPS = 200

@@ -1,8 +1,6 @@
 """The rewards that are learned from pairs, each into a folder: `fit`'s, and the thesis's regression."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from accelerate import PartialState
@@ -17,15 +15,16 @@ from ..storage.formats import write_record
 from ..storage.runs import read_run
 from ..trainers.checkpoints import last_whole_checkpoint
 from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
-from .configs import new_adapter, policy_loading, trainer_config
-from .folders import Run, RunFolder, holding
+from .configs import MACHINE, READING, new_adapter, policy_loading, trainer_config
+from .folders import Folders, Run, holding
 from .options import Options, field_names, given, require_model_and_folder, run_settings
-from .settings import DATA, INCIDENTAL
+from .settings import DATA, INCIDENTAL, MOST_CURVE_ROWS
 from .sources import weights_digest
-from .splits import as_chats, digest, first, joined, load_splits, load_unlabeled, templated_columns
+from .splits import Splits, as_chats, digest, first, joined, load_splits, load_unlabeled, templated_columns
 
-OpenFolder = Callable[..., RunFolder]  # from a path, the settings by which it is known, and what the run reads
-
+_FitData = tuple[
+    Dataset, Dataset, Dataset | None
+]  # demonstrations and preferences; held-out rows; ordinary completions
 _FIT_FILE = "fit.json"
 _ROWS = DATA | {"max_pairs", "max_eval_rows"}
 _BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
@@ -50,28 +49,38 @@ def fit(options: Options) -> None:
     held_out = first(data.validation or data.test, settings.max_eval_rows)
     if not rows:
         raise ValueError(f"{settings.dataset_name} has neither completions nor chosen and rejected ones.")
-    folder = partial(RunFolder, overwrite=settings.overwrite, again=settings.overwrite and (path / _FIT_FILE).exists())
-    fit_reward(options["model_name_or_path"], options, path, rows, held_out, unlabeled, folder)
+    folders = Folders(path, settings.overwrite, _FIT_FILE)
+    _fit_reward(options["model_name_or_path"], options, (rows, held_out, unlabeled), path, folders)
 
 
-def fit_reward(
-    model: str,
-    options: Options,
-    path: Path,
-    rows: Dataset,
-    held_out: Dataset,
-    unlabeled: Dataset | None,
-    open_folder: OpenFolder,
-) -> Run:
+def learn_reward(start: Run, options: Options, data: Splits, path: Path, folders: Folders) -> str | None:
+    """The folder of the fitted or the regression reward of the run in `path`, if it has one."""
+    settings = run_settings(options)
+    pairs = first(data.pairs, settings.max_pairs)
+    if settings.reward == "regression":
+        return _fit_regression(start, pairs, options, folders).model
+    if settings.reward != "fitted":
+        return None
+    own = given(options, *MACHINE, *field_names(ModelConfig), *READING, "num_samples", "seed")
+    if settings.reward_template:
+        own["template"] = settings.reward_template
+    held_out = first(data.validation, settings.curve_rows or MOST_CURVE_ROWS)
+    return _fit_reward(
+        start.model, own, (joined(pairs, data.preferences), held_out, None), path / "reward", folders
+    ).model
+
+
+def _fit_reward(model: str, options: Options, data: _FitData, path: Path, folders: Folders) -> Run:
     """A finished fit is only reported again, and a broken one is resumed."""
+    rows, held_out, unlabeled = data
     config, adapter = trainer_config("reward", options, path), new_adapter(model, options)
     identity = given(options, *sorted(options.keys() - _ROWS - (INCIDENTAL - _BATCH)))
-    identity |= {"model": model, "data": digest(rows, held_out, unlabeled), "starting weights": weights_digest(model)}
+    identity |= {"model": model, "data": digest(*data), "starting weights": weights_digest(model)}
     tests = [row for row in held_out if (row.get("completion") or row.get("chosen")) and not is_undesirable(row)]
     with holding(path):
         reads = [model, *given(options, "dataset_name", "completions_file", "unlabeled_dataset_name").values()]
-        folder = open_folder(path, identity, reads)
-        if not (run := folder.finished):
+        folder = folders.open(path, identity, reads)
+        if not (run := folder.finished()):
             folder.claim()
             trainer = InducedRewardTrainer(
                 model, config, rows, tests or None, peft_config=adapter, unlabeled_dataset=unlabeled
@@ -80,8 +89,7 @@ def fit_reward(
             trainer.save_model()
             if tests:
                 trainer.evaluate()
-            run = Run(str(path), path, history=trainer.state.log_history)
-            folder.finish(run, keep_checkpoints="save_total_limit" in options)
+            run = folder.finish(Run(str(path), path, history=trainer.state.log_history, options=options))
         if PartialState().is_main_process:
             figures = {name: value for name, value in run.history[-1].items() if name.startswith("eval_")}
             sentence = _verdict(figures, len(tests))
@@ -90,13 +98,13 @@ def fit_reward(
     return run
 
 
-def fit_regression(start: Run, pairs: Dataset, options: Options, open_folder: OpenFolder) -> Run:
+def _fit_regression(start: Run, pairs: Dataset, options: Options, folders: Folders) -> Run:
     """It is kept beside the SFT model, so that runs share it."""
     path, steps = Path(f"{start.folder}-regression"), run_settings(options).regression_steps
     with holding(path):
-        folder = open_folder(path, read_run(start.folder)["settings"] | {"regression_steps": steps})
-        if folder.finished:
-            return folder.finished
+        folder = folders.open(path, read_run(start.folder)["settings"] | {"regression_steps": steps})
+        if run := folder.finished():
+            return run
         folder.claim()
         if PartialState().is_main_process:
             model, tokenizer = (load(start.model, **policy_loading(options)) for load in (load_model, load_tokenizer))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from accelerate import PartialState
 
@@ -41,6 +42,8 @@ class Run:
         history: The trainer's logs.
         warnings: What the guard found.
         failure: Why it ended badly, if it did. After a collapse, `model` has the last healthy weights.
+        fine_tuned: The folder of the model that it began from, if fitting its reward made that model.
+        samples: Held-out samples' reward before and after, where references cannot show what the reward asks for.
         options: The settings that trained it, and with which it is scored.
     """
 
@@ -50,23 +53,43 @@ class Run:
     history: list[dict[str, float]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     failure: str | None = None
+    fine_tuned: str | None = None
+    samples: dict[str, Any] = field(default_factory=dict)
     options: Options = field(default_factory=dict)
 
 
-class RunFolder:
-    """What a folder means for one run. Making it changes nothing, and refuses a folder that the run may not use.
+class Folders:
+    """The folders of the runs in `root`.
 
-    Args:
-        path: The folder.
-        settings: All that decides the run's weights. A name that ends in "weights" holds a digest of some.
-        reads: The models and files that the run reads, which it may never replace.
-        overwrite: Replace another run, or files that no run wrote. An interrupted run with these settings goes on.
-        again: Replace a finished run with these settings too.
+    With `overwrite`, a run replaces any other in its folder. An interrupted run with its own settings still goes on.
+    Once `root` has its `last_file`, all its work is done, and then `overwrite` starts every run in it again.
     """
 
-    def __init__(
-        self, path: Path, settings: Options, reads: Iterable[object] = (), overwrite: bool = False, again: bool = False
-    ) -> None:
+    def __init__(self, root: Path, overwrite: bool, last_file: str) -> None:
+        self.root, self.overwrite = root, overwrite
+        records = root.rglob(RUN_FILE) if overwrite and (root / last_file).exists() else ()
+        self._outdated = {path.parent.resolve() for path in records}
+
+    def open(self, path: Path, settings: Options, reads: Iterable[object] = ()) -> "RunFolder":
+        """Changes nothing, and refuses a folder that the run may not use.
+
+        `settings` are all that decides the run's weights. A name that ends in " weights" holds a digest of some.
+        `reads` are the models and files that the run reads, which it may never replace.
+        """
+        return RunFolder(self, path, settings, reads)
+
+    def starts_again(self, path: Path) -> bool:
+        return path.resolve() in self._outdated
+
+    def mark_claimed(self, path: Path) -> None:
+        self._outdated.discard(path.resolve())
+
+
+class RunFolder:
+    """What a folder means for one run: it is new, finished, to be resumed, to be extended or to be replaced."""
+
+    def __init__(self, folders: Folders, path: Path, settings: Options, reads: Iterable[object]) -> None:
+        self._folders, overwrite = folders, folders.overwrite
         self.path, self._settings = path, json.loads(json.dumps(settings, default=str))
         self._record, self._outputs = read_run(path), _outputs(path)
         self._spare(reads)
@@ -77,23 +100,31 @@ class RunFolder:
         obstacle = self._foreign_files() or (None if self._extends else self._other_run(changed))
         if obstacle and not overwrite:
             raise FileExistsError(f"{path} holds {obstacle}. Choose another output_dir, or pass --overwrite.")
-        self._replaces = bool(obstacle) or (again and was_finished)
-        is_done = self._outputs and not (self._replaces or self._extends)
-        finished = self._record.get("finished") if is_done else None
-        self.finished = finished and Run(**{"model": str(path), "folder": path, **finished})
+        self._replaces = bool(obstacle) or (was_finished and folders.starts_again(path))
+
+    def finished(self, options: Options | None = None) -> Run | None:
+        """The run, if nothing is left to train. It is scored with `options`."""
+        if "finished" not in self._record or not self._outputs or self._replaces or self._extends:
+            return None
+        return Run(**{"model": str(self.path), **self._record["finished"]}, folder=self.path, options=options or {})
 
     def claim(self, more_settings: Options | None = None) -> None:
         """Record the folder as this run's, and move what it replaces out of the way."""
         self._settings |= more_settings or {}
+        self._folders.mark_claimed(self.path)
         with _on_main_process() as is_main:
             if is_main:
                 if self._replaces or self._extends:
                     self._set_aside()
                 write_record(self.path / RUN_FILE, {"settings": self._settings})
 
-    def finish(self, run: Run, keep_checkpoints: bool = False) -> Run:
-        """Record the run as finished. What it replaced is deleted, unless it failed."""
-        finished = {"seconds": run.seconds, "history": run.history, "warnings": run.warnings, "failure": run.failure}
+    def finish(self, run: Run, extendable: bool = False) -> Run:
+        """Record the run as finished, and delete what it replaced unless it failed.
+
+        Checkpoints fill disks, so they stay only if the options set their number or the run is to be `extendable`.
+        """
+        keep_checkpoints = extendable or "save_total_limit" in run.options
+        finished = {name: value for name, value in vars(run).items() if name not in ("model", "folder", "options")}
         if run.model != str(self.path):
             finished["model"] = run.model
         with _on_main_process() as is_main:
@@ -119,7 +150,7 @@ class RunFolder:
         names = set(then | now)
         if "finished" not in self._record:
             names.discard("target_length")  # the guard advises setting it when a run is resumed
-        digests = {name for name in names if name.endswith("weights") and name != "reward_weights"}
+        digests = {name for name in names if name.endswith(" weights")}
         known = [name for name in sorted(digests) if then.get(name) and now.get(name)]  # recorded, and still there
         return [name for name in [*sorted(names - digests), *known] if then.get(name) != now.get(name)]
 
@@ -134,7 +165,7 @@ class RunFolder:
         if not changed:
             return None
         name, then, now = changed[0], self._record["settings"].get(changed[0]), self._settings.get(changed[0])
-        if " weights" in name:
+        if name.endswith(" weights"):
             return f"another run: its {name} have changed"
         difference = f"another run: its {name} was {then!r} and is now {now!r}"
         if changed == ["max_steps"] and not last_whole_checkpoint(self.path):

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 from accelerate import PartialState
-from datasets import Dataset
 
 from ..compute.inference import token_losses
 from ..compute.language_model import LanguageModel
@@ -17,17 +16,24 @@ from ..evaluation.report import html_report, text_report
 from ..protocols import Row
 from ..storage.files import write_text
 from ..storage.formats import read_record, write_record
+from ..storage.runs import fine_tuned_reading
 from ..text.messages import answer, plain, printable
 from .configs import READING, policy_loading
 from .folders import RESULTS_FILE, Run
 from .options import Options, given
 from .predictions import Outputs, decode, open_model
 from .settings import RunSettings
-from .splits import Splits, first
+from .splits import Splits, first, with_references
 from .tasks import TASKS
 
 _EXAMPLES, _CHANGES_SHOWN = 12, 3
-_CURVES = ("reward", "kl", "completions/mean_length", "eval_reward")  # the logs that are drawn beside the metric
+_CURVES = (
+    "reward",
+    "kl",
+    "kl/teacher",
+    "completions/mean_length",
+    "eval_reward",
+)  # the logs that are drawn beside the metric
 
 
 class Scoreboard:
@@ -118,7 +124,7 @@ class Scoreboard:
             "split": self.split,
             "evaluated_rows": len(sources),
             "split_rows": len(getattr(self.data, self.split)),
-            "start_is_fine_tuned": bool(start.history),
+            "start_is_fine_tuned": bool(start.history) or fine_tuned_reading(start.model) is not None,
             "settings": {
                 name: value if isinstance(value, int | float | list | None) else str(value)
                 for name, value in self.options.items()
@@ -129,6 +135,7 @@ class Scoreboard:
             "warnings": {name: [warning for run in seeds for warning in run.warnings] for name, seeds in runs.items()},
             "failures": {name: run.failure for name, seeds in runs.items() for run in seeds if run.failure},
             "rewards": {name: means for name, seeds in runs.items() if not references and (means := _rewards(seeds))},
+            "samples": {name: seeds[0].samples for name, seeds in runs.items() if seeds[0].samples},
             "prompts": sources[:_EXAMPLES],
             "references": (references or [])[:_EXAMPLES],
         }
@@ -160,11 +167,6 @@ class Scoreboard:
     def _figures(self, outputs: Outputs) -> dict[str, float]:
         counts = {"different": len(set(outputs.texts)), "cut": len(outputs.cut_rows)}
         return self.measure(outputs.texts) | {name: 100 * count / len(outputs.texts) for name, count in counts.items()}
-
-
-def with_references(rows: Dataset) -> list[Row]:
-    """Among rows with completions, a preference pair's chosen completion is its reference."""
-    return [{**row, "completion": row["chosen"]} if row.get("completion", "") is None else row for row in rows]
 
 
 def _rewards(runs: Sequence[Run]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from ..rewards.fitted.ratio import RatioReward
 from ..rewards.judges.judge import JudgeReward
 from ..rewards.judges.reference import ReferenceReward
 from ..rewards.judges.rubric import Rubric, as_rubric, named_columns, read_rubric
+from ..rewards.routed import RoutedReward
 from ..rewards.rules import CopyReward, RepetitionReward
 from ..text.messages import template_fields
 from .configs import LOADING, READING, policy_loading
@@ -94,8 +95,6 @@ def _parts(options: Options) -> list[Options]:
 
 
 def _routed(options: Options, start: str) -> Any:
-    from ..rewards.routed import RoutedReward
-
     different = {repr(part): part for part in _parts(options)}  # a reward that serves two routes is loaded once
     made = {key: _main_reward(part, start) for key, part in different.items()}
     rewards = {route: [made[repr(part)] for part in parts] for route, parts in _routes(options).items()}

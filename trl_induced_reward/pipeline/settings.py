@@ -22,6 +22,7 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "bleu": ("synced", {"reward": "bleu"}),
     "gold_synced": ("synced", {"after": "gold_s"}),
 }
+MOST_CURVE_ROWS = 500
 LEARNED_REWARDS = ("fitted", "regression")  # from the pairs
 REWARDS = ("induced", *LEARNED_REWARDS, "bleu", "chrf", "rouge1", "rouge2", "rougeL")
 _NOT_FOR_A_JUDGE = ("reward_base_model", "reward_template", "reward_reduction", "contrast_weight")

@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..storage.files import reading
-
 _BLOCKS, _BLOCK_BYTES = 4096, 2**14  # of a weights file. A smaller one is read whole
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "reward.json")
 
@@ -17,8 +15,7 @@ def local_paths(names: Iterable[object]) -> Iterator[Path]:
         if (path := Path(str(name)).expanduser()).exists():
             yield path.resolve()
             if (adapter := path / "adapter_config.json").is_file():
-                with reading(path):
-                    base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
+                base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
                 yield from local_paths([base] if base and Path(base).resolve() != path.resolve() else [])
 
 

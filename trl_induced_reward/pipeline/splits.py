@@ -107,6 +107,11 @@ def as_chats(rows: Dataset) -> Dataset:
     return rows.with_transform(_as_chats)
 
 
+def with_references(rows: Dataset) -> list[Row]:
+    """Among rows with completions, a preference pair's chosen completion is its reference."""
+    return [{**row, "completion": row["chosen"]} if row.get("completion", "") is None else row for row in rows]
+
+
 def digest(*splits: Dataset | None) -> str:
     """That of the lists' `repr`, which is what run folders record, without building it."""
     hashed = hashlib.blake2b(b"(", digest_size=7)

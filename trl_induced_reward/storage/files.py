@@ -1,17 +1,13 @@
 """Our own files: written whole or not at all."""
 
-import json
 import os
-import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 
 _LOCK_FILE = "_running.lock"  # the Trainer pushes no name that begins with an underscore
-_LOADED_JSON = ("config.json", "index.json", "state.json", "tokenizer.json", "vocab.json", "tokens_map.json")
 
 PathLike = str | os.PathLike[str]
 
@@ -27,35 +23,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def reading(folder: PathLike) -> Iterator[None]:
-    """If the block fails, a damaged file in the folder is named in place of a library's error."""
-    try:
-        yield
-    except Exception:
-        check_files(folder)
-        raise
-
-
-def check_files(folder: PathLike) -> None:
-    for path in sorted(Path(folder).glob("*.*")):
-        try:
-            if path.suffix == ".json" and path.name.endswith(_LOADED_JSON):
-                json.loads(path.read_bytes())
-            elif path.suffix == ".safetensors":
-                safe_open(path, "numpy")
-            elif path.suffix in (".pt", ".pth", ".bin"):
-                with path.open("rb") as file:
-                    if file.read(1) != b"\x80":  # torch's old format is a bare pickle
-                        zipfile.ZipFile(file)
-        except (ValueError, SafetensorError, zipfile.BadZipFile):
-            raise _damaged(path) from None
-
-
-def _damaged(path: PathLike) -> ValueError:
-    return ValueError(f"{path} is cut short or damaged. Copy or download it again.")
 
 
 @contextmanager

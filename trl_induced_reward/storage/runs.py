@@ -29,3 +29,12 @@ def earlier_defaults(first_stage: Path) -> dict[str, Any]:
     if read_run(first_stage).get("settings", {}).get("learning_rate") == _EARLIER_FIRST_STAGE_RATE:
         return {"teacher_forcing_learning_rate": _EARLIER_FIRST_STAGE_RATE}
     return {}
+
+
+def fine_tuned_reading(name: str) -> dict[str, Any] | None:
+    """If this is the folder of a fitted reward, from whose fine-tuned model a policy starts, how that reads a row.
+
+    A run under an earlier release's `FittedReward` started from the initial model, and goes on that way.
+    """
+    record = read_record(path) if (path := Path(name, "reward.json")).is_file() else {}
+    return record["settings"]["view"] if record.get("kind") == "DemonstrationReward" else None
