@@ -1,6 +1,6 @@
 """Does a policy learn an attribute from a question alone, and stay on its prompts?
 
-    python examples/benchmarks/judge_training.py [--tasks colour animal apology both] [--settings '{"max_steps": 80}']
+    python examples/benchmarks/judge_training.py [--tasks colour animal apology both] [--settings '{"max_steps": 56}']
 
 The prompts are model-written. Each run is measured on fresh samples for prompts that it did not train on.
 """
@@ -32,7 +32,7 @@ TASKS = {
     "colour": (SENTENCES, {"colour": 1}),
     "animal": (SENTENCES, {"animal": 1}),
     "apology": (REPLIES, {"apology": 1}),
-    "both": (SENTENCES, {"colour": 1, "animal": -1}),
+    "both": (SENTENCES, {"animal": 1, "colour": -1}),
 }
 HELD_OUT, SAMPLES, LENGTH = 12, 8, 20
 
@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--policy", default="google/flan-t5-small", help="an encoder-decoder model")
     parser.add_argument("--judge", default="google/flan-t5-base")
-    parser.add_argument("--settings", type=json.loads, default={"max_steps": 80}, help="the config's, as JSON")
+    parser.add_argument("--settings", type=json.loads, default={"max_steps": 56}, help="the config's, as JSON")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/judge_training"), help="it gets the samples too")
     args = parser.parse_args()
     print_table(table())
