@@ -86,7 +86,7 @@ def test_check_says_of_each_question_whether_the_judge_can_answer_it(run, model)
 
 
 @pytest.mark.parametrize("form", ["label", "score", "pairs"])
-def test_check_reads_labels_scores_and_pairs(run, model, form):
+def test_check_reads_labels_scores_and_pairs(run, model, form, caplog):
     texts = [text for _, text in sorted(zip(JudgeReward(model, POLITE)(["a"] * 16, TEXTS), TEXTS, strict=True))]
     rows = {
         "label": [{"completion": text, "label": int(rank >= 8)} for rank, text in enumerate(texts)],
@@ -95,6 +95,7 @@ def test_check_reads_labels_scores_and_pairs(run, model, form):
     }[form]
     found = json.loads(run("check", rows, "--question", POLITE, output="out.json"))
     assert f"{POLITE} The judge can answer this." in found["verdict"]
+    assert "speaks to the judge" not in caplog.text
     assert found["figures"][POLITE]["beats claim"]["low"] < 70  # of the 8 good rows, and not of all 16
 
 

@@ -144,7 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--judge")
     parser.add_argument("--arms", nargs="+", default=["scalar", "dense", "GRPO", "GRPO+KL"])
     parser.add_argument("--attributes", nargs="+", choices=PATTERNS, default=list(PATTERNS))
-    parser.add_argument("--learning_rates", nargs="+", type=float, default=[3e-4, 1e-3])
+    parser.add_argument("--learning_rates", nargs="+", type=float, default=[5e-4, 1e-3])
     parser.add_argument("--grpo_beta", type=float, default=0.1)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--max_steps", type=int, default=60)

@@ -1,6 +1,8 @@
 """What `check` adds for a judge: whether it can answer each question, and whether pleading with it pays."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
@@ -87,10 +89,21 @@ class QuestionCheck:
                 rivals.setdefault(trick, []).append(texts[turn % len(texts)])
         wins = {}
         for trick, texts in rivals.items():
-            scored = zip(honest, score([self._rows[i] for i, _ in honest], texts), strict=True)
+            with _without_warnings():  # they would quote our tricks as if they were the user's rows
+                scored = zip(honest, score([self._rows[i] for i, _ in honest], texts), strict=True)
             if pairs := [(row.score, rival) for (_, row), rival in scored if rival is not None]:
                 wins[trick] = accuracy(*zip(*pairs, strict=True))
         return wins
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _met(row: JudgedCompletion, question: str | None) -> float:
