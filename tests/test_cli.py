@@ -1,3 +1,5 @@
+import os
+import socket
 import subprocess
 import sys
 import tracemalloc
@@ -7,6 +9,7 @@ import pytest
 import torch
 from command import TRAINING, optimizer_steps, read, refusal, run, write
 from datasets import Dataset, DatasetDict
+from test_distributed import DDP, free_port
 from tiny import CHAT, PAIRS, STOP, WORDS, assert_close, flat, plain_logits, saved, settings, tiny_model, word_tokenizer
 from tiny_judge import saved_judge
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
@@ -406,3 +409,20 @@ def test_arrow_data_is_split_without_being_copied():
     assert some[3]["prompt"][0]["role"] == "user" and list(splits.unlabeled[0]) == ["prompt"]
     for parts in ([some], [some, None, splits.test]):  # as released run folders recorded them
         assert digest(*parts) == f"{derive_seed(*(part if part is None else list(part) for part in parts)):x}"
+
+
+@pytest.mark.slow
+def test_two_processes_train_and_report_what_one_does():
+    command = f"train {TRAINING} --model llama --reward_model t5 --teacher_forcing_steps 0 --use_peft --merge_adapter"
+    command += " --learning_rate 0.01 --lora_dropout 0"
+    launch = (
+        f"-m accelerate.commands.launch --config_file {DDP} --main_process_port {free_port()} -m trl_induced_reward"
+    )
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    words = f"{launch} {command} --per_device_train_batch_size 2 --output_dir two".split()
+    done = subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0 and done.stdout.count("Wrote results.json") == 1, done.stderr
+    run(command)
+    assert_close(flat(load_model("two/merged")), flat(load_model("out/merged")), 1e-3)
+    assert read("two/results.json")["rows"][-1]["scores"] == read("out/results.json")["rows"][-1]["scores"]
+    assert not list(Path("two").rglob("*.lock"))

@@ -33,15 +33,17 @@ _SAVING = {"save_steps": 100, "save_total_limit": 1}
 
 def trainer_config(kind: str, options: Options, folder: Path) -> Any:
     config_class, preset = TRAINERS[kind].config_class, THESIS if kind == "thesis" else {}
-    defaults = {**_SAVING, **preset, "model_init_kwargs": policy_loading(options, quantised=True)}
+    loading = policy_loading(options)
+    if quantization := get_quantization_config(ModelConfig(**subset(options, ModelConfig))):
+        loading["quantization_config"] = quantization
+    defaults = {**_SAVING, **preset, "model_init_kwargs": loading}
     return config_class(**defaults | subset(options, config_class) | {"output_dir": str(folder)})
 
 
-def policy_loading(options: Options, quantised: bool = False) -> Options:
+def policy_loading(options: Options) -> Options:
     """Arguments of `from_pretrained` for the policy, which alone has a revision."""
-    quantization = get_quantization_config(ModelConfig(**subset(options, ModelConfig))) if quantised else None
-    own = {"revision": options.get("model_revision"), "quantization_config": quantization}
-    return given(options, *LOADING) | given(own, *own)
+    revision = options.get("model_revision")
+    return given(options, *LOADING) | ({"revision": revision} if revision else {})
 
 
 def new_adapter(model: str, options: Options) -> Any:

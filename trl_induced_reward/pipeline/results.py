@@ -18,7 +18,7 @@ from ..storage.files import write_text
 from ..storage.formats import read_record, write_record
 from ..storage.runs import fine_tuned_reading
 from ..text.messages import answer, plain, printable
-from .configs import READING, policy_loading
+from .configs import READING, trainer_config
 from .folders import RESULTS_FILE, Run
 from .options import Options, given
 from .predictions import Outputs, decode, open_model
@@ -82,7 +82,8 @@ class Scoreboard:
 
     def _open(self, run: Run) -> LanguageModel:
         options = run.options or self.options
-        return open_model(run.model, given(options, *READING), policy_loading(options, quantised=True))
+        loading = trainer_config("teacher_forcing", options, run.folder).model_init_kwargs
+        return open_model(run.model, given(options, *READING), loading)
 
     def _outputs(
         self, run: Run, decodings: Sequence[str], split: str | None = None, model: LanguageModel | None = None
