@@ -164,7 +164,7 @@ def _baseline(start: Run, fine_tuned: str | None) -> Run:
 
 def _with_fitted_defaults(options: Options) -> Options:
     """Fitting a reward fine-tunes the policy, so it takes the first stage's place. A saved one brings its policy."""
-    names = run_settings(options).reward_model or ()
+    names = run_settings(options).reward_model or []
     reading = fine_tuned_reading(names[0]) if len(names) == 1 else None
     if reading is not None and options.get("model_name_or_path", names[0]) == names[0]:
         return {"model_name_or_path": names[0], "teacher_forcing_steps": 0} | given(reading, *READING) | options

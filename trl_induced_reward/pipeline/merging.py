@@ -8,6 +8,7 @@ from ..text.encoding import Encoder
 from ..trainers.policy import declare_stops
 from .configs import policy_loading
 from .folders import MERGED, Folders, Run
+from .options import Options
 from .sources import weights_digest
 
 
@@ -18,7 +19,7 @@ def merge_adapter(run: Run, overwrite: bool = False) -> None:
     if not folder.finished():
         folder.claim()
         if PartialState().is_main_process:
-            loading = policy_loading(run.options) | {"dtype": "float32"}
+            loading: Options = policy_loading(run.options) | {"dtype": "float32"}
             model, tokenizer = load_model(run.model, **loading), load_tokenizer(run.model, **loading)
             declare_stops(model, Encoder(model, tokenizer))
             save_merged(model, path, tokenizer)

@@ -54,23 +54,29 @@ def predict(model: LanguageModel, rows: Sequence[Row], decoding: str, max_new_to
 
 def decode(model: LanguageModel, rows: Sequence[Row], decoding: str, limit: int | None) -> Outputs:
     """Without a `limit`, an output ends at its stop token, at the model's own limit, or once it is a long loop."""
-    encoder, settings = model.encoder, parse_decoding(decoding)
+    settings: dict[str, Any] = parse_decoding(decoding)
+    encoder = model.encoder
     references = [answer(row["completion"]) for row in rows if row.get("completion") is not None]
     needed = len(encoder.ids(max(references, key=len))) + 1 if references else _LEAST_LIMIT
 
     def decode_part(part: slice) -> list[tuple[str, bool]]:
-        most = {place: limit or _room(encoder, rows[place], needed) for place in range(len(rows))[part]}
-        pending, allowed, results = list(most), limit or max(2 * needed, _LEAST_LIMIT), {}
+        room = {place: limit or _room(encoder, rows[place], needed) for place in range(len(rows))[part]}
+        pending, allowed = list(room), limit or max(2 * needed, _LEAST_LIMIT)
+        outputs: dict[int, Ids] = {}
+        lost_prompt: dict[int, bool] = {}
         while pending:
-            for size in {min(allowed, most[place]) for place in pending}:
-                places = [place for place in pending if min(allowed, most[place]) == size]
-                prompts, were_cut = zip(*(_prompt(encoder, rows[place], size) for place in places), strict=True)
-                seeds = [derive_seed(0, place) for place in places]  # a second try begins as the first did
-                samples = sample(model, prompts, Decoding(size, **settings), seeds)  # type: ignore[arg-type]
-                results |= dict(zip(places, zip((drawn.ids for drawn in samples), were_cut, strict=True), strict=True))
-            pending = [place for place in pending if allowed < most[place] and _goes_on(encoder, results[place][0])]
+            for size in {min(allowed, room[place]) for place in pending}:
+                places, prompts = [place for place in pending if min(allowed, room[place]) == size], []
+                for place in places:
+                    cut_before = encoder.truncated_prompts
+                    prompts.append(encoder.prompt(rows[place], size))
+                    lost_prompt[place] = encoder.truncated_prompts > cut_before
+                seeds = [derive_seed(0, place) for place in places]  # a longer try begins as the last did
+                samples = sample(model, prompts, Decoding(size, **settings), seeds)
+                outputs |= {place: drawn.ids for place, drawn in zip(places, samples, strict=True)}
+            pending = [place for place in pending if allowed < room[place] and _goes_on(encoder, outputs[place])]
             allowed *= _GROWTH
-        return [(encoder.decode(ids), cut or encoder.is_truncated(ids)) for ids, cut in map(results.__getitem__, most)]
+        return [(encoder.decode(outputs[i]), lost_prompt[i] or encoder.is_truncated(outputs[i])) for i in room]
 
     decoded = shared_out(len(rows), decode_part)
     return Outputs([text for text, _ in decoded], [number for number, (_, cut) in enumerate(decoded, 1) if cut])
@@ -81,12 +87,6 @@ def _room(encoder: Encoder, row: Row, needed: int) -> int:
     if encoder.is_encoder_decoder:
         return encoder.max_length - len(encoder.decoder_prefix)
     return max(encoder.max_length - len(encoder.prompt(row)), min(needed, encoder.max_length // 2))
-
-
-def _prompt(encoder: Encoder, row: Row, room: int) -> tuple[Ids, bool]:
-    """Its ids, and whether it was cut to leave that room."""
-    before = encoder.truncated_prompts
-    return encoder.prompt(row, room), encoder.truncated_prompts > before
 
 
 def _goes_on(encoder: Encoder, ids: Ids) -> bool:

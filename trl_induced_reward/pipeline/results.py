@@ -44,7 +44,7 @@ class Scoreboard:
         self.task, self.output_dir = TASKS[settings.task], Path(options["output_dir"])
         self.decodings = settings.decodings or [self.task.decoding]
         self.split = settings.eval_split or ("test" if data.test else "validation")
-        self._rows: dict[str, list[Row]] = {}
+        self._rows: dict[str, list[Any]] = {}
         if not self.rows():
             raise ValueError(f"{settings.dataset_name} has no {self.split} split.")
 
@@ -112,7 +112,9 @@ class Scoreboard:
         metric, sources, references = self.task.metrics[0], self.sources(), self.references()
         methods = {"start": [start], **runs}
         outputs = {name: [self._outputs(run, self.decodings) for run in seeds] for name, seeds in methods.items()}
-        table = [{"name": "copy the input", "decoding": "", "scores": self._figures(Outputs(sources, []))}]
+        table: list[dict[str, Any]] = [
+            {"name": "copy the input", "decoding": "", "scores": self._figures(Outputs(sources, []))}
+        ]
         for place, decoding in enumerate(self.decodings):
             baseline = outputs["start"][0][place].texts
             for name, seeds in methods.items():
