@@ -108,7 +108,7 @@ def build(case, folder):
         model = tiny_model("phi")
         model.lm_head.bias.data[:3] = -9
         options |= {"per_device_train_batch_size": 8 // WORLD, "max_steps": 9, "extra": {"callbacks": [Silencing()]}}
-        return synced(folder, model, length, **options)
+        return synced(folder, model, [length, PatternReward("a")], **options)
     extra = {
         "eval_dataset": PAIRS[:3],
         "labeled_dataset": PAIRS,
