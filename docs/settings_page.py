@@ -20,8 +20,9 @@ INTRODUCTION = """\
 # Settings
 
 Each config also has every field of transformers' `TrainingArguments`. bf16 is on only where a GPU supports it, and
-activation checkpointing only where one row needs it. A default of `None` [follows from the run](teachers.md#the-defaults).
-`induced-reward train` and `compare` take all of these, and TRL's `ModelConfig`, as flags or as keys of a YAML file.
+activation checkpointing only where one row needs it. A default of `None`
+[follows from the run](teachers.md#the-defaults).
+`induced-reward train` and `compare` take all of these, and TRL's `ModelConfig`, as flags or in a YAML file.
 """
 SECTIONS = {
     "Every trainer": TokenTrainerConfig,
@@ -45,7 +46,11 @@ def page() -> str:
     for title, kind in SECTIONS.items():
         fields = {field.name: field for field in dataclasses.fields(kind)}
         lines += [f"## {title}\n", "| Setting | Default | Meaning |", "| --- | --- | --- |"]
-        lines += [f"| `{n}` | `{fields[n].default!r}` | {fields[n].metadata['help']} |" for n in kind.__annotations__]
+        lines += [
+            f"| `{n}` | `{fields[n].default!r}` | {fields[n].metadata['help']} |"
+            for n in kind.__annotations__
+            if n in fields
+        ]
         lines.append("")
     return "\n".join(lines)
 

@@ -54,7 +54,7 @@ logger = logging.getLogger(__name__)
 
 PAIR = ("prompt", "completion")
 _ROWS_MEASURED = 1000
-_LAST_CHECK_TOKENS = 64
+_LAST_CHECK_TOKENS = 32
 _SECONDS_BETWEEN_SAVES = 1800
 
 
