@@ -126,7 +126,7 @@ class Term(NamedTuple):
     """One model's share of the rewards of every possible token."""
 
     source: Callable[[Tensor, Tensor], Tensor]  # as `Signals.alternatives`. Ours are records, such as `HeadLogits`
-    index: Tensor | None = None  # [tokens], each one's position in the source, or −1 if the source did not read it
+    positions: Tensor | None = None  # [tokens], each one's in the source, or −1 if the source did not read it
     weight: float = 1.0
     bound: float | None = None  # on the weighted reward
 
@@ -155,8 +155,10 @@ class FullVocabulary:
 
     def select(self, positions: Tensor) -> "FullVocabulary":
         """For other tokens, given the position of each among these. −1 is a token that no term read."""
-        indices = (positions if t.index is None else t.index[positions].where(positions >= 0, -1) for t in self.terms)
-        return FullVocabulary(tuple(t._replace(index=index) for t, index in zip(self.terms, indices, strict=True)))
+        indices = (
+            positions if t.positions is None else t.positions[positions].where(positions >= 0, -1) for t in self.terms
+        )
+        return FullVocabulary(tuple(t._replace(positions=index) for t, index in zip(self.terms, indices, strict=True)))
 
     def scaled(self, weight: float, clip: float | None = None) -> "FullVocabulary":
         terms = (

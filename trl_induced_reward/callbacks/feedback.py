@@ -70,7 +70,7 @@ class Feedback(TrainerCallback):
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, guard = state.global_step, self._guard
         probe = self._probe() if self._probes and step % args.probe_steps == 0 else None
-        report, logs = Report(step, self._meter.end_step(), probe), {}
+        report, logs = Report(step, self._meter.end_step(), probe), dict[str, float]()
         for controller in self._controllers:
             logs |= controller.observe(report._replace(probe=None) if controller is guard else report)
         if guard and guard.reads_probe and step == state.max_steps:  # for the guard alone, so that it steers nothing

@@ -76,6 +76,8 @@ class CollapseGuard(Controller):
     """
 
     stored_as = "CollapseGuard"
+    start: Sequence[str] | None
+    _start_prompts: Sequence[str]
 
     def __init__(
         self,
@@ -126,8 +128,8 @@ class CollapseGuard(Controller):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("sampled", False) != self.reads_samples:  # greedy outputs and samples do not compare
             state = {}
-        self.start: Sequence[str] | None = state.get("start")
-        self._start_prompts: Sequence[str] = state.get("prompts", ())
+        self.start = state.get("start")
+        self._start_prompts = state.get("prompts", ())
         self._first_entropy, self._lasting = 0.0, Counter[str]()
         self.findings: dict[str, str] = {}
         self.collapse: str | None = None

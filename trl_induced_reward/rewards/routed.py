@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..protocols import FullVocabulary, Rollout, Row, Scorer, Signals, Text
+from ..protocols import FullVocabulary, Rollout, Row, Scorer, Signals, Term, Text
 from ..text.messages import answer
 from .adapters.calling import call, call_dense
 from .base import Reward, TokenCredit, check_rows, is_dense, name_of, rows_of, scorer_of
@@ -104,7 +104,7 @@ class RoutedScorer(SummedScorer):
         lengths = [len(rollout.tokens.completion) for rollout in rollouts]
         by_row, fields = torch.arange(sum(lengths)).split(lengths), dict[str, Any]()
         untaught = torch.full((sum(lengths),), float(self.likelihood_weight))
-        terms, metrics, extras = [], [], []
+        terms, metrics, extras = list[Term](), [], []
 
         def place(name: str, indices: Any, values: Tensor | None, size: int, elsewhere: float) -> None:
             if values is not None:

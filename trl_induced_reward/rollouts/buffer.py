@@ -129,6 +129,9 @@ class RolloutBuffer:
 class _Window(Generic[T]):
     """Results for at most `size` steps. Windows depend on the step alone, so a resumed run makes the same batches."""
 
+    steps: range
+    results: dict[int, T]
+
     def __init__(self, size: int, overlap_on: torch.device | None) -> None:
         self._size, self._device = size, overlap_on
         self._next: tuple[range, Future[list[T]]] | None = None
@@ -154,7 +157,7 @@ class _Window(Generic[T]):
 
     def clear(self) -> None:
         self.wait()
-        self.steps, self.results, self._next = range(0), dict[int, T](), None
+        self.steps, self.results, self._next = range(0), {}, None
 
 
 def _use(device: torch.device) -> None:

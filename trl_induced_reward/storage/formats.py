@@ -76,7 +76,7 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
     if settings.pop("limit_copying", False):
         record["notes"].append("its run had the copy limit, which is gone. It goes on without it.")
     # What its run had, wherever its script gave nothing.
-    defaults = {
+    defaults: dict[str, Any] = {
         "learning_rate": 3e-4 if identity["trainer"] == "Teacher forcing" else 1e-4,
         "max_completion_length": 64,
     }

@@ -214,8 +214,9 @@ class TokenTrainer(BaseTrainer):
             if getattr(before, name) is None and getattr(self.args, name) == value:
                 setattr(self._given, name, None)
         self._given.check()
-        for dataset in [self.train_dataset, *_parts(self.eval_dataset)] if self.rewards else ():
-            self.rewards.total.check(checked_rows(dataset))
+        if self.rewards:
+            for dataset in (self.train_dataset, *_parts(self.eval_dataset)):
+                self.rewards.total.check(checked_rows(dataset))
         self._run_facts = self._facts()
         self.settings = resolve(self._given, self._run_facts, stored)
         self.args.fill(self.settings.of(self.args))
@@ -360,7 +361,7 @@ class TokenTrainer(BaseTrainer):
             logger.warning(f"{self._name} into {self.args.output_dir}, with {', '.join(shown)}.")
 
     def _load_parts(self, checkpoint: Path) -> None:
-        rewards, healthy = self.rewards and self.rewards.total, self._feedback.healthy
+        rewards, healthy = self.rewards.total if self.rewards else None, self._feedback.healthy
         checkpoints.load_parts(checkpoint, self._resumed, self.sampler, rewards, self.controllers)
         if healthy and (step := self._resumed.get("behavior_checked_at")) is not None:
             healthy.load(checkpoint / LAGGED_FILE, step)
@@ -556,7 +557,7 @@ class TokenTrainer(BaseTrainer):
         self._require_sound_weights()
         if args.should_save:
             checkpoints.begin(
-                folder, None if args.save_only_model else self.sampler, self.rewards and self.rewards.total
+                folder, None if args.save_only_model else self.sampler, self.rewards.total if self.rewards else None
             )
             self.create_model_card(model_name=(args.hub_model_id or Path(args.output_dir).name).rpartition("/")[2])
         self._wait_for_all()
@@ -567,7 +568,7 @@ class TokenTrainer(BaseTrainer):
             args.push_to_hub = push
         self._wait_for_all()
         if args.should_save:
-            record = {"identity": self._identity, "settings": self.settings.of(args)}
+            record: dict[str, Any] = {"identity": self._identity, "settings": self.settings.of(args)}
             record["servers"] = server_signatures(self.rewards.rewards if self.rewards else [])
             record["guessed_verifiers"] = self._resumed.get("guessed_verifiers", False)
             if (

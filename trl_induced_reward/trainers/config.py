@@ -86,11 +86,11 @@ class TokenTrainerConfig(BaseConfig):
         return any(values) if values else None
 
     def set_checkpointing(self, value: bool | None) -> None:
-        vars(self).update(dict.fromkeys(self._checkpointing_names, value))
+        self.__dict__.update(dict.fromkeys(self._checkpointing_names, value))
 
     def fill(self, settings: Mapping[str, Any]) -> None:
         """Write resolved settings into a trainer's own copy."""
-        vars(self).update(settings)
+        self.__dict__.update(settings)
         if self.deepspeed_plugin:  # its "auto" rates may have been read while ours was None
             for key in ("optimizer.params.lr", "scheduler.params.warmup_max_lr"):
                 node, name = self.deepspeed_plugin.hf_ds_config.find_config_node(key)
