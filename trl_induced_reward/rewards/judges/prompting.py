@@ -17,7 +17,7 @@ _MARK = "ASKED HERE"
 _LONGEST_INLINE = 200  # characters. A longer column stands before the completion, where all that follows shares it
 _LEAST_KNOWN = 0.7  # of a completion's characters
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
-_SENTENCE_END = re.compile(r"[.!?…]+[\"'”’)\]*]*(?=\s)|[。！？]+[」』”]*|(?<=\S)(?=[^\S\n]*\n)")
+_SENTENCE_END = re.compile(r"(?<![.!?…])[.!?…]+[\"'”’)\]*]*(?=\s)|[。！？]+[」』”]*|(?<=\S)(?=[^\S\n]*\n)")
 _ABOUT_THE_PROMPT = re.compile(
     r"\b(?:the|its|their) (?:prompt|request|question|instruction|task|query|user|conversation|source|original)"
     r"|\b(?:relevant|on.topic|off.topic|correct|helpful)\b",
