@@ -3,18 +3,20 @@
 import json
 import pickle
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 from datasets import Dataset
 from stand_in import StandIn
-from tiny import PROMPTS, assert_close, logs, plain_logits, settings, synced, tiny_model, word_tokenizer, wrap
+from tiny import PROMPTS, STOP, assert_close, logs, plain_logits, settings, synced, tiny_model, word_tokenizer, wrap
 from tiny_judge import judge_tokenizer, plain_yes, saved_judge, tiny_judge
 from trl import GRPOConfig, GRPOTrainer
 
-from trl_induced_reward import JudgeReward, load_reward
+from trl_induced_reward import JudgedCompletion, JudgeReward, load_reward
 from trl_induced_reward.compute.branches import next_token_logits
 from trl_induced_reward.rewards.base import fingerprint
+from trl_induced_reward.rewards.judges.advantages import SentenceAdvantages
 from trl_induced_reward.rewards.judges.prompting import addresses_judge, sentences
 from trl_induced_reward.rewards.judges.rubric import as_rubric, read_rubric
 
@@ -264,11 +266,11 @@ def test_a_long_completion_is_refused_and_in_training_scores_nothing(caplog):
 
 def test_it_is_saved_loaded_and_pickled_with_its_settings(tmp_path, kind):
     name, _ = saved_judge(tmp_path / "model", kind=kind)
-    reward = JudgeReward(name, {POLITE: 2, RAMBLES: -1}, rubric_column="rubric", show_prompt=True, dense=True)
+    reward = JudgeReward(name, {POLITE: 2, RAMBLES: -1}, rubric_column="rubric", show_prompt=True, dense=False)
     reward.save_pretrained(tmp_path / "reward")
     call = {"prompts": ["a"], "completions": [STORY], "rubric": ["Is it a cat?"]}
     for other in (load_reward(tmp_path / "reward"), pickle.loads(pickle.dumps(reward))):
-        assert other(**call) == reward(**call) and other.dense and fingerprint(other) == fingerprint(reward)
+        assert other(**call) == reward(**call) and not other.dense and fingerprint(other) == fingerprint(reward)
     assert fingerprint(JudgeReward(name, POLITE)) != fingerprint(JudgeReward(name, RAMBLES))
 
 
@@ -308,10 +310,25 @@ def test_a_served_judge_scores_as_a_local_one_and_is_saved(tmp_path):
             JudgeReward(server.url, questions, dtype="bfloat16")
 
 
+def test_each_token_trains_with_its_sentence_s_reward_less_a_baseline():
+    tokenizer = word_tokenizer(["a", "b.", "c"])
+    policy, texts = wrap(tiny_model(), tokenizer).encoder, ["a b. c b.", "c a", "b."]
+    credits = [[0.2, 0.4], [0.1], [0.7]]
+    rows = [JudgedCompletion(c, sentences(text), text, {}, {}) for c, text in zip(credits, texts, strict=True)]
+    shaped = SentenceAdvantages(SimpleNamespace(score=lambda *_, **__: [*rows, None]), policy)
+    ids = [[*tokenizer(text).input_ids, STOP] for text in (*texts, "a")]
+    first, second, third, unjudged = shaped.score(["p", "p", "q", "q"], [*texts, "a"], completion_ids=ids)
+    # The first sentences' returns are 0.2 + 0.4 / 2, 0.1 and 0.7. Only an unfinished sentence needs its stop token.
+    assert_close(first.credits, [0.4 - (0.1 + 0.4) / 2] * 2 + [0.4] * 2 + [0])
+    assert_close(second.credits, [0.1 - (0.4 + 0.55) / 2] * 3)
+    assert_close(third.credits, [0.7 - 0.25, 0])
+    assert first.score == pytest.approx(0.6) and unjudged is None
+
+
 @pytest.mark.parametrize("dense", [False, True])
 def test_the_trainer_learns_from_it_and_holds_the_kl(tmp_path, dense):
     trainer = synced(tmp_path, reward=judge_of({POLITE: 1, RAMBLES: -1}, dense=dense))
     trainer.train()
     last = logs(trainer)[-1]
     assert 0 < last["rewards/judge/mean"] < 1 and 0 < last["judge/yes_2"] < 1
-    assert last["grad_norm"] > 0 and 0 < last["kl/beta"] <= 0.1
+    assert last["grad_norm"] > 0 and 0 < last["kl/beta"] <= 0.04

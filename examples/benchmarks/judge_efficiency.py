@@ -25,7 +25,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from trl_induced_reward import JudgeReward, SyncedReinforceConfig, SyncedReinforceTrainer, TokenCredit
+from trl_induced_reward import JudgedCompletion, JudgeReward, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.rewards.base import Reward
 from trl_induced_reward.rewards.judges.prompting import sentences
 
@@ -77,9 +77,9 @@ class NoisyRule(Reward):
         noise = 0.8 * np.random.default_rng(zlib.crc32(text.encode())).normal()
         return float(expit(noise + (1 if re.search(self.pattern, text) else -1.8)))
 
-    def score(self, prompts, completions, **_) -> list[TokenCredit]:
+    def score(self, prompts, completions, **_) -> list[JudgedCompletion]:
         return [
-            TokenCredit(np.diff([0, *(self.yes(text[:end]) for _, end in spans)]).tolist(), spans)
+            JudgedCompletion(np.diff([0, *(self.yes(text[:end]) for _, end in spans)]).tolist(), spans, text, {}, {})
             for text, spans in zip(completions, map(sentences, completions), strict=True)
         ]
 

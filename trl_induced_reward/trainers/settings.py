@@ -35,7 +35,7 @@ TABLE: dict[tuple[str, ...], Defaults] = {
     ("teacher", "score"): Defaults("a teacher and a score", "forward_kl", 0.1, 1, 8),
     ("teacher", "unlike"): Defaults("a teacher unlike the student", "forward_kl", 0.1, 1, 32),
     ("teacher",): Defaults("a teacher", "symmetric_kl", 0.1, 1, 32),
-    ("judge",): Defaults("a judge", "reverse_kl", 0.9, 2, 2, target_kl=8.0, beta=0.2),
+    ("judge",): Defaults("a judge", "reverse_kl", 0.0, 2, 2, target_kl=8.0, beta=0.5),
     (): Defaults("the policy's own model, or any other reward", "reverse_kl", 0.3, 2, 20),
 }
 

@@ -31,10 +31,11 @@ from ..base import Reward, check_rows, rows_of
 from ..model_reward import ModelReward
 from ..scoring import Scoring
 from ..teacher.scored import JudgedCompletion
+from .advantages import SentenceAdvantages
 from .prompting import JudgePrompt, Question, addresses_judge, sentences
 from .rubric import Rubric, as_rubric, named_columns
 
-KL_SCALE = 0.1  # a score lies between 0 and 1, so its KL penalty is this much lighter than a log-ratio's
+KL_SCALE = 0.04  # a score lies between 0 and 1, so its KL penalty is this much lighter than a log-ratio's
 _LEAST_ANSWER = 0.05  # if yes and no together are less likely than this, their odds are noise
 _ROWS_AT_ONCE = 64  # bounds the token ids in memory, which grow as sentences × questions × length
 _OPEN_QUESTION = re.compile(r"(?:how|what|why|which|who) [^.,:;!?]*\?", re.IGNORECASE)
@@ -70,7 +71,7 @@ class JudgeReward(ModelReward):
         questions: A question, a list of them, or `{question: weight}`. They may name columns, as in `{reference}`.
         rubric_column: A column in which each row brings its own questions, beside any `questions`.
         tokenizer: By default the model's.
-        dense: Whether `SyncedReinforceTrainer` gets each sentence's reward, or the score alone.
+        dense: Whether `SyncedReinforceTrainer` gets each sentence's reward, or the score alone, which is cheaper.
         show_prompt: Whether the judge reads the prompt. By default a chat model does. Any other does for a question
             that speaks of it, such as "Does it answer the question?".
         answers: The words for yes and no.
@@ -94,7 +95,7 @@ class JudgeReward(ModelReward):
         *,
         rubric_column: str | None = None,
         tokenizer: Any = None,
-        dense: bool = False,
+        dense: bool = True,
         show_prompt: bool | None = None,
         answers: Sequence[str] = ("yes", "no"),
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -139,7 +140,10 @@ class JudgeReward(ModelReward):
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
         self._run_batch_tokens = scoring.max_batch_tokens
-        scorer = (DenseScorer if self.dense else FunctionScorer)(name, self, scoring)
+        if self.dense:
+            scorer: Scorer = DenseScorer(name, SentenceAdvantages(self, scoring.encoder), scoring)
+        else:
+            scorer = FunctionScorer(name, self, scoring)
         scorer.kinds, scorer.ratio_weight = frozenset({"judge"}), KL_SCALE * scoring.scale
         return scorer
 
