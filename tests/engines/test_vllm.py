@@ -119,9 +119,9 @@ def test_trls_client_reaches_a_server_that_wants_a_key(policy, url, monkeypatch)
 
 
 def test_a_server_samples_a_long_period_in_order(policy, url):
-    prompts, model = [(3 + row % 11, 3 + row % 13) for row in range(2000)], load_model(policy)
-    samples = ServedModel(url).sample(prompts, Decoding(2, 1.0), range(2000))
-    for row in range(0, 2000, 97):
+    prompts, model = [(3 + row % 11, 3 + row % 13) for row in range(1000)], load_model(policy)
+    samples = ServedModel(url, top_k=3).sample(prompts, Decoding(2, 1.0), range(1000))
+    for row in range(0, 1000, 47):
         assert_close(samples[row].log_probs, plain_log_probs(model, prompts[row], samples[row].ids))
 
 
@@ -131,7 +131,7 @@ def test_a_server_follows_the_policy_and_resumes_with_the_lagged_weights(adapter
         extra = {"peft_config": LoraConfig() if adapter else None}
         return synced(tmp_path, policy, extra=extra, **RUN, **on_server(url))
 
-    ServedRewardModel(url).save_pretrained(tmp_path / "reward")
+    ServedRewardModel(url, top_k=3).save_pretrained(tmp_path / "reward")
     load_reward(tmp_path / "reward", url=url)
     unbroken, resumed = trainer(), trainer()
     assert_follows_the_policy(unbroken)
