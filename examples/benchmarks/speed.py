@@ -59,13 +59,14 @@ def measure(work: Work, side: str) -> dict:
 
 
 def print_table(results: dict) -> None:
-    print("| Work | Trainer | Seconds | Completion tokens a second | Ours is faster by | Peak GB |")
+    print("| Work | Trainer | Seconds | Completion tokens | Ours is faster: a run, a token | Peak GB |")
     print("| --- " * 6 + "|")
     for work, sides in results.items():
-        speeds = {side: result["tokens"] / result["seconds"] for side, result in sides.items()}
         for side, result in sides.items():
-            lead = f"{speeds['ours'] / speeds[side]:.1f}×" if side != "ours" and "ours" in sides else ""
-            figures = f"{result['seconds']:.1f} | {speeds[side]:,.1f} | {lead} | {result['peak_bytes'] / 1e9:.2f}"
+            ours = sides.get("ours", result)
+            ratio = result["seconds"] / ours["seconds"]
+            lead = "" if result is ours else f"{ratio:.1f}×, {ratio * ours['tokens'] / result['tokens']:.1f}×"
+            figures = f"{result['seconds']:.0f} | {result['tokens']:,.0f} | {lead} | {result['peak_bytes'] / 1e9:.1f}"
             print(f"| {work} | {side} | {figures} |")
 
 
