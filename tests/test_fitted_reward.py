@@ -206,7 +206,7 @@ def test_the_score_against_a_plain_computation(fitted):
         return c.bias + (torch.cat([states[1:].mean(0), states[-1]]) - c.centre) @ c.state_weights + worded + owed
 
     def bent(style, relevance):
-        return 0.25 * style + 0.75 * style.sigmoid().log() + relevance.sigmoid().log()
+        return style.sigmoid().log() + relevance.sigmoid().log()
 
     both = [reward.classifiers[name] for name in ("style", "relevance")]
     expected = bent(*map(logit, both)) - bent(*(each.bias for each in both))
@@ -222,7 +222,7 @@ def test_a_reply_outscores_another_prompts_reply_in_the_same_style(tmp_path):
     trainer = fitting(tmp_path, knowing.model, rows, learning_rate=0.0, max_steps=1)
     trainer.train()
     table = torch.tensor([trainer.reward([prompt] * 4, list(replies.values())) for prompt in replies])
-    assert (table.diag()[:, None] > table + 1).sum() == 12
+    assert (table.diag()[:, None] > table + 0.2).sum() == 12
 
 
 @pytest.mark.slow

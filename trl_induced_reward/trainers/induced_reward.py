@@ -1,14 +1,14 @@
 """Fine-tuning on demonstrations, and a reward from them, where TRL's `RewardTrainer` would need preferences.
 
-The fine-tuned model is where RL starts. The reward tells the demonstrations from what the model writes before and after
-fine-tuning, and from themselves after other prompts.
+The fine-tuned model is where RL starts. The reward tells the demonstrations from what the model wrote before, and from
+themselves after other prompts. What fine-tuning missed is learned during RL, when the reward is refitted.
 """
 
 import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
 from ..compute.inference import generate, shared_out, token_losses
-from ..compute.language_model import LanguageModel
 from ..data.demonstrations import demonstrations_and_pairs
 from ..evaluation.agreement import accuracy
 from ..models.loading import Model
@@ -33,7 +32,7 @@ from .config import TokenTrainerConfig, setting
 from .feed import check_dataset
 from .settings import RunFacts
 
-_FEWEST_SAMPLES, _MOST_SAMPLES = 256, 2048
+_FEWEST_SAMPLES, _MOST_SAMPLES = 128, 2048
 _MOST_READ, _MOST_MISMATCHED = 4096, 128  # demonstrations, beyond which the classifiers gain little
 _ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 
@@ -47,7 +46,7 @@ class InducedRewardConfig(TokenTrainerConfig):
     num_train_epochs: float | None = setting(None, "Passes over the demonstrations. By default, enough for 24 steps.")
     max_completion_length: int | None = setting(None, "The most tokens in a sample. As 19 in 20 demonstrations need.")
     disable_dropout: bool = setting(True, "Train without dropout.")
-    num_samples: int | None = setting(None, "Samples to set them against. By default 2 for each, from 256 to 2,048.")
+    num_samples: int | None = setting(None, "Samples to set them against. By default one for each, from 128 to 2,048.")
 
     def check(self) -> None:
         super().check()
@@ -117,9 +116,8 @@ class InducedRewardTrainer(TokenTrainer):
         return self._reward
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
-        self._reward = None
         output = super().train(resume_from_checkpoint, **kwargs)
-        self._reward = self._fit()
+        self._reward = self._fitted
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -137,11 +135,12 @@ class InducedRewardTrainer(TokenTrainer):
     def collect(self, step: int) -> Batch:
         return Batch.for_likelihood(self._references(self._own_rows(step)))
 
-    def _fit(self) -> DemonstrationReward:
-        """All processes must call it."""
+    @cached_property
+    def _fitted(self) -> DemonstrationReward:
+        """It does not depend on the fine-tuning. All processes must ask for it."""
         args, demonstrations = self.args, self._encoded(self._feed.first(_MOST_READ))
         matched, count = demonstrations[:_MOST_MISMATCHED], len(self._unlabeled or ())
-        count = count or args.num_samples or min(max(2 * len(demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
+        count = count or args.num_samples or min(max(len(demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
         total = len(demonstrations) + len(matched) + len(self._pairs) + (count if self._unlabeled else 2 * count)
         hidden = args.disable_tqdm or not self.is_world_process_zero()
         with tqdm(desc="Fitting the reward", total=total, unit="row", disable=hidden) as bar:
@@ -167,21 +166,16 @@ class InducedRewardTrainer(TokenTrainer):
             for row, (_, tokens) in zip(rows, examples, strict=True)
         ]
 
-    def _samples(self, model: LanguageModel, rows: Sequence[Row], seed: int = 0) -> list[Ids]:
+    def _samples(self, rows: Sequence[Row], seed: int = 0) -> list[Ids]:
         """At the policy's own temperature. Cooler samples are blander, and the reward would learn that instead."""
-        return generate(model, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed + seed)
+        return generate(self._initial, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed + seed)
 
     def _drawn(self, count: int, bar: tqdm) -> list[Example]:
-        """The initial model's samples show what the demonstrations have in common, and the tuned one's what it missed.
-
-        They follow the demonstrations' order, so that a prompt stays in one of the classifier's folds.
-        """
-        prompts, models, drawn = self._feed.first(_MOST_READ), (self._initial, self._policy.readable()), []
+        """Samples in the demonstrations' order, so that a prompt stays in one of the classifier's folds."""
+        prompts, drawn = self._feed.first(_MOST_READ), []
         for part in self._parts(count):
             rows = [prompts[i * len(prompts) // count] for i in range(count)[part]]
-            before, after = (self._samples(m, rows[i::2], part.start + i) for i, m in enumerate(models))
-            for i, row in enumerate(rows):
-                ids = (after if i % 2 else before)[i // 2]
+            for row, ids in zip(rows, self._samples(rows, part.start), strict=True):
                 drawn.append((row, Tokens(self._initial.encoder.prompt(row, len(ids)), ids)))
             bar.update(len(rows))
         return drawn
@@ -206,10 +200,10 @@ class InducedRewardTrainer(TokenTrainer):
         losses = token_losses(tuned, demonstrations or pairs[::2], self.args.per_device_eval_batch_size)
         metrics, scores = {"loss": float(np.concatenate(losses).mean())}, np.zeros((0, 2))
         if not self.args.prediction_loss_only:
-            reward, encoder = self._reward or self._fit(), tuned.encoder
+            reward, encoder = self._fitted, tuned.encoder
             rows = [
                 candidate
-                for row, ids in zip(demonstrations, self._samples(self._initial, demonstrations), strict=True)
+                for row, ids in zip(demonstrations, self._samples(demonstrations), strict=True)
                 for candidate in (
                     row,
                     {**row, "completion": encoder.decode(ids), "completion_truncated": encoder.is_truncated(ids)},

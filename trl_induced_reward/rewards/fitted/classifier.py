@@ -14,7 +14,7 @@ from .features import NO_MARK, Features, Reading
 
 RIDGE = 0.04  # for each dimension. Heavy, or the states would only tell a person's text from a model's
 _FOLDS = 5
-_LEAST_Z = 2.5  # standard errors by which a mark's frequency must differ between the sides
+_LEAST_Z = 3.0  # standard errors by which a mark's frequency must differ between the sides
 _MOST_MARKS = 256
 
 

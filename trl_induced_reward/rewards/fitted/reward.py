@@ -31,11 +31,8 @@ from .ratio import refuse_single_model_settings
 
 logger = logging.getLogger(__name__)
 
-# How fast each classifier's reward still rises once it is sure, as a share of its slope where it is sure of the
-# opposite. Saved rewards' scores depend on these. Relevance levels off, or it would pay for echoing the prompt.
-SLOPES_BEYOND = {"style": 0.25, "preference": 0.25, "relevance": 0.0, "recent": 0.25}
-RELEVANCE_RIDGE = 0.002
-
+_RELEVANCE_RIDGE = 0.002
+_RELEVANCE_PRIOR = 2.0  # log-odds. Most completions suit their prompts, so only clear evidence against one should cost
 _MOST_KEPT = 512  # demonstrations that a refit reads
 _RECENT_SAMPLES, _FEWEST_RECENT = 256, 32
 _LEAST_OCCURRENCES = 3  # of a mark that is kept. Rarer ones teach nothing, and would spell out the demonstrations
@@ -43,11 +40,11 @@ _FILE, _MODEL_FOLDER = "classifiers.safetensors", "base"  # the top folder is le
 
 
 class DemonstrationReward(ModelReward):
-    """The sum of its classifiers' bent logits. Its scores never change: a run that refits it keeps that to itself.
+    """The sum of its classifiers' `log σ(logit)`. Its scores never change: a run keeps what it refits to itself.
 
     Args:
         model: The model from before fine-tuning, whose states the classifiers read.
-        classifiers: By their names in `SLOPES_BEYOND`.
+        classifiers: "style", "relevance" and, with pairs, "preference".
         demonstrations: Their features, which a run sets against its samples.
         view: How the model reads a row.
     """
@@ -132,8 +129,7 @@ def running_score(classifiers: Mapping[str, Classifier], reading: Reading) -> Te
     """Before the first token and after each. `log σ` is steep for a bad completion: mending pays, exaggerating less."""
     total = torch.zeros(len(reading.states) + 1, dtype=torch.float64)
     for name in sorted(classifiers):
-        logits = classifiers[name].running_logits(reading)
-        total += torch.lerp(F.logsigmoid(logits), logits, SLOPES_BEYOND[name])
+        total += F.logsigmoid(classifiers[name].running_logits(reading))
     return total
 
 
@@ -141,10 +137,10 @@ def fit_classifiers(
     demonstrations: Features, others: Features, mismatched: Features, pairs: Features | None
 ) -> dict[str, Classifier]:
     """`mismatched` are the first demonstrations after other prompts. In `pairs`, chosen and rejected alternate."""
-    matched = demonstrations.select(slice(len(mismatched.gains)))
+    relevance = fit_classifier(demonstrations.select(slice(len(mismatched.gains))), mismatched, _RELEVANCE_RIDGE)
     classifiers = {
         "style": fit_classifier(_without_gains(demonstrations), others),
-        "relevance": fit_classifier(matched, mismatched, RELEVANCE_RIDGE),
+        "relevance": relevance._replace(bias=relevance.bias + _RELEVANCE_PRIOR),
     }
     if pairs:
         classifiers["preference"] = fit_classifier(pairs.select(slice(0, None, 2)), pairs.select(slice(1, None, 2)))
