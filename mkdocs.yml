@@ -3,15 +3,17 @@ theme: readthedocs
 nav:
   - Start here: index.md
   - Your job:
-      - I have demonstrations: demonstrations.md
       - I have a larger model: teachers.md
+      - I have a question: judge.md
+      - I have demonstrations: demonstrations.md
       - I have a verifier: verifier.md
       - I have a GRPO or RLOO script: grpo.md
-      - I have eight GPUs: scaling.md
+      - I have GPUs: scaling.md
   - Look-up:
       - Rewards: rewards.md
       - The command: command.md
       - Data: data.md
+      - Models: models.md
       - Chat models: chat.md
       - Logs and checkpoints: logs.md
       - How it works: mathematics.md

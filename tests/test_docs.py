@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from stand_in import StandIn
 from tiny import CHAT, byte_tokenizer, tiny_model
+from tiny_judge import saved_judge
 from transformers import Trainer
 
 from trl_induced_reward.cli import main
@@ -16,7 +17,7 @@ from trl_induced_reward.cli import main
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [page for page in MANUAL if "```python" in page.read_text()]
-MODELS = ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+MODELS = ["google-t5/t5-small", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 MODELS += ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", "runs/quora_reward"]
 MODELS += ["distilbert/distilgpt2", "POLICY"]
 RECIPES = ROOT / "examples" / "recipes"
@@ -32,6 +33,7 @@ def tiny_models(tmp_path_factory):
         options = {} if kind == "t5" else {"max_position_embeddings": 1024}
         tiny_model(kind, seed, len(tokenizer), **options).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    saved_judge(folder / "google/flan-t5-base", kind="t5")  # a teacher too
     return folder
 
 

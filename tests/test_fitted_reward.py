@@ -42,7 +42,8 @@ from trl_induced_reward.data.demonstrations import demonstrations_and_pairs
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.protocols import Rollout, Tokens
 from trl_induced_reward.rewards.fitted.classifier import RIDGE, fit_classifier
-from trl_induced_reward.rewards.fitted.features import Features, Reading, marks_of
+from trl_induced_reward.rewards.fitted.features import Features, Reading
+from trl_induced_reward.rewards.fitted.features import marks_of as marks_with
 
 CALL = {"prompts": ["a b", "c"], "completions": ["d e f", "a a b"]}
 
@@ -109,6 +110,10 @@ def test_training_on_a_ratio_holds_the_kl_near_its_target_and_resumes(tmp_path):
     assert flat(resumed.model).equal(flat(held.model))
 
 
+def marks_of(ids):
+    return marks_with(ids, [""] * len(ids))
+
+
 def readings(completions, width=4, shift=0.0, seed=0):
     """Random states, of which the first dimension is shifted."""
     generator, offset = torch.Generator().manual_seed(seed), shift * torch.eye(width)[0]
@@ -150,6 +155,21 @@ def test_marks_tell_exactly_one_from_none_and_from_two():
     good, rest = readings([with_stops(1)] * 60), readings([with_stops(n % 3) for n in range(60)], seed=1)
     none, one, two = logits(fit_classifier(features(good), features(rest)), readings(list(map(with_stops, range(3)))))
     assert one > 0 and max(none, two) < -1
+
+
+@pytest.mark.parametrize("endings", [[".", "!", '?"', "。"], ["\n", ":\n\n"]])
+def test_sentences_and_lines_are_counted_whatever_ends_them(endings):
+    generator = random.Random(0)
+
+    def written(count):
+        """Every text has the same tokens, so only their texts tell."""
+        pieces = [piece for n in range(3) for piece in ("a", *(generator.choices(endings, k=2) if n < count else "bb"))]
+        return Reading(torch.randn(9, 4), marks_with(tuple(range(9)), pieces), torch.zeros(9, 2))
+
+    torch.manual_seed(0)
+    good, rest = [written(2) for _ in range(60)], [written(1 + n % 3) for n in range(60)]
+    one, two, three = logits(fit_classifier(features(good), features(rest)), [written(n) for n in (1, 2, 3)])
+    assert two > 0 and max(one, three) < -1
 
 
 def texts(letters, count, seed=0):
@@ -205,11 +225,11 @@ def test_the_score_against_a_plain_computation(fitted):
         worded = sum(weight for mark, weight in zip(c.marks, c.mark_weights, strict=True) if mark in marks)
         return c.bias + (torch.cat([states[1:].mean(0), states[-1]]) - c.centre) @ c.state_weights + worded + owed
 
-    def bent(style, relevance):
-        return style.sigmoid().log() + relevance.sigmoid().log()
+    def bent(*logits):
+        return sum(each.sigmoid().log() for each in logits)
 
-    both = [reward.classifiers[name] for name in ("style", "relevance")]
-    expected = bent(*map(logit, both)) - bent(*(each.bias for each in both))
+    three = [reward.classifiers[name] for name in ("style", "relevance", "variety")]
+    expected = bent(*map(logit, three)) - bent(*(each.bias for each in three))
     assert_close(reward(["a"], ["b c f"]), [expected.item()], 1e-3)
 
 

@@ -314,8 +314,8 @@ def test_each_token_trains_with_its_sentence_s_reward_less_a_baseline():
     tokenizer = word_tokenizer(["a", "b.", "c"])
     policy, texts = wrap(tiny_model(), tokenizer).encoder, ["a b. c b.", "c a", "b."]
     credits = [[0.2, 0.4], [0.1], [0.7]]
-    rows = [JudgedCompletion(c, sentences(text), text, {}, {}) for c, text in zip(credits, texts, strict=True)]
-    shaped = SentenceAdvantages(SimpleNamespace(score=lambda *_, **__: [*rows, None]), policy)
+    rows = [JudgedCompletion(c, sentences(text), text, {}, {}, c) for c, text in zip(credits, texts, strict=True)]
+    shaped = SentenceAdvantages(SimpleNamespace(score=lambda *_, **__: [*rows, None], dense=True), policy)
     ids = [[*tokenizer(text).input_ids, STOP] for text in (*texts, "a")]
     first, second, third, unjudged = shaped.score(["p", "p", "q", "q"], [*texts, "a"], completion_ids=ids)
     # The first sentences' returns are 0.2 + 0.4 / 2, 0.1 and 0.7. Only an unfinished sentence needs its stop token.
@@ -326,9 +326,21 @@ def test_each_token_trains_with_its_sentence_s_reward_less_a_baseline():
 
 
 @pytest.mark.parametrize("dense", [False, True])
+def test_training_reads_each_answer_at_three_times_its_log_odds(dense):
+    judge, tokenizer = judge_of({POLITE: 3, RAMBLES: -1}, dense=dense), word_tokenizer(["a", "b.", "c"])
+    [row] = judge.judge(["p"], ["c a"])
+    polite, calm = row.answers[POLITE], 1 - row.answers[RAMBLES]
+    expected = sum(share * p**3 / (p**3 + (1 - p) ** 3) for share, p in [(0.75, polite), (0.25, calm)])
+    shaped = SentenceAdvantages(judge, wrap(tiny_model(), tokenizer).encoder)
+    [trained] = shaped.score(["p"], ["c a"], completion_ids=[[*tokenizer("c a").input_ids, STOP]])
+    assert_close(trained.credits, [expected] * 3)
+    assert trained.score == pytest.approx(0.75 * polite + 0.25 * calm) != pytest.approx(expected)
+
+
+@pytest.mark.parametrize("dense", [False, True])
 def test_the_trainer_learns_from_it_and_holds_the_kl(tmp_path, dense):
     trainer = synced(tmp_path, reward=judge_of({POLITE: 1, RAMBLES: -1}, dense=dense))
     trainer.train()
     last = logs(trainer)[-1]
     assert 0 < last["rewards/judge/mean"] < 1 and 0 < last["judge/yes_2"] < 1
-    assert last["grad_norm"] > 0 and 0 < last["kl/beta"] <= 0.04
+    assert last["grad_norm"] > 0 and 0 < last["kl/beta"] <= 0.15

@@ -21,6 +21,11 @@ from trl_induced_reward import (
 from trl_induced_reward.trainers.settings import TABLE, RunFacts, completion_limit, resolve
 
 
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a trainer makes its output folder
+
+
 def config(**given):
     return SyncedReinforceConfig(**{"output_dir": "unused", "use_cpu": True, "max_steps": 40} | given)
 

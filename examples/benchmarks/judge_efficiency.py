@@ -27,6 +27,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from trl_induced_reward import JudgedCompletion, JudgeReward, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.rewards.base import Reward
+from trl_induced_reward.rewards.judges.advantages import firm
 from trl_induced_reward.rewards.judges.prompting import sentences
 
 TOPICS = """street beach park field water grass snow table road building sidewalk bench
@@ -73,15 +74,20 @@ class NoisyRule(Reward):
         super().__init__("judge")
         self.pattern, self.dense = pattern, dense
 
-    def yes(self, text: str) -> float:
+    def log_odds(self, text: str) -> float:
         noise = 0.8 * np.random.default_rng(zlib.crc32(text.encode())).normal()
-        return float(expit(noise + (1 if re.search(self.pattern, text) else -1.8)))
+        return noise + (1 if re.search(self.pattern, text) else -1.8)
+
+    def judged(self, text: str, spans: list) -> JudgedCompletion:
+        odds = [self.log_odds(text[:end]) for _, end in spans]
+        credits, firm_credits = (np.diff([0, *map(bend, odds)]).tolist() for bend in (expit, firm))
+        return JudgedCompletion(credits, spans, text, {}, {}, firm_credits)
 
     def score(self, prompts, completions, **_) -> list[JudgedCompletion]:
-        return [
-            JudgedCompletion(np.diff([0, *(self.yes(text[:end]) for _, end in spans)]).tolist(), spans, text, {}, {})
-            for text, spans in zip(completions, map(sentences, completions), strict=True)
-        ]
+        return [self.judged(text, sentences(text)) for text in completions]
+
+    def judge(self, prompts, completions, **_) -> list[JudgedCompletion]:
+        return [self.judged(text, [(0, len(text))]) for text in completions]
 
 
 class Watcher(TrainerCallback):

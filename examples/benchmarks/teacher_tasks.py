@@ -161,7 +161,15 @@ def scan(data: Path, work: Path) -> Task:
     teacher = taught(work / "scan-teacher", student, None, train, max_steps=400, learning_rate=3e-3, seed=1)
     steps = {"ours, with the verifier": 900, "ours": 900, "distillation": 740, "grpo": 1000}
     best = rates(ours=1e-3, distillation=1e-3, grpo=1e-4) | {"ours, with the verifier": {"learning_rate": 1e-3}}
-    return Task(student, teacher, train, validation, test, 32, 12, (1e-4, 3e-4, 1e-3), steps, best, same)
+    ablations = {
+        "no full-vocabulary term": {"exact_term": False},
+        "discount=1": {"discount": 1.0},
+        "no lag": {"sync_steps": 1},
+        "five times the rate": {"learning_rate": 5e-3},
+        "five times the rate, and no lag": {"learning_rate": 5e-3, "sync_steps": 1},
+    }
+    tried = (1e-4, 3e-4, 1e-3)
+    return Task(student, teacher, train, validation, test, 32, 12, tried, steps, best, same, ablations=ablations)
 
 
 def scan_from_scratch(data: Path, work: Path) -> Task:

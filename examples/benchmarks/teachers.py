@@ -127,10 +127,9 @@ def table_rows(name: str, task: Task, folder: Path, methods: list[str], tune: bo
 
 
 def ablation_rows(name: str, task: Task, folder: Path) -> list[list]:
-    method = next(iter(task.steps))
-    best, changes = tuned(task, folder, method), {"the defaults": {}, **task.ablations}
+    best, changes = task.best["ours"] | {"max_steps": task.steps["ours"]}, {"the defaults": {}, **task.ablations}
     scores = {
-        label: run(task, folder, method, best | change, "validation")["score"] for label, change in changes.items()
+        label: run(task, folder, "ours", best | change, "validation")["score"] for label, change in changes.items()
     }
     return [[name * (not i), label, f"{value:.1f}"] for i, (label, value) in enumerate(scores.items())]
 
@@ -144,7 +143,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with multi30k and scan")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", help="by default all of each task's")
-    parser.add_argument("--tune", action="store_true", help="choose the rates anew, and run the ablations")
+    parser.add_argument("--tune", action="store_true", help="choose the rates anew")
+    parser.add_argument("--ablations", action="store_true", help="also change one setting of ours at a time")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/teachers"))
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -155,7 +155,7 @@ def main() -> None:
         results += table_rows(
             name, task, folder, [m for m in task.steps if m in (args.methods or task.steps)], args.tune
         )
-        ablations += ablation_rows(name, task, folder) if task.ablations and args.tune else []
+        ablations += ablation_rows(name, task, folder) if task.ablations and args.ablations else []
     show(["Task", "Method", "Score", "Our lead (95% interval)", "Looping %", "Steps, rate", "Minutes"], results)
     show(["Task", "Ablation", "Validation score"], ablations)
 

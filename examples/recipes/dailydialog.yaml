@@ -1,5 +1,4 @@
 # Replies of the references' length, without loops, from unlabeled subtitles. The gain is length: most are generic.
-# Expect test BLEU2 to rise from about 3.8 to about 8.4, and replies from 5 words to 11.
 # induced-reward train --config examples/recipes/dailydialog.yaml --dataset_name DATA/dailydialog
 task: dialogue
 model_name_or_path: google-t5/t5-small

@@ -1,4 +1,4 @@
-# The reverse-KL update on translation, less one part at a time. docs/studies.md has the scores to expect.
+# The reverse-KL update on translation, less one part at a time.
 # python examples/benchmarks/arms.py --config examples/recipes/multi30k_ablations.yaml --dataset_name DATA/multi30k
 task: translation
 model_name_or_path: google/flan-t5-small

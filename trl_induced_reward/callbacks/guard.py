@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations, pairwise
-from statistics import fmean, median
+from statistics import fmean, median, pvariance
 from typing import Any, NamedTuple
 
 from ..evaluation.degeneration import commonest_phrase, is_copy, is_empty, is_loop
@@ -184,9 +184,11 @@ def _faults(start: Outputs, outputs: Outputs, sampled: bool) -> Iterator[tuple[s
     if fault := risen(before, now, margin, (len(start), len(outputs)), finding):
         yield "one phrase", fault
 
-    before, now = (typical_length([len(words(text)[0]) for text in side]) for side in texts)
+    lengths = [[len(words(text)[0]) for text in side] for side in texts]
+    before, now = map(typical_length, lengths)
     least, most = sorted((before, now))
-    if most > MAX_LENGTH_RATIO * least and most - least >= LEAST_LENGTH_CHANGE and not explained:
+    chance = STANDARD_ERRORS * math.sqrt(sum(pvariance(side) / len(side) for side in lengths)) if sampled else 0.0
+    if most > MAX_LENGTH_RATIO * least and most - least >= max(LEAST_LENGTH_CHANGE, chance) and not explained:
         finding = f"outputs have {now:.1f} words ({before:.1f} at the start)"
         yield "shorter" if now < before else "longer", Fault(finding)
 

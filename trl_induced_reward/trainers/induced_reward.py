@@ -1,12 +1,12 @@
 """Fine-tuning on demonstrations, and a reward from them, where TRL's `RewardTrainer` would need preferences.
 
-The fine-tuned model is where RL starts. The reward tells the demonstrations from what the model wrote before, and from
-themselves after other prompts. What fine-tuning missed is learned during RL, when the reward is refitted.
+The fine-tuned model is where RL starts. The reward tells the demonstrations from what the model wrote before, from its
+greedy outputs after, and from themselves after other prompts. Refitting during RL learns what fine-tuning missed.
 """
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -24,7 +24,7 @@ from ..models.loading import Model
 from ..protocols import Decoding, Ids, Row, Tokens, Turns
 from ..rewards.base import Reward
 from ..rewards.fitted.features import Example, Features, read
-from ..rewards.fitted.reward import DemonstrationReward, fit_classifiers, kept_for_refitting
+from ..rewards.fitted.reward import DemonstrationReward, fit_classifiers, kept_for_refitting, with_variety
 from ..rollouts.batch import Batch
 from ..storage.files import PathLike
 from .base import PAIR, TokenTrainer
@@ -33,7 +33,7 @@ from .feed import check_dataset
 from .settings import RunFacts
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 128, 2048
-_MOST_READ, _MOST_MISMATCHED = 4096, 128  # demonstrations, beyond which the classifiers gain little
+_MOST_READ, _MOST_MISMATCHED, _MOST_GREEDY = 4096, 128, 128  # rows, beyond which the classifiers gain little
 _ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 
 
@@ -117,7 +117,12 @@ class InducedRewardTrainer(TokenTrainer):
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
         output = super().train(resume_from_checkpoint, **kwargs)
-        self._reward = self._fitted
+        reward, tuned = self._fitted, self._policy.readable()
+        rows = self._feed.first(len(reward.demonstrations.states))
+        count, decoding = min(len(rows), _MOST_GREEDY), Decoding(self.args.max_completion_length)
+        with self._bar("Learning what a stock reply is", 2 * count) as bar:
+            greedy = self._drawn(rows, count, partial(generate, tuned, decoding=decoding), bar)
+            self._reward = with_variety(reward, self._features(greedy, bar))
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -137,14 +142,14 @@ class InducedRewardTrainer(TokenTrainer):
 
     @cached_property
     def _fitted(self) -> DemonstrationReward:
-        """It does not depend on the fine-tuning. All processes must ask for it."""
+        """The part of the reward that does not depend on the fine-tuning. All processes must ask for it."""
         args, demonstrations = self.args, self._encoded(self._feed.first(_MOST_READ))
         matched, count = demonstrations[:_MOST_MISMATCHED], len(self._unlabeled or ())
         count = count or args.num_samples or min(max(len(demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
         total = len(demonstrations) + len(matched) + len(self._pairs) + (count if self._unlabeled else 2 * count)
-        hidden = args.disable_tqdm or not self.is_world_process_zero()
-        with tqdm(desc="Fitting the reward", total=total, unit="row", disable=hidden) as bar:
-            others = self._encoded(self._unlabeled) if self._unlabeled else self._drawn(count, bar)
+        with self._bar("Fitting the reward", total) as bar:
+            rows = self._feed.first(_MOST_READ)
+            others = self._encoded(self._unlabeled) if self._unlabeled else self._drawn(rows, count, self._samples, bar)
             good = self._features(matched, bar, gains=True)
             mismatched = self._features(self._mismatched(matched), bar, gains=True)
             if rest := demonstrations[len(matched) :]:
@@ -154,6 +159,10 @@ class InducedRewardTrainer(TokenTrainer):
             [classifiers] = shared_out(1, lambda _: [fit_classifiers(good, ordinary, mismatched, pairs)])
         view = {**args.reading, "max_length": args.max_length}
         return DemonstrationReward(self._initial, classifiers, kept_for_refitting(good), view)
+
+    def _bar(self, title: str, total: int) -> tqdm:
+        hidden = self.args.disable_tqdm or not self.is_world_process_zero()
+        return tqdm(desc=title, total=total, unit="row", disable=hidden)
 
     def _encoded(self, rows: Sequence[Row]) -> list[Example]:
         return list(zip(rows, self._references(rows), strict=True))
@@ -170,12 +179,12 @@ class InducedRewardTrainer(TokenTrainer):
         """At the policy's own temperature. Cooler samples are blander, and the reward would learn that instead."""
         return generate(self._initial, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed + seed)
 
-    def _drawn(self, count: int, bar: tqdm) -> list[Example]:
-        """Samples in the demonstrations' order, so that a prompt stays in one of the classifier's folds."""
-        prompts, drawn = self._feed.first(_MOST_READ), []
+    def _drawn(self, prompts: Sequence[Row], count: int, write: Callable[..., list[Ids]], bar: tqdm) -> list[Example]:
+        """Completions in the demonstrations' order, so that a prompt stays in one of the classifier's folds."""
+        drawn = []
         for part in self._parts(count):
             rows = [prompts[i * len(prompts) // count] for i in range(count)[part]]
-            for row, ids in zip(rows, self._samples(rows, part.start), strict=True):
+            for row, ids in zip(rows, write(rows, seed=part.start), strict=True):
                 drawn.append((row, Tokens(self._initial.encoder.prompt(row, len(ids)), ids)))
             bar.update(len(rows))
         return drawn
@@ -200,7 +209,7 @@ class InducedRewardTrainer(TokenTrainer):
         losses = token_losses(tuned, demonstrations or pairs[::2], self.args.per_device_eval_batch_size)
         metrics, scores = {"loss": float(np.concatenate(losses).mean())}, np.zeros((0, 2))
         if not self.args.prediction_loss_only:
-            reward, encoder = self._fitted, tuned.encoder
+            reward, encoder = self._reward or self._fitted, tuned.encoder
             rows = [
                 candidate
                 for row, ids in zip(demonstrations, self._samples(demonstrations), strict=True)

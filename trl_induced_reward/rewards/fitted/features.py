@@ -1,5 +1,6 @@
 """What the classifiers see of a completion: a frozen model's states, its wording, and what it owes to its prompt."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,8 +18,9 @@ from ..teacher.information import prompt_gains
 
 # A mark is a fact about the wording, numbered `value * _KINDS + kind`. Saved rewards hold these numbers.
 _MOST_COUNTED = 8  # kinds 0 to 7: the token `value` occurs for the first time, ..., for the eighth time
-_FIRST, _LAST, _LENGTH, _REPEATS, _KINDS = 8, 9, 10, 11, 12
+_FIRST, _LAST, _LENGTH, _REPEATS, _SENTENCES, _LINES, _KINDS = range(8, 15)
 _MILESTONES = frozenset(factor * 2**power for factor in (1, 3) for power in range(16))  # 1, 2, 3, 4, 6, 8, 12, ...
+_ENDINGS = {_SENTENCES: re.compile(r"[.!?。！？؟।][\"'”’)*]*\s*$"), _LINES: re.compile(r"\n")}
 _REPEAT_LENGTH = 3
 _ROWS_AT_ONCE = 128
 NO_MARK = -1
@@ -57,9 +59,12 @@ class Features(NamedTuple):
         return Features(*(field[rows] for field in self))
 
 
-def marks_of(ids: Ids) -> list[list[int]]:
-    """For each token, the facts that it makes true, such as "a second full stop" or "at least 12 tokens"."""
-    counts, repeated, marks = Counter[int](), 0, []
+def marks_of(ids: Ids, pieces: Sequence[str]) -> list[list[int]]:
+    """For each token, the facts that it makes true, such as "a second comma" or "at least 12 tokens".
+
+    `pieces` are the tokens' texts. A run of tokens that each end a sentence, or a line, ends one.
+    """
+    counts, ended, repeated, marks = Counter[int](), Counter[int](), 0, []
     for position, (token, is_repeat) in enumerate(zip(ids, repeats(ids, _REPEAT_LENGTH), strict=True)):
         facts = [(token, counts[token])] if counts[token] < _MOST_COUNTED else []
         counts[token] += 1
@@ -72,6 +77,11 @@ def marks_of(ids: Ids) -> list[list[int]]:
             facts.append((position, _LENGTH))
         if is_repeat and repeated in _MILESTONES:
             facts.append((repeated, _REPEATS))
+        for kind, ending in _ENDINGS.items():
+            if ending.search(pieces[position]) and not (position and ending.search(pieces[position - 1])):
+                ended[kind] += 1
+                if ended[kind] <= _MOST_COUNTED or ended[kind] in _MILESTONES:
+                    facts.append((ended[kind], kind))
         marks.append([value * _KINDS + kind for value, kind in facts])
     return marks
 
@@ -92,7 +102,8 @@ def read(
             states, owed = _states(model, batch, max_batch_tokens), [torch.zeros(len(ids)) for _, ids in batch]
         for own, (_, ids), gain in zip(states, batch, owed, strict=True):
             both = torch.stack([gain.clamp(min=0), gain.clamp(max=0)], 1)
-            yield Reading(own.float().cpu(), marks_of(ids), both.float())
+            pieces = model.encoder.tokenizer.batch_decode([[token] for token in ids])
+            yield Reading(own.float().cpu(), marks_of(ids, pieces), both.float())
 
 
 def _states(model: LanguageModel, batch: Sequence[Tokens], max_batch_tokens: int | None) -> list[Tensor]:

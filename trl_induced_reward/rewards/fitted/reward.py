@@ -1,5 +1,6 @@
 """The reward that `InducedRewardTrainer` makes: classifiers that tell the demonstrations from other completions."""
 
+import copy
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +33,7 @@ from .ratio import refuse_single_model_settings
 logger = logging.getLogger(__name__)
 
 _RELEVANCE_RIDGE = 0.002
-_RELEVANCE_PRIOR = 2.0  # log-odds. Most completions suit their prompts, so only clear evidence against one should cost
+_BENEFIT_OF_DOUBT = 1.0  # log-odds. Most completions suit their prompts and are no stock reply
 _MOST_KEPT = 512  # demonstrations that a refit reads
 _RECENT_SAMPLES, _FEWEST_RECENT = 256, 32
 _LEAST_OCCURRENCES = 3  # of a mark that is kept. Rarer ones teach nothing, and would spell out the demonstrations
@@ -44,7 +45,7 @@ class DemonstrationReward(ModelReward):
 
     Args:
         model: The model from before fine-tuning, whose states the classifiers read.
-        classifiers: "style", "relevance" and, with pairs, "preference".
+        classifiers: "style", "relevance", "variety" and, with pairs, "preference".
         demonstrations: Their features, which a run sets against its samples.
         view: How the model reads a row.
     """
@@ -140,11 +141,21 @@ def fit_classifiers(
     relevance = fit_classifier(demonstrations.select(slice(len(mismatched.gains))), mismatched, _RELEVANCE_RIDGE)
     classifiers = {
         "style": fit_classifier(_without_gains(demonstrations), others),
-        "relevance": relevance._replace(bias=relevance.bias + _RELEVANCE_PRIOR),
+        "relevance": relevance._replace(bias=relevance.bias + _BENEFIT_OF_DOUBT),
     }
     if pairs:
         classifiers["preference"] = fit_classifier(pairs.select(slice(0, None, 2)), pairs.select(slice(1, None, 2)))
     return classifiers
+
+
+def with_variety(reward: DemonstrationReward, greedy: Features) -> DemonstrationReward:
+    """A copy that also knows stock replies, from the fine-tuned model's `greedy` outputs.
+
+    Samples are wilder than people's texts, so against samples alone the blandest reply would win.
+    """
+    [variety], extended = shared_out(1, lambda _: [fit_classifier(reward.demonstrations, greedy)]), copy.copy(reward)
+    extended.classifiers = reward.classifiers | {"variety": variety._replace(bias=variety.bias + _BENEFIT_OF_DOUBT)}
+    return extended
 
 
 def kept_for_refitting(demonstrations: Features) -> Features:

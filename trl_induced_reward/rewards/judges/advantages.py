@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from scipy.special import expit
+
 from ...protocols import Span, Text
 from ...text.encoding import Encoder
-from ..base import DenseReward
 from ..teacher.scored import JudgedCompletion
 
 SENTENCE_DISCOUNT = 0.5  # a sentence shares in the next one's reward, since it may prepare the way
+_FIRMNESS = 3.0
+
+
+def firm(log_odds: float) -> float:
+    """The probability of an answer, pushed toward 0 or 1.
+
+    A judge is less sure of a no when a text says little. On plain probabilities a policy learns to write fragments.
+    """
+    return float(expit(_FIRMNESS * log_odds))
 
 
 class TokenAdvantages(NamedTuple):
@@ -25,12 +35,12 @@ class SentenceAdvantages:
     The trainer calls it once for each step. It discounts by tokens, so a judge's default `discount` is 0.
     """
 
-    def __init__(self, judge: DenseReward, policy: Encoder) -> None:
+    def __init__(self, judge: Any, policy: Encoder) -> None:
         self._judge, self._policy = judge, policy
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
-        rows = self._judge.score(prompts, completions, **columns)
-        returns = {index: _discounted(row.credits) for index, row in enumerate(rows) if row}
+        rows = (self._judge.score if self._judge.dense else self._judge.judge)(prompts, completions, **columns)
+        returns = {index: _discounted(row.firm_credits) for index, row in enumerate(rows) if row}
         results: list[TokenAdvantages | None] = [None] * len(rows)
         for index, (first, *later) in returns.items():
             # The first sentence's reward is a whole score, and later ones are changes, so it alone needs a baseline:
@@ -45,7 +55,7 @@ class SentenceAdvantages:
         spans, ends = self._policy.spans(ids, row.text), [end for _, end in row.spans]
         credits = [advantages[min(bisect_left(ends, end), len(ends) - 1)] for _, end in spans]
         is_finished = any(map(str.isalnum, row.text)) and not row.text.rstrip()[-1].isalnum()
-        if is_finished and not self._policy.is_truncated(ids):
+        if self._judge.dense and is_finished and not self._policy.is_truncated(ids):
             credits[-1] = 0.0  # stopping after a finished sentence changes no answer
         return TokenAdvantages(credits, spans, row.score)
 

@@ -26,16 +26,16 @@ from ...models.sharing import share_base
 from ...protocols import Ids, Row, Scorer, Span, Text
 from ...storage.files import PathLike
 from ...text.messages import answer, replies
-from ..adapters.scorers import DenseScorer, FunctionScorer
+from ..adapters.scorers import DenseScorer
 from ..base import Reward, check_rows, rows_of
 from ..model_reward import ModelReward
 from ..scoring import Scoring
 from ..teacher.scored import JudgedCompletion
-from .advantages import SentenceAdvantages
+from .advantages import SentenceAdvantages, firm
 from .prompting import JudgePrompt, Question, addresses_judge, sentences
 from .rubric import Rubric, as_rubric, named_columns
 
-KL_SCALE = 0.04  # a score lies between 0 and 1, so its KL penalty is this much lighter than a log-ratio's
+KL_SCALE = 0.15  # a score lies between 0 and 1, so its KL penalty is this much lighter than a log-ratio's
 _LEAST_ANSWER = 0.05  # if yes and no together are less likely than this, their odds are noise
 _ROWS_AT_ONCE = 64  # bounds the token ids in memory, which grow as sentences × questions × length
 _OPEN_QUESTION = re.compile(r"(?:how|what|why|which|who) [^.,:;!?]*\?", re.IGNORECASE)
@@ -140,10 +140,7 @@ class JudgeReward(ModelReward):
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
         self._run_batch_tokens = scoring.max_batch_tokens
-        if self.dense:
-            scorer: Scorer = DenseScorer(name, SentenceAdvantages(self, scoring.encoder), scoring)
-        else:
-            scorer = FunctionScorer(name, self, scoring)
+        scorer = DenseScorer(name, SentenceAdvantages(self, scoring.encoder), scoring)
         scorer.kinds, scorer.ratio_weight = frozenset({"judge"}), KL_SCALE * scoring.scale
         return scorer
 
@@ -222,16 +219,18 @@ class JudgeReward(ModelReward):
         self, inquiries: dict[str, _Inquiry], text: str, spans: list[Span], said: dict[Ids, _Answer]
     ) -> JudgedCompletion:
         total = sum(abs(inquiry.weight) for inquiry in inquiries.values()) or 1.0
-        scores, answers = [0.0] * len(spans), {}
+        scores, firm_scores, answers = [0.0] * len(spans), [0.0] * len(spans), {}
         for written, (_, weight, stages) in inquiries.items():
             log_odds = [self._worst([said[ids] for ids in versions], weight) for versions in stages]
             for stage, odds in enumerate(log_odds):
                 if odds is not None:
-                    scores[stage] += abs(weight) / total * float(expit(odds if weight > 0 else -odds))
+                    wanted = odds if weight > 0 else -odds
+                    scores[stage] += abs(weight) / total * float(expit(wanted))
+                    firm_scores[stage] += abs(weight) / total * firm(wanted)
             answers[written] = None if log_odds[-1] is None else float(expit(log_odds[-1]))
-        credits = [after - before for before, after in pairwise([0.0, *scores])]
+        credits, firm_credits = ([b - a for a, b in pairwise([0.0, *each])] for each in (scores, firm_scores))
         weights = {written: inquiry.weight for written, inquiry in inquiries.items()}
-        return JudgedCompletion(credits, spans, text, answers, weights)
+        return JudgedCompletion(credits, spans, text, answers, weights, firm_credits)
 
     def _worst(self, answers: list[_Answer], weight: float) -> float | None:
         """The log-odds of yes that are worst for the completion, or None if there is no answer."""

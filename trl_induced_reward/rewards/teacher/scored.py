@@ -40,11 +40,13 @@ class JudgedCompletion(TokenCredit):
         answers: For each question, the probability of yes. It is None where the completion says nothing or the judge
             gives no answer, and the completion then gets nothing for that question.
         weights: Each question's weight.
+        firm_credits: The credits with each answer pushed toward yes or no. `SyncedReinforceTrainer` learns from these.
     """
 
     text: str
     answers: dict[str, float | None]
     weights: dict[str, float]
+    firm_credits: list[float]
 
     def _repr_html_(self) -> str:
         return html_fragment(self)
