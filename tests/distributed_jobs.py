@@ -48,7 +48,7 @@ from trl_induced_reward import (
 from trl_induced_reward.models.sharding import whole
 from trl_induced_reward.rollouts import teacher as teacher_rows
 from trl_induced_reward.rollouts.local import LaggedCopy
-from trl_induced_reward.rollouts.teacher import MAX_GAP
+from trl_induced_reward.rollouts.teacher import CAUGHT_UP_GAP, MAX_GAP
 from trl_induced_reward.trainers.checkpoints import last_whole_checkpoint
 
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
@@ -75,7 +75,8 @@ class HandOver(TrainerCallback):
         teacher_rows.MAX_GAP = 0.0
 
     def on_step_end(self, args, state, control, **_):
-        teacher_rows.MAX_GAP = 1e9 if state.global_step < state.max_steps else MAX_GAP
+        teacher_rows.MAX_GAP = MAX_GAP
+        teacher_rows.CAUGHT_UP_GAP = 1e9 if state.global_step < state.max_steps else CAUGHT_UP_GAP
 
 
 class Silencing(TrainerCallback):

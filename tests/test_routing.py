@@ -119,12 +119,14 @@ def test_near_its_teacher_nothing_changes(tmp_path):
 @pytest.mark.parametrize("words", [WORDS, WORDS[::-1]], ids=["one tokenizer", "two"])
 def test_the_student_takes_over_for_good_and_a_resumed_run_knows_it(words, tmp_path, monkeypatch):
     def run(folder, checkpoint=None):
-        options = {"max_steps": 6, "sync_steps": 2, "save_strategy": "steps", "save_steps": 1, "teacher_rows": None}
+        options = {"max_steps": 8, "sync_steps": 2, "save_strategy": "steps", "save_steps": 1, "teacher_rows": None}
         trainer = synced(folder, None, sure_teacher(words)[1], **options)
         measure = teacher_rows.TeacherRows.measure_gap
 
         def scripted(*arguments):
-            monkeypatch.setattr(teacher_rows, "MAX_GAP", 1e9 if trainer.state.global_step == 2 else 0.0)
+            step = trainer.state.global_step
+            monkeypatch.setattr(teacher_rows, "MAX_GAP", 1e9 if step else 0.0)  # it decides only the start
+            monkeypatch.setattr(teacher_rows, "CAUGHT_UP_GAP", 1e9 if step == 4 else 0.0)
             return measure(*arguments)
 
         with monkeypatch.context() as patch:
@@ -133,6 +135,6 @@ def test_the_student_takes_over_for_good_and_a_resumed_run_knows_it(words, tmp_p
         return trainer
 
     whole = run(tmp_path / "whole")
-    assert [entry["teacher/rows"] for entry in logs(whole)] == [1, 1, 0, 0, 0, 0]
-    for step in (1, 3):
+    assert [entry["teacher/rows"] for entry in logs(whole)] == [1, 1, 1, 1, 0, 0, 0, 0]
+    for step in (1, 5):
         assert flat(run(tmp_path / str(step), tmp_path / "whole" / f"checkpoint-{step}").model).equal(flat(whole.model))

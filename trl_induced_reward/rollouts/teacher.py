@@ -20,7 +20,9 @@ from .batch import Batch
 
 Teachers = Callable[[Row], Sequence[Any]]  # the models that teach a row
 
-MAX_GAP = 1.75  # nats for each token, up to which the student learns better from its own samples
+# In nats for each token. A student that starts within the first learns better from its own samples. One that does not
+# picks up the teacher's manner long before its knowledge, so it must come within the second.
+MAX_GAP, CAUGHT_UP_GAP = 1.6, 1.0
 GAP_ROWS, _GAP_TOKENS = 8, 16
 
 
@@ -38,7 +40,7 @@ class TeacherRows(Controller):
         self._batches: dict[int, Batch] = {}
         self.writes = True
 
-    def measure_gap(self, policy: LanguageModel, rows: Sequence[Row], seed: int) -> float:
+    def measure_gap(self, policy: LanguageModel, rows: Sequence[Row], seed: int, step: int) -> float:
         """The reverse KL for each token on a few short samples, which decides `writes`. All processes must call it."""
         encoder, decoding = policy.encoder, Decoding(min(self._limit, _GAP_TOKENS), temperature=1.0)
 
@@ -56,7 +58,7 @@ class TeacherRows(Controller):
             return results
 
         nats, tokens = map(sum, zip(*shared_out(len(rows), gaps), strict=True))
-        self.writes = nats / tokens > MAX_GAP
+        self.writes = nats / tokens > (CAUGHT_UP_GAP if step else MAX_GAP)
         return nats / tokens
 
     def batch(self, step: int, period: range, rows_of: Callable[[int], Sequence[Row]]) -> Batch:

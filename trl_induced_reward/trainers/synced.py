@@ -140,7 +140,7 @@ class SyncedReinforceTrainer(TokenTrainer):
     def _teacher_writes(self, step: int, period: range) -> bool:
         source = self._teacher_rows
         if source.writes and step == period.start:
-            gap = source.measure_gap(self.readable_model(), self._feed.first(GAP_ROWS), self.args.seed)
+            gap = source.measure_gap(self.readable_model(), self._feed.first(GAP_ROWS), self.args.seed, step)
             self._meter.keep({"teacher/gap": gap})
             if self.args.should_log and (source.writes != bool(step)):
                 writer = "The teacher writes the rows" if source.writes else "The student's own samples take over"
