@@ -44,6 +44,7 @@ from trl_induced_reward.protocols import Rollout, Tokens
 from trl_induced_reward.rewards.fitted.classifier import RIDGE, fit_classifier
 from trl_induced_reward.rewards.fitted.features import Features, Reading
 from trl_induced_reward.rewards.fitted.features import marks_of as marks_with
+from trl_induced_reward.rewards.fitted.reward import local_credits, running_score
 
 CALL = {"prompts": ["a b", "c"], "completions": ["d e f", "a a b"]}
 
@@ -146,6 +147,23 @@ def test_logits_are_calibrated_so_that_noise_earns_nothing():
         return logits(fit_classifier(features(sides[0]), features(sides[1])), sides[2])
 
     assert held_out(0.0).abs().mean() < 0.2 and held_out(4.0).mean() > 1
+
+
+@pytest.mark.parametrize(("shift", "least", "most"), [(0.0, 0, 0.3), (0.7, 2.5, 3.5)])
+def test_a_faint_style_is_scaled_up_and_noise_is_not(shift, least, most):
+    good, rest, unseen = (readings([(1, 2)] * 200, 4, own, seed) for seed, own in enumerate((shift, 0.0, shift / 2)))
+    assert logits(fit_classifier(features(good), features(rest)), unseen).std() < 1
+    assert least < logits(fit_classifier(features(good), features(rest), least_spread=3.0), unseen).std() < most
+
+
+def test_a_token_is_paid_what_its_state_adds_to_the_score_to_first_order():
+    good, rest = (readings([(1, 2, 3)] * 40, 4, shift, seed) for seed, shift in enumerate((1.0, 0.0)))
+    classifiers, reading = {"style": fit_classifier(features(good), features(rest))}, rest[0]
+    moved = reading._replace(states=reading.states + torch.tensor([0, 1e-2, 0])[:, None])  # the first token's
+    gain = running_score(classifiers, moved)[-1] - running_score(classifiers, reading)[-1]
+    slope = torch.sigmoid(-classifiers["style"].running_logits(reading)[-1])
+    paid = slope * classifiers["style"].mean_shares(moved) - local_credits(classifiers, reading)
+    assert gain > 1e-3 and paid.tolist() == pytest.approx([gain.item(), 0, 0], rel=0.05)
 
 
 def test_marks_tell_exactly_one_from_none_and_from_two():
@@ -316,7 +334,9 @@ def test_refitting_turns_against_a_stock_reply_and_leaves_the_given_reward_alone
     first = scorer.signals([stock, other])
     scorer.on_sync([stock] * 32)
     later = scorer.signals([stock, other])
-    assert later.scalars.diff() > first.scalars.diff() + 1
+    before_sync, after_sync = (each.scalars + each.sampled.view(2, -1).sum(1) for each in (first, later))
+    assert_close(before_sync, first.scores.float())
+    assert after_sync.diff() > before_sync.diff() + 1
     assert later.scores.equal(first.scores) and reward(**CALL) == before
 
 

@@ -9,6 +9,7 @@ from tiny import PROMPTS, WORDS, assert_close, flat, synced, tiny_model, word_to
 from trl_induced_reward import (
     AverageReward,
     ContrastReward,
+    InducedRewardConfig,
     InducedRewardModel,
     LengthReward,
     PatternReward,
@@ -148,3 +149,11 @@ def test_a_run_prints_its_settings_and_resumes_with_them_however_long_it_becomes
     assert longer.args.sync_steps == 3
     longer.train(True), unbroken.train()
     assert_close(flat(longer.model), flat(unbroken.model), 1e-3)
+
+
+def test_an_encoder_decoder_gets_a_higher_rate_for_a_judge_and_for_demonstrations_but_not_for_their_reward():
+    def rate(kind, args, is_encoder_decoder):
+        return resolve(args, RunFacts(kinds=frozenset({kind}), is_encoder_decoder=is_encoder_decoder)).learning_rate
+
+    cases = [("judge", config()), ("fitted", InducedRewardConfig("unused", use_cpu=True)), ("fitted", config())]
+    assert [rate(*case, True) / rate(*case, False) for case in cases] == pytest.approx([3, 3, 1])

@@ -34,7 +34,8 @@ class TokenTrainerConfig(BaseConfig):
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
     learning_rates: ClassVar[tuple[float, float]] = (1e-4, 3e-4)  # for a small model: all its weights, or an adapter
-    least_steps: ClassVar[int] = 1  # where the number of epochs is left to the trainer
+    least_steps: ClassVar[int] = 1  # these two hold where the number of epochs is left to the trainer
+    least_epochs: ClassVar[int] = 1
 
     learning_rate: float | None = setting(
         None, "The peak learning rate. By default, one for the model's size and LoRA."

@@ -41,9 +41,11 @@ _ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 class InducedRewardConfig(TokenTrainerConfig):
     """The shared settings, for tuning on the demonstrations."""
 
-    learning_rates, least_steps = (1e-4, 1e-3), 24
+    learning_rates, least_steps, least_epochs = (1e-4, 1e-3), 24, 2
 
-    num_train_epochs: float | None = setting(None, "Passes over the demonstrations. By default, enough for 24 steps.")
+    num_train_epochs: float | None = setting(
+        None, "Passes over the demonstrations. By default 2, or enough for 24 steps."
+    )
     max_completion_length: int | None = setting(None, "The most tokens in a sample. As 19 in 20 demonstrations need.")
     disable_dropout: bool = setting(True, "Train without dropout.")
     num_samples: int | None = setting(None, "Samples to set them against. By default one for each, from 128 to 2,048.")

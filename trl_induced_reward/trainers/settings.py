@@ -28,14 +28,14 @@ class Defaults(NamedTuple):
 
 # A run takes the first row whose kinds are all among its rewards' kinds.
 TABLE: dict[tuple[str, ...], Defaults] = {
-    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 4, 4, beta=0.05),
+    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 4, 4, target_kl=3.0, beta=0.15),
     ("ratio",): Defaults("a ratio", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
     ("teacher", "verifier"): Defaults("a teacher and a verifier", "forward_kl", 0.1, 1, 8, verifier_likelihood=True),
     ("teacher", "judge"): Defaults("a teacher and a judge", "forward_kl", 0.1, 1, 8),
     ("teacher", "score"): Defaults("a teacher and a score", "forward_kl", 0.1, 1, 8),
     ("teacher", "unlike"): Defaults("a teacher unlike the student", "forward_kl", 0.1, 1, 32),
     ("teacher",): Defaults("a teacher", "symmetric_kl", 0.1, 1, 32),
-    ("judge",): Defaults("a judge", "reverse_kl", 0.0, 2, 2, target_kl=8.0, beta=0.5),
+    ("judge",): Defaults("a judge", "reverse_kl", 0.0, 2, 2, target_kl=9.0, beta=0.5),
     (): Defaults("the policy's own model, or any other reward", "reverse_kl", 0.3, 2, 20),
 }
 
@@ -96,10 +96,10 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
         row = row._replace(num_generations=min(row.num_generations, 2))
     samples = known.get("num_generations", row.num_generations) if reinforces else 1
     steps_per_epoch = math.ceil((facts.rows or 1) * samples / config.completions_per_step)
-    epochs = known.get("num_train_epochs", math.ceil(config.least_steps / steps_per_epoch))
+    epochs = known.get("num_train_epochs", max(math.ceil(config.least_steps / steps_per_epoch), config.least_epochs))
     steps = config.max_steps if config.max_steps > 0 else math.ceil(epochs * steps_per_epoch)
     defaults: dict[str, Any] = {
-        "learning_rate": learning_rate(config.learning_rates, facts),
+        "learning_rate": learning_rate(config.learning_rates, facts, reinforces),
         "max_completion_length": facts.completion_limit,
         "num_train_epochs": epochs,
         "collapse_guard": "auto",
@@ -118,12 +118,13 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     return Settings(**{name: value for name, value in defaults.items() if name in names} | known)
 
 
-def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts) -> float:
+def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts, reinforces: bool) -> float:
     """The rate tuned on small models, for all weights or for an adapter, lowered for a large model."""
     share = min(_LARGEST_TUNED_MODEL / max(facts.parameters, 1), 1.0)
     rate = tuned_rates[1] * share ** (1 / 3) if facts.has_adapter else tuned_rates[0] * share
-    if "fitted" in facts.kinds and facts.is_encoder_decoder and not facts.has_adapter:
-        rate *= 3  # T5 takes up a form too slowly at the rate that suits causal models
+    # T5 takes up a form or an attribute too slowly at the causal models' rate. RL on a refitted reward swings at more.
+    if ("judge" if reinforces else "fitted") in facts.kinds and facts.is_encoder_decoder and not facts.has_adapter:
+        rate *= 3
     return float(f"{rate:.1e}")
 
 

@@ -26,24 +26,28 @@ class Classifier(NamedTuple):
     gain_weights: Tensor
     bias: Tensor
 
+    def mean_shares(self, reading: Reading) -> Tensor:
+        """Each token's part of what the mean state adds to the logit."""
+        shares = (reading.states - self.centre.chunk(2)[0]).double() @ self.state_weights.chunk(2)[0].double()
+        if len(shares) > 1:  # a token's share is in the state that follows it
+            shares = F.pad(shares[1:], (0, 1)) / (len(shares) - 1)
+        return shares
+
     def running_logits(self, reading: Reading) -> Tensor:
         """The logit before the first token and after each. The last is the whole completion's."""
-        mean_centre, last_centre = self.centre.chunk(2)
-        mean_weights, last_weights = self.state_weights.chunk(2)
-        shares = (reading.states - mean_centre).double() @ mean_weights.double()
-        if len(shares) > 1:  # a token's share of the mean is in the state that follows it
-            shares = F.pad(shares[1:], (0, 1)) / (len(shares) - 1)
-        shares[-1] += (reading.states[-1] - last_centre).double() @ last_weights.double()
+        shares = self.mean_shares(reading)
+        shares[-1] += (reading.states[-1] - self.centre.chunk(2)[1]).double() @ self.state_weights.chunk(2)[1].double()
         weight_of = dict(zip(self.marks.tolist(), self.mark_weights.tolist(), strict=True))
         shares += torch.tensor([sum(weight_of.get(mark, 0.0) for mark in own) for own in reading.marks])
         shares += reading.gains.double() @ self.gain_weights.double()
         return self.bias + F.pad(shares.cumsum(0), (1, 0))
 
 
-def fit_classifier(good: Features, others: Features, ridge: float = RIDGE) -> Classifier:
+def fit_classifier(good: Features, others: Features, ridge: float = RIDGE, least_spread: float = 0.0) -> Classifier:
     """Logistic regression on a read-out of the states, on the marks that differ, and on the gains.
 
     The sides weigh the same, whatever their sizes. Folds are runs of rows, so keep related rows at the same place.
+    A read-out that surely tells the sides apart is scaled up, if need be, to a standard deviation of `least_spread`.
     """
     sizes = [len(good.states), len(others.states)]
     both = Features.joined([good, others])
@@ -59,9 +63,12 @@ def fit_classifier(good: Features, others: Features, ridge: float = RIDGE) -> Cl
     present = torch.stack([torch.isin(marks, row) for row in both.marks])
     numbers = torch.cat([held_out[:, None], both.gains], 1).double()
     spread = numbers.std(0).clamp(min=1e-6)
-    if held_out @ (signs * _balanced(signs)).float() <= 0:  # a read-out that is wrong on held-out rows is only noise
+    gap = 2 * numbers[:, 0] @ (signs * _balanced(signs))
+    if gap <= 0:  # a read-out that is wrong on held-out rows is only noise
         numbers[:, 0] = 0
     weights, bias = _logistic(torch.cat([numbers / spread, present.double()], 1), signs)
+    if least_spread and gap > _LEAST_Z * spread[0] * (1 / sizes[0] + 1 / sizes[1]) ** 0.5:
+        weights[0] = weights[0].clamp(min=least_spread)
     factors = weights[:3] / spread
     state_weights = factors[0] * direction
     return Classifier(centre, state_weights.float(), marks, weights[3:].float(), factors[1:].float(), bias)

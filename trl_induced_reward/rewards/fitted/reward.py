@@ -17,9 +17,10 @@ from ...compute.inference import on_every_process, shared_out
 from ...compute.language_model import LanguageModel, frozen_model
 from ...models.loading import load_frozen, load_tokenizer
 from ...models.saving import restore_buffers
-from ...protocols import Rollout, Scorer, Signals, Text
+from ...protocols import Rollout, Scorer, Signals, Span, Text
 from ...text.messages import answer
 from ...text.views import TemplateView
+from ..adapters.alignment import align
 from ..adapters.calling import keywords
 from ..adapters.scorers import BoundedScorer
 from ..base import Reward
@@ -33,6 +34,7 @@ from .ratio import refuse_single_model_settings
 logger = logging.getLogger(__name__)
 
 _RELEVANCE_RIDGE = 0.002
+_STYLE_SPREAD = 3.0  # in log-odds. An attribute that many samples have already would otherwise count for little
 _BENEFIT_OF_DOUBT = 1.0  # log-odds. Most completions suit their prompts and are no stock reply
 _MOST_KEPT = 512  # demonstrations that a refit reads
 _RECENT_SAMPLES, _FEWEST_RECENT = 256, 32
@@ -85,11 +87,12 @@ class DemonstrationReward(ModelReward):
 
     def read_rollouts(
         self, rollouts: Sequence[Rollout], gains: bool, max_batch_tokens: int | None
-    ) -> Iterator[Reading]:
+    ) -> Iterator[tuple[Reading, list[Span]]]:
         columns = keywords(rollouts)
-        rows, located = self._encode(columns.pop("prompts"), columns.pop("completions"), columns, locate=False)
+        rows, located = self._encode(columns.pop("prompts"), columns.pop("completions"), columns, locate=True)
         examples = [(row, tokens) for row, (tokens, _) in zip(rows, located, strict=True)]
-        return read(self._placed(), examples, gains, max_batch_tokens)
+        readings = read(self._placed(), examples, gains, max_batch_tokens)
+        return zip(readings, (spans for _, spans in located), strict=True)
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
@@ -134,13 +137,24 @@ def running_score(classifiers: Mapping[str, Classifier], reading: Reading) -> Te
     return total
 
 
+def local_credits(classifiers: Mapping[str, Classifier], reading: Reading) -> Tensor:
+    """The part of the score that single tokens answer for: their shares of the mean state, at the slope of `log σ`.
+
+    The rest belongs to the whole completion. Paid token by token, facts about the wording make replies alike.
+    """
+    total = torch.zeros(len(reading.states), dtype=torch.float64)
+    for _, classifier in sorted(classifiers.items()):
+        total += torch.sigmoid(-classifier.running_logits(reading)[-1]) * classifier.mean_shares(reading)
+    return total
+
+
 def fit_classifiers(
     demonstrations: Features, others: Features, mismatched: Features, pairs: Features | None
 ) -> dict[str, Classifier]:
     """`mismatched` are the first demonstrations after other prompts. In `pairs`, chosen and rejected alternate."""
     relevance = fit_classifier(demonstrations.select(slice(len(mismatched.gains))), mismatched, _RELEVANCE_RIDGE)
     classifiers = {
-        "style": fit_classifier(_without_gains(demonstrations), others),
+        "style": fit_classifier(_without_gains(demonstrations), others, least_spread=_STYLE_SPREAD),
         "relevance": relevance._replace(bias=relevance.bias + _BENEFIT_OF_DOUBT),
     }
     if pairs:
@@ -177,21 +191,32 @@ class RefittingScorer(Scorer):
 
     def __init__(self, reward: DemonstrationReward, name: str, scoring: Scoring) -> None:
         self._reward, self._name, self._scoring = reward, name, scoring
-        self.load_state_dict({})
+        self._recent: Features | None = None
+        self._fitted: dict[str, Classifier] = {}
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        scores, refitted = torch.zeros(2, len(rollouts), dtype=torch.float64)
-        for i, reading in enumerate(self._reward.read_rollouts(rollouts, True, self._scoring.max_batch_tokens)):
+        scores, refitted, local = torch.zeros(3, len(rollouts), dtype=torch.float64)
+        readings, sampled = self._reward.read_rollouts(rollouts, True, self._scoring.max_batch_tokens), []
+        for i, (rollout, (reading, spans)) in enumerate(zip(rollouts, readings, strict=True)):
             scores[i] = running_score(self._reward.classifiers, reading).diff().sum()
             refitted[i] = running_score(self._fitted, reading)[-1]
-        metrics = ((f"rewards/{self._name}/refitted", refitted.tolist()),)
-        return Signals(scores=scores, scalars=(scores + refitted).float(), metrics=metrics)
+            credits = local_credits(self._reward.classifiers | self._fitted, reading)
+            local[i] = credits.sum()
+            sampled += align(
+                credits.tolist(), spans, self._scoring.encoder.spans(rollout.tokens.completion, rollout.text)
+            )
+        return Signals(
+            scores=scores,
+            scalars=(scores + refitted - local).float(),
+            sampled=torch.tensor(sampled),
+            metrics=((f"rewards/{self._name}/refitted", refitted.tolist()),),
+        )
 
     def on_sync(self, rollouts: Sequence[Rollout]) -> None:
         def own_features() -> list[Features]:
             with self._scoring.precision(self._scoring.device):
                 readings = self._reward.read_rollouts(rollouts[:_RECENT_SAMPLES], False, self._scoring.max_batch_tokens)
-                return [reading.summary() for reading in readings]
+                return [reading.summary() for reading, _ in readings]
 
         earlier = [self._recent] if self._recent else []
         recent = Features.joined(earlier + gather_object(on_every_process(own_features)))
