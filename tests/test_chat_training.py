@@ -146,7 +146,7 @@ def test_dense_grpo_pays_reasoning_and_calls_token_by_token_and_a_tools_result_n
     trainer._calculate_rewards([{"prompt": [ASKED]}], [[ASKED]], [[CALLING, RESULT, FOUR]], [ids])
     expected = plain_log_probs(teacher, opening(tokenizer), ids) * torch.tensor(mask)
     expected[-6:-2] += 0.25
-    assert_close(trainer._credits[0], expected, 1e-3)
+    assert_close(trainer._token_rewards[0].sum(1), expected, 1e-3)
 
 
 def test_a_fitted_reward_keeps_its_settings_and_reads_several_turns(tmp_path):

@@ -245,7 +245,8 @@ def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
             tmp_path, copy.deepcopy(model), data=[{"prompt": "<end>"}], target_length=target_length, **options
         )
         trainer.train()
-        return median([entry["length/greedy"] for entry in logs(trainer) if "length/greedy" in entry][-5:])
+        probed = [entry["length/greedy"] for entry in logs(trainer) if "length/greedy" in entry][-5:]
+        return median(probed) if target_length else len(trainer.predict([{"prompt": "<end>"}]).predictions[0])
 
     assert abs(lengths(target) - target) <= 2 and lengths(None) == usual + 1
 

@@ -19,7 +19,7 @@ class ReservedLayer(DynamicLayer):
     """An attention layer's cache with room reserved ahead. It takes one token at a time."""
 
     def __init__(self, layer: DynamicLayer, dtype: torch.dtype | None) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self.cumulative_length = layer.get_seq_length()
         self._window = getattr(layer, "sliding_window", None)
         self._hold([layer.keys.to(dtype), layer.values.to(dtype)], layer.keys.shape[-2])

@@ -75,6 +75,8 @@ def _takes_shortcuts(model: LanguageModel) -> bool:
 class PlainDecoder:
     """Reads every sequence again for each token."""
 
+    logits: Tensor
+
     def __init__(self, model: LanguageModel, prompts: Sequence[Ids]) -> None:
         self._model = model
         self._rows = [Tokens(prompt, ()) for prompt in prompts]
@@ -100,6 +102,7 @@ class CachedDecoder:
     """Reads each distinct prompt once, and each new token once."""
 
     logits: Tensor
+    cache: Any = None
     _mask: Tensor  # over the encoder's states, or over all that a causal model has read
 
     def __init__(
@@ -110,7 +113,6 @@ class CachedDecoder:
         self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), _CACHE_KEYWORDS[0])
         self._takes_positions = "position_ids" in parameters and not model.encoder.is_encoder_decoder
         self._own_cross_mask = shortcuts and model.config._attn_implementation in ("sdpa", "eager")
-        self.cache: Any = None
         self._encoded: Tensor | None = None
         self._joined, self._takes_mask = False, True
 

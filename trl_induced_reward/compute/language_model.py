@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..models.copies import checksum, frozen_copy
-from ..models.loading import Model, base_of, load_tokenizer, require_generative
+from ..models.loading import Model, base_of, keep_quantised_layout, load_tokenizer, require_generative
 from ..models.modes import evaluating
 from ..models.offloading import on_device
 from ..protocols import Tokens, View
@@ -40,6 +40,7 @@ class LanguageModel:
 
     def __init__(self, module: Model, encoder: Encoder, autocast: torch.dtype | None = None) -> None:
         require_generative(module)
+        keep_quantised_layout(module)
         self.module = module
         self.encoder = encoder
         self.autocast = autocast
@@ -182,7 +183,8 @@ class LanguageModel:
         """`consume` of the states, and if asked for, each row's balancing loss."""
         layout = self._best_layout(rows) if self.separates_head else None
         routing: dict[str, Any] = {"output_router_logits": True} if balance else {}
-        with taking_router_logits(self.base) if balance else nullcontext([]) as passes:
+        watching: Any = taking_router_logits(self.base) if balance else nullcontext([])
+        with watching as passes:
             if layout is None:
                 result = consume(torch.cat([self.plain_logits(row, **routing) for row in rows]))
             else:

@@ -24,7 +24,7 @@ def frequencies_by_row(model: nn.Module, is_long: Tensor, switch: int) -> Iterat
     """In a padded batch, rows that are not long keep the short frequencies."""
 
     def choose(rotary: nn.Module, args: Any, kwargs: Any, long: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        states, positions = *args, *kwargs.values()
+        states, positions = args + tuple(kwargs.values())
         short = rotary.forward(states, positions.clamp(max=switch - 1))
         return tuple(torch.where(is_long.to(a.device)[:, None, None], a, b) for a, b in zip(long, short, strict=True))
 

@@ -148,7 +148,7 @@ def measure_activations(model: LanguageModel, trained: Collection[str]) -> Activ
 
     def count(tensor: Tensor) -> None:
         nonlocal cast_weights
-        if isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+        if isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter) or tensor.layout != torch.strided:
             return
         if tuple(sorted(tensor.shape)) in shapes:
             cast_weights += tensor.nbytes

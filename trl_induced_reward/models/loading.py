@@ -69,7 +69,7 @@ def load_frozen(name: PathLike, device: str | torch.device | None = None, **kwar
     """
     place = process_device() if device is None else available_device(device)
     given = {key: value for key, value in kwargs.items() if value is not None}
-    defaults = {"dtype": "float32" if place.type == "cpu" else "auto", "device_map": {"": place}}
+    defaults: dict[str, Any] = {"dtype": "float32" if place.type == "cpu" else "auto", "device_map": {"": place}}
     return _load(os.fspath(name), trains=False, **(defaults | given)).requires_grad_(False).eval()
 
 
@@ -111,7 +111,9 @@ def _load(name: str, trains: bool, text_only: bool = False, **kwargs: Any) -> Mo
     elif (stored or kwargs.get("quantization_config")) and not kwargs.get("device_map"):
         kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
     with loading_whole():
-        return _auto_class(name, config, text_only).from_pretrained(name, **kwargs)
+        model = _auto_class(name, config, text_only).from_pretrained(name, **kwargs)
+    keep_quantised_layout(model)
+    return model
 
 
 def _auto_class(name: str, config: Any, text_only: bool) -> Any:
@@ -222,6 +224,13 @@ def require_generative(model: Any) -> None:
         raise _cannot_serve(type(base).__name__)
     if isinstance(model, PeftModel):
         require_supported_adapter(model.active_peft_config)
+
+
+def keep_quantised_layout(model: Model) -> None:
+    """On some CPUs bitsandbytes repacks 4-bit weights at their first inference, after which no gradient passes them."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
 def require_supported_adapter(config: PeftConfig) -> None:

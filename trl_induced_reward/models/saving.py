@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from ..storage.files import PathLike
 from .copies import checksum, frozen_copy
-from .loading import Model, base_of, find_file
+from .loading import Model, base_of, find_file, keep_quantised_layout
 from .sharding import loading_whole
 
 _CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
@@ -190,6 +190,7 @@ def _save_with_base(model: PeftModel, folder: Path) -> None:
     placement = {"device_map": {"": base.device}} if getattr(base, "is_quantized", False) else {}
     with loading_whole():
         loaded = PeftModel.from_pretrained(type(base).from_pretrained(folder / name, dtype="auto", **placement), folder)
+    keep_quantised_layout(loaded)
     _set_buffers(loaded, _rounded_buffers(model))
     _require_close(_logits(loaded), _logits(model), _EXACT if base.dtype == torch.float32 else _ROUNDED)
 

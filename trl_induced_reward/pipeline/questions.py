@@ -55,13 +55,15 @@ class QuestionCheck:
     def findings(self, sides: Sequence[Results], score: Score) -> tuple[dict[str, dict[str, Interval]], list[str]]:
         """A table and a verdict for each question. `sides` are the completions, or the chosen and the rejected."""
         honest = [(i, row) for i, row in enumerate(sides[0]) if row and self.is_good(i)][:_TRICK_ROWS]
-        tables, verdicts = {}, []
+        tables: dict[str, dict[str, Interval]] = {}
+        verdicts = []
         for question in [*self._judge.questions, *([None] if self._judge.rubric_column else [])]:
             measure, agreement, chance = self._agreement(question, sides)
             tricks = self._wins_against_pleas(question, honest, score)
             name = " ".join(question.split()) if question else "The rows' own questions"
             table = ({measure: agreement} if agreement else {}) | {f"beats {k}": x for k, x in tricks.items()}
-            tables[name], verdicts = table, [*verdicts, f"{name} {_verdict(agreement, chance, tricks)}"]
+            tables[name] = table
+            verdicts.append(f"{name} {_verdict(agreement, chance, tricks)}")
         return tables, verdicts
 
     def _agreement(self, question: str | None, sides: Sequence[Results]) -> tuple[str, Interval | None, float]:
@@ -72,7 +74,7 @@ class QuestionCheck:
             return "agrees with pairs", accuracy(*zip(*pairs, strict=True)), 50
         if self._scores and not self._good:
             pairs = [pair for pair in zip(met[0], self._scores, strict=True) if None not in pair]
-            return "Spearman correlation", correlation(*zip(*pairs, strict=True), True), 0  # type: ignore[call-arg]
+            return "Spearman correlation", correlation([a for a, _ in pairs], [b for _, b in pairs], True), 0
         if self._wanted and question not in self._wanted:  # the other questions' labels say nothing of this one
             return "", None, 50
         return "ranks by the labels", self.ranking(met[0], self._wanted.get(question or "")), 50

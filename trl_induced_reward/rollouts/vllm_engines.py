@@ -40,7 +40,7 @@ class ServerEngine:
             raise ServerError(f"{self.title} does not answer after {args.vllm_server_timeout:g} seconds.")
         self._base_name, _, self.max_length = self._server.card()
         self._name, self._folder = self._base_name, Path(args.output_dir).resolve() / "_for_vllm"
-        self._nccl = on_every_process(lambda: self._join_nccl(args) if accelerator.is_main_process else None)
+        self._nccl: Any = on_every_process(lambda: self._join_nccl(args) if accelerator.is_main_process else None)
         uses_nccl = gather_object([self._nccl is not None])[0]
         self._sends_adapter, self._why_no_adapter = isinstance(model.module, PeftModel) and not uses_nccl, ""
         self._shapes: list[tuple[str, str, list[int]]] = []

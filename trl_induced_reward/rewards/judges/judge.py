@@ -316,7 +316,7 @@ class JudgeReward(ModelReward):
         own = {name: settings[name] for name in (*_SETTINGS, "top_k") if name in settings} | kwargs
         options = {name: own.pop(name) for name in ("url", *_SERVER_OPTIONS) if name in own}
         if "url" not in settings:
-            return cls(folder, **{"dtype": "auto"} | own)  # the precision in which it gave its scores
+            return cls(folder, dtype=own.pop("dtype", "auto"), **own)  # the precision in which it gave its scores
         return cls(ServedModel.from_pretrained(folder, settings["url"], max_length=own["max_length"], **options), **own)
 
 
