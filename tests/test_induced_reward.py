@@ -32,6 +32,7 @@ def user(text):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "facebook/bart-base", "distilbert/distilgpt2"])
+@pytest.mark.slow
 def test_equation_3_12_on_real_checkpoints(name):
     causal, tokenizer = "gpt2" in name, AutoTokenizer.from_pretrained(name)
     model = (AutoModelForCausalLM if causal else AutoModelForSeq2SeqLM).from_pretrained(name, dtype=torch.float32)
@@ -50,6 +51,7 @@ def test_equation_3_12_on_real_checkpoints(name):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_by_default_a_good_short_answer_beats_cheap_tricks():
     reward = InducedRewardModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     answers = {

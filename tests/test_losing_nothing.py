@@ -96,6 +96,7 @@ def test_a_mistake_is_named(command, message, capsys):
     assert message in refusal(command, capsys)
 
 
+@pytest.mark.slow
 def test_overwrite_starts_a_finished_run_again_and_goes_on_with_an_interrupted_one(capsys):
     run(command := f"{TRAIN} --max_steps 4")
     first = flat(load_model("out"))

@@ -101,6 +101,7 @@ def test_a_half_written_or_newer_checkpoint_is_not_used(tmp_path):
 @pytest.mark.parametrize(
     "kind", [SyncedReinforceTrainer, SelfTrainingTrainer, OfflineGOLDTrainer, TeacherForcingTrainer]
 )
+@pytest.mark.slow
 def test_resuming_from_the_last_steps_checkpoint_takes_no_step_and_leaves_it_alone(kind, strategy, tmp_path):
     def run(resume):
         options = settings(tmp_path, max_steps=3, per_device_train_batch_size=2, save_strategy=strategy)
@@ -118,6 +119,7 @@ def test_resuming_from_the_last_steps_checkpoint_takes_no_step_and_leaves_it_alo
 
 
 @pytest.mark.parametrize("best", [False, True])
+@pytest.mark.slow
 def test_a_run_that_dies_at_any_change_to_its_folder_resumes_to_the_same_weights(best, tmp_path):
     """Each try dies a little later than the last one did, just before a file is opened, moved or deleted."""
     left, folder = [-1], tmp_path / "killed"

@@ -224,6 +224,7 @@ def test_the_default_config_works_untouched(tmp_path):
 
 
 @pytest.mark.parametrize(("usual", "target"), [(9, 3), (2, 8)])
+@pytest.mark.slow
 def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
     model = tiny_model()
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)

@@ -112,12 +112,14 @@ def codes(seed, low, high):
 
 
 @pytest.mark.parametrize("numbers", [(), range(100, 1000)], ids=["digits", "whole numbers"])
+@pytest.mark.slow
 def test_the_defaults_teach_eight_codes_of_eight_however_the_teacher_splits_them(numbers, tmp_path):
     digits, theirs = (piece_tokenizer([*"abcdefgh 0123456789", *(f" {n}" for n in more)]) for more in ((), numbers))
     student, judge = knowing(tmp_path, codes(1, 100, 999), digits, 1), knowing(tmp_path, codes(0, 100, 999), theirs, 0)
     assert right_after(tmp_path, student, digits, InducedRewardModel(judge, theirs), codes(0, 100, 999)) == 8
 
 
+@pytest.mark.slow
 def test_a_verifier_overrules_a_teachers_mistakes(tmp_path):
     tokenizer, truth = piece_tokenizer("abcdefgh 0123456789"), codes(0, 1, 4)
     mistaken = [row | {"completion": f" {int(row['completion']) % 4 + 1}"} for row in truth[:3]] + truth[3:]

@@ -228,6 +228,7 @@ def test_teacher_forcing_mixes_in(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "exact_term"), [("llama", True), ("t5", True), ("llama", False)])
+@pytest.mark.slow
 def test_a_tiny_policy_learns_the_reward_models_greedy_output(kind, exact_term, tmp_path):
     judge, targets = tiny_model(kind, 1), {(3,): (6, 4, STOP), (4,): (7, 9, 8, STOP)}
     optimizer = torch.optim.Adam(judge.parameters(), 1e-2)
