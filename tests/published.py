@@ -1,5 +1,6 @@
 """Tiny checkpoints laid out as the published ones whose weights' names differ between transformers and vLLM."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -21,7 +22,9 @@ def qwen3_5(folder):
     linear |= {f"linear_num_{side}_heads": 2 for side in ("key", "value")}
     text = _TEXT | linear | {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rotary}
     vision = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "num_position_embeddings": 16}
-    return _multimodal("qwen3_5", folder, text_config=text, vision_config=vision)
+    _multimodal("qwen3_5", folder, text_config=text, vision_config=vision)
+    # transformers 5.5 saves the prefix several times over
+    return _renamed(folder, lambda name: re.sub(r"language_model\.(?=language_model|visual)", "", name))
 
 
 def gemma3(folder):
@@ -29,10 +32,7 @@ def gemma3(folder):
     text = _TEXT | {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 32}
     vision = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8}
     _multimodal("gemma3", folder, text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    file = Path(folder) / "model.safetensors"
-    weights = {name.replace("vision_model.", ""): weight.clone() for name, weight in load_file(file).items()}
-    save_file({name.replace("vision_tower.", "vision_tower.vision_model."): x for name, x in weights.items()}, file)
-    return str(folder)
+    return _renamed(folder, lambda name: re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name))
 
 
 def mixtral(folder):
@@ -51,6 +51,12 @@ def remote_code(folder):
     config = Path(folder) / "config.json"
     classes = '"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.LlamaForCausalLM"}'
     config.write_text(config.read_text().replace('"model_type": "llama"', f'"model_type": "own", {classes}'))
+    return str(folder)
+
+
+def _renamed(folder, rename):
+    file = Path(folder) / "model.safetensors"
+    save_file({rename(name): weight.clone() for name, weight in load_file(file).items()}, file)
     return str(folder)
 
 

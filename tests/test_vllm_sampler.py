@@ -88,6 +88,7 @@ def test_an_adapter_that_is_refused_is_merged_and_left_as_it_was(config, policy,
 
 @pytest.mark.parametrize(("bits", "use_dora"), [(4, False), (4, True), (8, False)])
 def test_a_quantised_policy_goes_unpacked(bits, use_dora, policy, tmp_path):
+    pytest.importorskip("bitsandbytes")
     model = load_model(policy, quantization_config=BitsAndBytesConfig(bits == 8, bits == 4, bnb_4bit_quant_type="nf4"))
     model = get_peft_model(model, LoraConfig(**TRAINED_LORA, use_dora=use_dora))
     with StandIn(policy) as server:  # in 8 bits, bitsandbytes rounds the activations too
