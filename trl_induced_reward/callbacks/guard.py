@@ -32,7 +32,7 @@ REMEDIES = {
     "are empty": "Keep baseline='centred' and set target_length='start'",
     "loop": "Start again with a RepetitionReward or a lower learning_rate",
     "copy their prompt": "Start again with a CopyReward",
-    "are alike": "Start again with a lower learning_rate or a lower target_kl",
+    "are alike": "Start again with a fixed KL penalty, such as beta=0.15 and target_kl=0",
     "one phrase": "Start again with a higher entropy_coef, a lower learning_rate or a ContrastReward",
     "shorter": "Unless a reward is meant to do that, set target_length='start'",
     "longer": "Unless a reward is meant to do that, set target_length='start'",
