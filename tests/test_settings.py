@@ -65,7 +65,7 @@ def test_a_given_value_wins_then_the_checkpoints_then_the_tables():
     assert (resolved.discount, resolved.sync_steps, resolved.entropy_coef) == (0.7, 7, 1.5)
 
 
-@pytest.mark.parametrize(("steps", "period"), [(1, 1), (2, 1), (4, 2), (32, 8), (128, 32), (5000, 32)])
+@pytest.mark.parametrize(("steps", "period"), [(1, 1), (2, 1), (4, 2), (16, 2), (32, 8), (128, 32), (5000, 32)])
 def test_a_run_under_a_teacher_syncs_four_times_or_more(steps, period):
     assert resolve(config(max_steps=steps), RunFacts(kinds=frozenset({"teacher"}))).sync_steps == period
 
@@ -143,10 +143,10 @@ def test_a_run_prints_its_settings_and_resumes_with_them_however_long_it_becomes
     synced(tmp_path, max_steps=3, save_strategy="steps", **options).train()
     assert "sync_steps=2, divergence='symmetric_kl', entropy_coef=0.5, discount=0.1" in caplog.text
     longer, unbroken = (
-        synced(tmp_path, max_steps=12, **options),
-        synced(tmp_path, max_steps=12, sync_steps=2, **options),
+        synced(tmp_path, max_steps=17, **options),
+        synced(tmp_path, max_steps=17, sync_steps=2, **options),
     )
-    assert longer.args.sync_steps == 3
+    assert longer.args.sync_steps == 5
     longer.train(True), unbroken.train()
     assert_close(flat(longer.model), flat(unbroken.model), 1e-3)
 

@@ -1,5 +1,4 @@
 # German to English: flan-t5-small learns from flan-t5-base, on prompts alone.
-# Expect about half of the gap to the teacher to close: see docs/results.md.
 # induced-reward train --config examples/recipes/multi30k.yaml --dataset_name DATA/multi30k
 task: translation
 model_name_or_path: google/flan-t5-small

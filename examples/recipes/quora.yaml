@@ -1,5 +1,5 @@
 # Paraphrases: t5-small learns from a larger model that saw the same pairs. Run quora_reward.yaml first.
-# Expect a small gain in iBLEU4, with self-BLEU4 no higher: see docs/results.md.
+# Read self-BLEU4 beside iBLEU4: copying the input scores nearly as well as fine-tuning.
 # induced-reward train --config examples/recipes/quora.yaml --dataset_name DATA/quora
 task: paraphrase
 model_name_or_path: google-t5/t5-small

@@ -13,6 +13,7 @@ TRL_COMPLETION_LENGTH = 512
 _LEAST_COMPLETION_LENGTH, _REFERENCES_TOKENISED = 64, 16
 _LARGEST_TUNED_MODEL = 250e6  # parameters. Learning rates fall from here on
 _PERIODS_IN_A_RUN = 4
+_SHORT_RUN = 16  # steps. So few need a high rate, at which samples go stale within three
 
 
 class Defaults(NamedTuple):
@@ -105,6 +106,8 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
         "collapse_guard": "auto",
     }
     if reinforces:
+        if steps <= _SHORT_RUN and "teacher" in facts.kinds:
+            row = row._replace(longest_period=2)
         defaults |= row._asdict() | {
             "sync_steps": min(max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1), row.longest_period),
             "min_effective_sample_size": 0.3,
