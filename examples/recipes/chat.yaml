@@ -1,5 +1,5 @@
 # A chat model with LoRA learns to translate from a larger one, on prompts alone.
-# Expect sacreBLEU to rise from about 6 to 10, more by style than by accuracy: see docs/results.md.
+# Expect sacreBLEU to rise from about 6 to 11, more by style than by accuracy: see docs/results.md.
 # induced-reward train --config examples/recipes/chat.yaml --dataset_name DATA/multi30k --max_eval_rows 200
 task: translation
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
