@@ -12,7 +12,7 @@ from trl_induced_reward import Report, Rollout, Signals
 from trl_induced_reward.callbacks.targets import SyncPeriod
 from trl_induced_reward.protocols import FullVocabulary, Term, Tokens
 from trl_induced_reward.rollouts.batch import Batch, plan_passes
-from trl_induced_reward.trainers.synced import reinforce_loss, with_returns
+from trl_induced_reward.synced_reinforce_trainer import reinforce_loss, with_returns
 
 ROWS = [Tokens((3, 4), ids) for ids in [(4, 5, STOP), (6, STOP), (STOP,)]]
 ARGS = SimpleNamespace(

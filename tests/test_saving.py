@@ -9,11 +9,17 @@ from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_
 from tiny import CHAT, WORDS, assert_close, flat, plain_logits, saved, tiny_model, word_tokenizer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from trl_induced_reward import AverageReward, InducedRewardModel, PatternReward, RegressionRewardModel, load_reward
+from trl_induced_reward import (
+    AverageReward,
+    InducedRewardModel,
+    PatternReward,
+    RegressionRewardModel,
+    induced_reward_model,
+    load_reward,
+)
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.models.saving import keep_base, save_merged
 from trl_induced_reward.rewards.base import STORED_CLASSES, _class_of, _key, fingerprint
-from trl_induced_reward.rewards.teacher import induced
 
 CALL = (["a b", "c"], ["d e f", "g a"])
 CHAT_CALL = ([[{"role": "user", "content": "a"}]], ["b c"])
@@ -222,7 +228,9 @@ def test_a_saved_file_cannot_choose_loading_arguments(tmp_path, monkeypatch):
     reward_of(tiny_model()).save_pretrained(tmp_path)
     rewrite(tmp_path, 3, trust_remote_code=True)
     given = {}
-    monkeypatch.setattr(induced, "load_frozen", lambda name, device, **kwargs: given.update(kwargs) or tiny_model())
+    monkeypatch.setattr(
+        induced_reward_model, "load_frozen", lambda name, device, **kwargs: given.update(kwargs) or tiny_model()
+    )
     with pytest.raises(TypeError, match="trust_remote_code"):
         load_reward(tmp_path)
     assert given == {"dtype": "auto"}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data.loading import load_text_dataset
+    from .induced_reward_model import InducedRewardModel
     from .protocols import Chunk, Controller, Report, Rollout, Sample, Sampler, Scorer, Signals, View
     from .rewards.base import DenseReward, TokenCredit, load_reward
     from .rewards.combined import AverageReward, ContrastReward, ReverseReward, SparseReward
@@ -15,14 +16,13 @@ if TYPE_CHECKING:
     from .rewards.judges.regression import RegressionRewardModel
     from .rewards.routed import RoutedReward
     from .rewards.rules import CopyReward, LengthReward, PatternReward, RepetitionReward
-    from .rewards.teacher.induced import InducedRewardModel
     from .rewards.teacher.scored import JudgedCompletion, ScoredCompletion
     from .rewards.teacher.served import ServedRewardModel
+    from .synced_reinforce_trainer import SyncedReinforceTrainer
     from .trainers.dense_grpo import DenseGRPOTrainer
     from .trainers.gold import OfflineGOLDConfig, OfflineGOLDTrainer
     from .trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
     from .trainers.self_training import SelfTrainingConfig, SelfTrainingTrainer
-    from .trainers.synced import SyncedReinforceTrainer
     from .trainers.synced_config import SyncedReinforceConfig
     from .trainers.teacher_forcing import TeacherForcingConfig, TeacherForcingTrainer
 
@@ -34,7 +34,7 @@ _MODULES = {
     "protocols": ["Chunk", "Controller", "Report", "Rollout", "Sample", "Sampler", "Scorer", "Signals", "View"],
     "rewards.base": ["DenseReward", "TokenCredit", "load_reward"],
     "rewards.combined": ["AverageReward", "ContrastReward", "ReverseReward", "SparseReward"],
-    "rewards.teacher.induced": ["InducedRewardModel"],
+    "induced_reward_model": ["InducedRewardModel"],
     "rewards.judges.judge": ["JudgeReward"],
     "rewards.judges.classifier": ["ClassifierReward"],
     "rewards.judges.reference": ["ReferenceReward"],
@@ -48,7 +48,7 @@ _MODULES = {
     "trainers.gold": ["OfflineGOLDConfig", "OfflineGOLDTrainer"],
     "trainers.induced_reward": ["InducedRewardConfig", "InducedRewardTrainer"],
     "trainers.self_training": ["SelfTrainingConfig", "SelfTrainingTrainer"],
-    "trainers.synced": ["SyncedReinforceTrainer"],
+    "synced_reinforce_trainer": ["SyncedReinforceTrainer"],
     "trainers.synced_config": ["SyncedReinforceConfig"],
     "trainers.teacher_forcing": ["TeacherForcingConfig", "TeacherForcingTrainer"],
 }

@@ -174,6 +174,8 @@ class Signals:
     Attributes:
         scores: `[rollouts]`, for the logs. Here, in `scalars` and in `sampled`, NaN is no reward.
         scalars: `[rollouts]`, rewards for whole completions.
+        earned: `[tokens]`, the scalar that the text before each token would get, which is that token's baseline. A
+            token with NaN has the usual baseline, the scalars of the prompt's other samples.
         sampled: `[tokens]`, rewards that are known only for the tokens drawn.
         alternatives: From some states' numbers and the policy's `[states, vocabulary]` log-probabilities at them, the
             reward `A(s, ·)` of every token, in that shape.
@@ -193,6 +195,7 @@ class Signals:
     metrics: tuple[tuple[str, Sequence[Any]], ...] = ()
     extras: tuple[tuple[str, Sequence[Any]], ...] = ()
     untaught: Tensor | None = None
+    earned: Tensor | None = None
 
     @property
     def full_vocabulary(self) -> FullVocabulary | None:

@@ -27,7 +27,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from trl_induced_reward import JudgedCompletion, JudgeReward, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.rewards.base import Reward
-from trl_induced_reward.rewards.judges.advantages import firm
+from trl_induced_reward.rewards.judges.advantages import sharpened_probability
 from trl_induced_reward.rewards.judges.prompting import sentences
 
 TOPICS = """street beach park field water grass snow table road building sidewalk bench
@@ -80,7 +80,7 @@ class NoisyRule(Reward):
 
     def judged(self, text: str, spans: list) -> JudgedCompletion:
         odds = [self.log_odds(text[:end]) for _, end in spans]
-        credits, firm_credits = (np.diff([0, *map(bend, odds)]).tolist() for bend in (expit, firm))
+        credits, firm_credits = (np.diff([0, *map(bend, odds)]).tolist() for bend in (expit, sharpened_probability))
         return JudgedCompletion(credits, spans, text, {}, {}, firm_credits)
 
     def score(self, prompts, completions, **_) -> list[JudgedCompletion]:

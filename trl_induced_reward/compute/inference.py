@@ -23,7 +23,7 @@ def own_share(count: int, at_once: int | None = None) -> list[slice]:
     return [slice(start, min(start + at_once, stop)) for start in range(rank * count // size, stop, at_once)]
 
 
-def shared_out(count: int, work: Callable[[slice], Sequence[T]], at_once: int | None = None) -> list[T]:
+def map_over_ranks(count: int, work: Callable[[slice], Sequence[T]], at_once: int | None = None) -> list[T]:
     """Each process works on its share of `count` rows, and all receive every result, in order."""
     results = on_every_process(lambda: [result for part in own_share(count, at_once) for result in work(part)])
     return gather_object(results) if PartialState._shared_state else results
@@ -53,7 +53,7 @@ def generate(
         draw = model.sample if isinstance(model, ServedModel) else partial(sample, model)
         return [drawn.ids for drawn in draw(prompts, decoding, seeds)]
 
-    return shared_out(len(rows), work, at_once)
+    return map_over_ranks(len(rows), work, at_once)
 
 
 def token_losses(model: LanguageModel, rows: Sequence[Row], at_once: int | None = None) -> list[list[float]]:
@@ -63,4 +63,4 @@ def token_losses(model: LanguageModel, rows: Sequence[Row], at_once: int | None 
         pairs = [model.encoder.pair(row, row["completion"]) for row in rows[part]]
         return [(-row.advantages).tolist() for row in token_statistics(model, pairs)]
 
-    return shared_out(len(rows), work, at_once)
+    return map_over_ranks(len(rows), work, at_once)

@@ -7,10 +7,10 @@ from typing import Any
 from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from ..synced_reinforce_trainer import SyncedReinforceTrainer
 from ..trainers.gold import OfflineGOLDTrainer
 from ..trainers.induced_reward import InducedRewardTrainer
 from ..trainers.self_training import SelfTrainingTrainer
-from ..trainers.synced import SyncedReinforceTrainer
 from ..trainers.synced_config import THESIS
 from ..trainers.teacher_forcing import TeacherForcingTrainer
 from .options import Options, given, subset

@@ -8,12 +8,12 @@ import torch
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 
+from ..induced_reward_model import InducedRewardModel
 from ..models.loading import load_tokenizer
 from ..models.server import is_url
 from ..rewards.base import REWARD_FILE, Reward, load_reward
 from ..rewards.fitted.ratio import RatioReward, refuse_single_model_settings
 from ..rewards.judges.judge import JudgeReward
-from ..rewards.teacher.induced import InducedRewardModel
 from ..rewards.teacher.served import ServedRewardModel
 from ..storage.formats import read_record
 

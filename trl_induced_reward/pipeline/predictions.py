@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..compute.inference import shared_out
+from ..compute.inference import map_over_ranks
 from ..compute.language_model import LanguageModel, frozen_model
 from ..compute.sampling import derive_seed, sample
 from ..models.loading import load_frozen, load_tokenizer
@@ -78,7 +78,7 @@ def decode(model: LanguageModel, rows: Sequence[Row], decoding: str, limit: int 
             allowed *= _GROWTH
         return [(encoder.decode(outputs[i]), lost_prompt[i] or encoder.is_truncated(outputs[i])) for i in room]
 
-    decoded = shared_out(len(rows), decode_part)
+    decoded = map_over_ranks(len(rows), decode_part)
     return Outputs([text for text, _ in decoded], [number for number, (_, cut) in enumerate(decoded, 1) if cut])
 
 

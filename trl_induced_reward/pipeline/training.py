@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from ..compute.inference import generate, shared_out
+from ..compute.inference import generate, map_over_ranks
 from ..evaluation import generation_metrics
 from ..evaluation.bootstrap import bootstrap
 from ..evaluation.degeneration import distinct
 from ..models.loading import require_folder
 from ..protocols import Decoding, Rollout, Row, Sample
 from ..rollouts.buffer import rollout_of
+from ..synced_reinforce_trainer import SyncedReinforceTrainer
 from ..text.messages import fill
 from ..trainers.checkpoints import last_whole_checkpoint
 from ..trainers.settings import RunFacts
-from ..trainers.synced import SyncedReinforceTrainer
 from .configs import TRAINERS, new_adapter, trainer_config
 from .folders import Run
 from .options import Options, given, run_settings
@@ -119,7 +119,7 @@ def rewarded_samples(trainer: Any, rows: Sequence[Row]) -> list[tuple[Rollout, f
     def score(part: slice) -> list[float]:
         return dict(rewards.columns(rewards.signals(rollouts[part], penalties=False)))["reward"].tolist()
 
-    return list(zip(rollouts, shared_out(len(rows), score, _SCORED_AT_ONCE), strict=True))
+    return list(zip(rollouts, map_over_ranks(len(rows), score, _SCORED_AT_ONCE), strict=True))
 
 
 def compare_samples(before: Sequence[tuple[Rollout, float]], after: Sequence[tuple[Rollout, float]]) -> dict[str, Any]:

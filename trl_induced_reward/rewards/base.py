@@ -21,28 +21,29 @@ from .adapters.scorers import BoundedScorer, DenseScorer, FunctionScorer
 from .scoring import Scoring
 
 REWARD_FILE = "reward.json"
+_PACKAGE = __name__.partition(".")[0]
 _SERVER_OPTIONS = ("url", "api_key", "timeout")
 
-# The key under which each class is stored, and the class's place in this folder. A class may move, and its key stays.
+# The key under which each class is stored, and the class's place in the package. A class may move, and its key stays.
 STORED_CLASSES = {
-    "AverageReward": "combined.AverageReward",
-    "ContrastReward": "combined.ContrastReward",
-    "ReverseReward": "combined.ReverseReward",
-    "SparseReward": "combined.SparseReward",
-    "DemonstrationReward": "fitted.reward.DemonstrationReward",
-    "FittedReward": "fitted.format_2.FittedReward",
-    "RatioReward": "fitted.ratio.RatioReward",
-    "JudgeReward": "judges.judge.JudgeReward",
-    "ClassifierReward": "judges.classifier.ClassifierReward",
-    "ReferenceReward": "judges.reference.ReferenceReward",
-    "RegressionRewardModel": "judges.regression.RegressionRewardModel",
-    "RoutedReward": "routed.RoutedReward",
-    "CopyReward": "rules.CopyReward",
-    "LengthReward": "rules.LengthReward",
-    "PatternReward": "rules.PatternReward",
-    "RepetitionReward": "rules.RepetitionReward",
-    "InducedRewardModel": "teacher.induced.InducedRewardModel",
-    "ServedRewardModel": "teacher.served.ServedRewardModel",
+    "AverageReward": "rewards.combined.AverageReward",
+    "ContrastReward": "rewards.combined.ContrastReward",
+    "ReverseReward": "rewards.combined.ReverseReward",
+    "SparseReward": "rewards.combined.SparseReward",
+    "DemonstrationReward": "rewards.fitted.reward.DemonstrationReward",
+    "FittedReward": "rewards.fitted.format_2.FittedReward",
+    "RatioReward": "rewards.fitted.ratio.RatioReward",
+    "JudgeReward": "rewards.judges.judge.JudgeReward",
+    "ClassifierReward": "rewards.judges.classifier.ClassifierReward",
+    "ReferenceReward": "rewards.judges.reference.ReferenceReward",
+    "RegressionRewardModel": "rewards.judges.regression.RegressionRewardModel",
+    "RoutedReward": "rewards.routed.RoutedReward",
+    "CopyReward": "rewards.rules.CopyReward",
+    "LengthReward": "rewards.rules.LengthReward",
+    "PatternReward": "rewards.rules.PatternReward",
+    "RepetitionReward": "rewards.rules.RepetitionReward",
+    "InducedRewardModel": "induced_reward_model.InducedRewardModel",
+    "ServedRewardModel": "rewards.teacher.served.ServedRewardModel",
 }
 
 
@@ -167,7 +168,7 @@ def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
 
 
 def _key(cls: type) -> str | None:
-    place = f"{cls.__module__}.{cls.__qualname__}".removeprefix(f"{__package__}.")
+    place = f"{cls.__module__}.{cls.__qualname__}".removeprefix(f"{_PACKAGE}.")
     return next((key for key, stored in STORED_CLASSES.items() if stored == place), None)
 
 
@@ -182,7 +183,7 @@ def _class_of(record: dict[str, Any], folder: Path) -> type[Reward]:
     parent, subclass = Reward, record["kind"]  # formats 1 and 2 stored a subclass's name as the key
     if record["kind"] in STORED_CLASSES:
         module, _, name = STORED_CLASSES[record["kind"]].rpartition(".")
-        parent, subclass = getattr(import_module(f".{module}", __package__), name), record.get("subclass")
+        parent, subclass = getattr(import_module(f".{module}", _PACKAGE), name), record.get("subclass")
     if subclass is None:
         return parent
     found = [cls for cls in _subclasses(parent) if cls.__name__ == subclass]

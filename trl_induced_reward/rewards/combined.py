@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..induced_reward_model import InducedRewardModel
 from ..protocols import Scorer, Text
 from ..text.messages import answer, as_messages, request
 from ..text.views import TemplateView, WithoutPrompt
 from .base import DenseReward, Reward, TokenCredit, check_rows, is_dense, name_of, scorer_of
 from .scoring import Scoring
 from .signals import SummedScorer
-from .teacher.induced import InducedRewardModel
 
 
 class WeightedSum(Reward):

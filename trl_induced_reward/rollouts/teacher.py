@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..compute.inference import generate, on_every_process, shared_out
+from ..compute.inference import generate, map_over_ranks, on_every_process
 from ..compute.language_model import LanguageModel
 from ..compute.sampling import derive_seed, sample
 from ..compute.statistics import token_statistics
@@ -57,7 +57,7 @@ class TeacherRows(Controller):
                     results.append(((samples[i].log_probs.sum() - row.advantages.sum()).item(), len(samples[i].ids)))
             return results
 
-        nats, tokens = map(sum, zip(*shared_out(len(rows), gaps), strict=True))
+        nats, tokens = map(sum, zip(*map_over_ranks(len(rows), gaps), strict=True))
         self.writes = nats / tokens > (CAUGHT_UP_GAP if step else MAX_GAP)
         return nats / tokens
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compute.inference import shared_out
+from ..compute.inference import map_over_ranks
 from ..compute.statistics import token_statistics
 from ..functional import gold_returns
 from ..protocols import Tokens
@@ -81,7 +81,7 @@ class OfflineGOLDTrainer(TokenTrainer):
         seen = [pair for step in range(steps) for pair in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]
         self._policy.gather_base()
-        scored = shared_out(len(new), lambda part: self._lagged_log_probs(new[part]))
+        scored = map_over_ranks(len(new), lambda part: self._lagged_log_probs(new[part]))
         self._initial_log_probs.update(zip(new, scored, strict=True))
 
     def _lagged_log_probs(self, references: list[Tokens]) -> list[Tensor]:

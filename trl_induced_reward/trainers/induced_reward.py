@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
-from ..compute.inference import generate, shared_out, token_losses
+from ..compute.inference import generate, map_over_ranks, token_losses
 from ..data.demonstrations import demonstrations_and_pairs
 from ..evaluation.agreement import accuracy
 from ..models.loading import Model
@@ -158,7 +158,7 @@ class InducedRewardTrainer(TokenTrainer):
                 good = Features.joined([good, self._features(rest, bar)])
             pairs = self._features(self._encoded(self._pairs), bar) if self._pairs else None
             ordinary = self._features(others, bar)
-            [classifiers] = shared_out(1, lambda _: [fit_classifiers(good, ordinary, mismatched, pairs)])
+            [classifiers] = map_over_ranks(1, lambda _: [fit_classifiers(good, ordinary, mismatched, pairs)])
         view = {**args.reading, "max_length": args.max_length}
         return DemonstrationReward(self._initial, classifiers, kept_for_refitting(good), view)
 
@@ -194,7 +194,7 @@ class InducedRewardTrainer(TokenTrainer):
     def _features(self, examples: Sequence[Example], bar: tqdm, gains: bool = False) -> Features:
         summaries: list[Features] = []
         for some in (examples[part] for part in self._parts(len(examples))):
-            summaries += shared_out(len(some), partial(self._summaries, some, gains))
+            summaries += map_over_ranks(len(some), partial(self._summaries, some, gains))
             bar.update(len(some))
         return Features.joined(summaries)
 
@@ -220,7 +220,7 @@ class InducedRewardTrainer(TokenTrainer):
                     {**row, "completion": encoder.decode(ids), "completion_truncated": encoder.is_truncated(ids)},
                 )
             ] + pairs
-            scores = np.reshape(shared_out(len(rows), lambda part: reward(**_call(rows[part]))), (-1, 2))
+            scores = np.reshape(map_over_ranks(len(rows), lambda part: reward(**_call(rows[part]))), (-1, 2))
             value, low, high = (percent / 100 for percent in accuracy(*scores.T.tolist()))
             metrics |= {"accuracy": value, "accuracy_low": low, "accuracy_high": high}
             metrics["margin"] = float(np.mean(scores[:, 0] - scores[:, 1]))

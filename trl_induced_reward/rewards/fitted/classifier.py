@@ -59,7 +59,7 @@ def fit_classifier(good: Features, others: Features, ridge: float = RIDGE, least
             centre, direction = _read_out(both.states[~left_out], signs[~left_out], ridge)
             held_out[left_out] = (both.states[left_out] - centre) @ direction
     centre, direction = _read_out(both.states, signs, ridge)
-    marks = _telling_marks(good.marks, others.marks)
+    marks = select_features(good.marks, others.marks)
     present = torch.stack([torch.isin(marks, row) for row in both.marks])
     numbers = torch.cat([held_out[:, None], both.gains], 1).double()
     spread = numbers.std(0).clamp(min=1e-6)
@@ -90,7 +90,7 @@ def _read_out(states: Tensor, signs: Tensor, ridge: float) -> tuple[Tensor, Tens
     return centre, torch.linalg.solve(x.T @ x + penalty, y @ x) / scale
 
 
-def _telling_marks(good: Tensor, others: Tensor) -> Tensor:
+def select_features(good: Tensor, others: Tensor) -> Tensor:
     """The marks whose frequencies differ most clearly, by the z-test for two proportions."""
     marks, places = torch.cat([good.flatten(), others.flatten()]).unique(return_inverse=True)
     first, second = (side.bincount(minlength=len(marks)) for side in places.split([good.numel(), others.numel()]))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ...compute.language_model import LanguageModel, frozen_model
+from ...induced_reward_model import InducedRewardModel
 from ...models.copies import frozen_copy
 from ...models.loading import load_model, load_tokenizer
 from ...protocols import Text, Tokens
@@ -20,7 +21,6 @@ from ...text.messages import repeats
 from ...text.views import TemplateView
 from ..base import Reward, TokenCredit, fingerprint
 from ..model_reward import ModelReward
-from ..teacher.induced import InducedRewardModel
 from .features import read
 from .ratio import RatioReward, refuse_single_model_settings
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...induced_reward_model import InducedRewardModel
 from ...models.loading import Model
 from ...models.server import is_url
 from ...protocols import Scorer, Text
@@ -15,7 +16,6 @@ from ...storage.files import PathLike
 from ..base import Reward, TokenCredit
 from ..combined import WeightedSum
 from ..scoring import Scoring
-from ..teacher.induced import InducedRewardModel
 from ..teacher.scored import ScoredCompletion
 from ..teacher.served import ServedRewardModel
 

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
-from ...compute.inference import on_every_process, shared_out
+from ...compute.inference import map_over_ranks, on_every_process
 from ...compute.language_model import LanguageModel, frozen_model
 from ...models.loading import load_frozen, load_tokenizer
 from ...models.saving import restore_buffers
@@ -167,7 +167,10 @@ def with_variety(reward: DemonstrationReward, greedy: Features) -> Demonstration
 
     Samples are wilder than people's texts, so against samples alone the blandest reply would win.
     """
-    [variety], extended = shared_out(1, lambda _: [fit_classifier(reward.demonstrations, greedy)]), copy.copy(reward)
+    [variety], extended = (
+        map_over_ranks(1, lambda _: [fit_classifier(reward.demonstrations, greedy)]),
+        copy.copy(reward),
+    )
     extended.classifiers = reward.classifiers | {"variety": variety._replace(bias=variety.bias + _BENEFIT_OF_DOUBT)}
     return extended
 
@@ -222,7 +225,9 @@ class RefittingScorer(Scorer):
         recent = Features.joined(earlier + gather_object(on_every_process(own_features)))
         self._recent = recent = recent.select(slice(-_RECENT_SAMPLES, None))
         if len(recent.states) >= _FEWEST_RECENT:  # one process fits, so that all have the same bits
-            [self._fitted["recent"]] = shared_out(1, lambda _: [fit_classifier(self._reward.demonstrations, recent)])
+            [self._fitted["recent"]] = map_over_ranks(
+                1, lambda _: [fit_classifier(self._reward.demonstrations, recent)]
+            )
 
     def state_dict(self) -> dict[str, Tensor]:
         return _flattened({**self._fitted, "samples": self._recent}) if self._recent else {}

@@ -15,7 +15,7 @@ SENTENCE_DISCOUNT = 0.5  # a sentence shares in the next one's reward, since it 
 _FIRMNESS = 3.0
 
 
-def firm(log_odds: float) -> float:
+def sharpened_probability(log_odds: float) -> float:
     """The probability of an answer, pushed toward 0 or 1.
 
     A judge is less sure of a no when a text says little. On plain probabilities a policy learns to write fragments.

@@ -31,7 +31,7 @@ from ..base import Reward, check_rows, rows_of
 from ..model_reward import ModelReward
 from ..scoring import Scoring
 from ..teacher.scored import JudgedCompletion
-from .advantages import SentenceAdvantages, firm
+from .advantages import SentenceAdvantages, sharpened_probability
 from .prompting import JudgePrompt, Question, addresses_judge, sentences
 from .rubric import Rubric, as_rubric, named_columns
 
@@ -226,7 +226,7 @@ class JudgeReward(ModelReward):
                 if odds is not None:
                     wanted = odds if weight > 0 else -odds
                     scores[stage] += abs(weight) / total * float(expit(wanted))
-                    firm_scores[stage] += abs(weight) / total * firm(wanted)
+                    firm_scores[stage] += abs(weight) / total * sharpened_probability(wanted)
             answers[written] = None if log_odds[-1] is None else float(expit(log_odds[-1]))
         credits, firm_credits = ([b - a for a, b in pairwise([0.0, *each])] for each in (scores, firm_scores))
         weights = {written: inquiry.weight for written, inquiry in inquiries.items()}

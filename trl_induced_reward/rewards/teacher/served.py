@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...induced_reward_model import InducedRewardModel
 from ...models.served import ServedModel
 from ...protocols import Tokens, TokenStatistics
 from ...storage.files import PathLike
 from ..base import Reward, load_reward
 from ..scoring import Scoring
-from .induced import InducedRewardModel
 
 _CHOSEN_BY_THE_SERVER = ("device", "max_batch_tokens", "dtype", "device_map", "quantization_config")
 

@@ -9,31 +9,31 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ...compute.language_model import LanguageModel, frozen_model
-from ...compute.statistics import token_statistics
-from ...functional import induced_rewards
-from ...models.copies import frozen_copy
-from ...models.loading import Model, find_file, load_frozen, load_tokenizer, require_folder, require_generative
-from ...models.saving import restore_buffers
-from ...models.served import ServedModel
-from ...models.server import is_url
-from ...models.sharding import fill_from_first_rank
-from ...models.sharing import share_base
-from ...protocols import Row, Scorer, Text, Tokens, TokenStatistics, View
-from ...storage.files import PathLike
-from ...storage.formats import read_record
-from ...text.messages import answer
-from ...text.views import TemplateView
-from ...text.vocabularies import SharedVocabulary
-from ..adapters.scorers import BoundedScorer
-from ..base import REWARD_FILE, Reward
-from ..model_reward import ModelReward
-from ..scoring import Scoring
-from .bridged_scorer import BridgedScorer
-from .information import informative_credits, prompt_gains
-from .reductions import Reduction, check_reduction, credits_of
-from .scored import ScoredCompletion
-from .scorer import AlignedScorer, InducedScorer
+from .compute.language_model import LanguageModel, frozen_model
+from .compute.statistics import token_statistics
+from .functional import induced_rewards
+from .models.copies import frozen_copy
+from .models.loading import Model, find_file, load_frozen, load_tokenizer, require_folder, require_generative
+from .models.saving import restore_buffers
+from .models.served import ServedModel
+from .models.server import is_url
+from .models.sharding import fill_from_first_rank
+from .models.sharing import share_base
+from .protocols import Row, Scorer, Text, Tokens, TokenStatistics, View
+from .rewards.adapters.scorers import BoundedScorer
+from .rewards.base import REWARD_FILE, Reward
+from .rewards.model_reward import ModelReward
+from .rewards.scoring import Scoring
+from .rewards.teacher.bridged_scorer import BridgedScorer
+from .rewards.teacher.information import informative_credits, prompt_gains
+from .rewards.teacher.reductions import Reduction, check_reduction, credits_of
+from .rewards.teacher.scored import ScoredCompletion
+from .rewards.teacher.scorer import AlignedScorer, InducedScorer
+from .storage.files import PathLike
+from .storage.formats import read_record
+from .text.messages import answer
+from .text.views import TemplateView
+from .text.vocabularies import SharedVocabulary
 
 _PROMPT_SETTINGS = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")
 _OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_PROMPT_SETTINGS)

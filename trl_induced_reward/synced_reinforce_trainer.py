@@ -27,32 +27,32 @@ from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from .. import functional
-from ..callbacks.guard import FATAL, REMEDIES, typical_length
-from ..callbacks.targets import KLTarget, LengthTarget, SyncPeriod
-from ..compute.language_model import LanguageModel
-from ..compute.memory import Workload
-from ..compute.sampling import derive_seed
-from ..compute.statistics import completion_tokens
-from ..models.copies import checksum
-from ..models.loading import Model
-from ..protocols import Chunk, Controller, Rollout, Row, Sampler, Signals
-from ..rewards.kl import KL_PENALTY, KLScorer
-from ..rewards.mixture import RewardMixture, listed
-from ..rewards.scoring import Scoring
-from ..rewards.signals import weighted_sum
-from ..rewards.teacher.induced import InducedRewardModel
-from ..rollouts.batch import Batch
-from ..rollouts.buffer import RolloutBuffer
-from ..rollouts.local import LaggedCopy
-from ..rollouts.teacher import GAP_ROWS, TeacherRows
-from ..rollouts.vllm import VLLMSampler
-from ..rollouts.vllm_engines import ColocatedEngine, ServerEngine
-from ..storage.files import PathLike
-from ..text.vocabularies import SharedVocabulary
-from .base import TokenTrainer
-from .settings import RunFacts
-from .synced_config import SyncedReinforceConfig
+from . import functional
+from .callbacks.guard import FATAL, REMEDIES, typical_length
+from .callbacks.targets import KLTarget, LengthTarget, SyncPeriod
+from .compute.language_model import LanguageModel
+from .compute.memory import Workload
+from .compute.sampling import derive_seed
+from .compute.statistics import completion_tokens
+from .induced_reward_model import InducedRewardModel
+from .models.copies import checksum
+from .models.loading import Model
+from .protocols import Chunk, Controller, Rollout, Row, Sampler, Signals
+from .rewards.kl import KL_PENALTY, KLScorer
+from .rewards.mixture import RewardMixture, listed
+from .rewards.scoring import Scoring
+from .rewards.signals import weighted_sum
+from .rollouts.batch import Batch
+from .rollouts.buffer import RolloutBuffer
+from .rollouts.local import LaggedCopy
+from .rollouts.teacher import GAP_ROWS, TeacherRows
+from .rollouts.vllm import VLLMSampler
+from .rollouts.vllm_engines import ColocatedEngine, ServerEngine
+from .storage.files import PathLike
+from .text.vocabularies import SharedVocabulary
+from .trainers.base import TokenTrainer
+from .trainers.settings import RunFacts
+from .trainers.synced_config import SyncedReinforceConfig
 
 logger = logging.getLogger(__name__)
 
