@@ -7,7 +7,7 @@ from typing import Any
 
 from .files import PathLike, write_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # What a checkpoint's run had, wherever its script gave nothing.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
@@ -31,7 +31,7 @@ def read_record(path: PathLike) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade trl-induced-reward."
         )
-    for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+    for migrate in (_from_format_1, _from_format_2, _from_format_3)[version - 1 :]:
         record = migrate(record)
     return record
 
@@ -89,4 +89,8 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
         "target_length": str(settings.get("target_length")).lower(),
     }
     record["guessed_verifiers"] = settings.get("verifier_likelihood", False)
+    return record
+
+
+def _from_format_3(record: dict[str, Any]) -> dict[str, Any]:
     return record
