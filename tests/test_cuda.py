@@ -130,3 +130,17 @@ def test_gold_resumes(tmp_path):
     unbroken.train()
     resumed.train(tmp_path / "checkpoint-3")
     assert_close(flat(resumed.model), flat(unbroken.model))
+
+
+def test_the_command_loads_no_part_of_an_offloaded_teacher_onto_the_gpu(tmp_path):
+    from tiny import saved
+
+    from trl_induced_reward.pipeline.rewards import training_rewards
+
+    options = {"dataset_name": "unread", "reward_model": saved(tiny_model().bfloat16(), tmp_path / "teacher")}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.max_memory_allocated()
+    [offloaded], _ = training_rewards(options | {"offload_frozen": True})
+    assert torch.cuda.max_memory_allocated() == before and offloaded._model.module.dtype == torch.bfloat16
+    training_rewards(options)
+    assert torch.cuda.max_memory_allocated() > before

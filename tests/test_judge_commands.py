@@ -57,7 +57,7 @@ def test_rows_bring_their_rubric_and_a_bad_one_is_named_before_the_model_loads(r
     assert "line 2: The weight of" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         run("score", rows, "--question", POLITE, "--template", "{prompt}")
-    assert "--template is no setting of a judge" in capsys.readouterr().err
+    assert "A judge takes no --template" in capsys.readouterr().err
 
 
 def test_show_colours_each_sentence_and_keeps_text_as_text(run, model, capsys):

@@ -34,7 +34,7 @@ from trl_induced_reward.compute.statistics import token_statistics
 from trl_induced_reward.models import offloading
 from trl_induced_reward.models.copies import checksum, frozen_copy
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline.opening import large_model
+from trl_induced_reward.pipeline.rewards import loading_arguments
 from trl_induced_reward.protocols import Decoding, Tokens
 from trl_induced_reward.rollouts.buffer import _Window
 from trl_induced_reward.trainers import policy as policy_module
@@ -171,7 +171,7 @@ def test_a_quantised_reward_gives_its_models_own_log_probabilities_and_teaches(b
     pytest.importorskip("bitsandbytes")
     folder, loading = (
         saved(tiny_model(seed=1, **WIDE, initializer_range=0.05), tmp_path / "teacher"),
-        large_model(bits == 4, bits == 8),
+        loading_arguments(bits == 4, bits == 8),
     )
     reward = InducedRewardModel.from_pretrained(folder, value="logsumexp", **loading)
     model = load_model(folder, **loading)
@@ -192,7 +192,9 @@ def test_qlora_shares_its_quantised_weights_and_trains_from_the_command(tmp_path
     pytest.importorskip("bitsandbytes")
     folder = saved(tiny_model(**WIDE), tmp_path / "policy")
     adapter = {"peft_config": LoraConfig(target_modules="all-linear")}
-    trainer = synced(tmp_path, folder, model_init_kwargs=large_model(True), extra=adapter, max_steps=3, sync_steps=2)
+    trainer = synced(
+        tmp_path, folder, model_init_kwargs=loading_arguments(True), extra=adapter, max_steps=3, sync_steps=2
+    )
     assert step_taken(trainer).any() and [round(entry["ratio/max"], 2) == 1 for entry in logs(trainer)] == [
         True,
         False,

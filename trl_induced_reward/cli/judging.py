@@ -18,6 +18,7 @@ from ..data.layouts import Columns
 from ..data.readers import read_rows
 from ..data.rows import Row, place_of
 from ..data.writers import check_output, spooled, write_rows
+from ..pipeline.settings import JUDGE_FLAGS
 from ..rewards.judges.rubric import Rubric, as_rubric, named_columns, read_rubric
 from ..storage.files import write_text
 from ..storage.formats import write_record
@@ -145,9 +146,6 @@ def _scoring(args: Namespace, total: int, tokens: bool = False) -> Iterator[Work
 
 def _judge(args: Namespace) -> Any:
     from ..pipeline.judge import FileJudge
-    from ..pipeline.opening import large_model
 
-    settings = given(args, *_SETTINGS, "device", "trust_remote_code") | large_model(**given(args, *_LARGE))
-    if (questions := _questions(args)) or args.rubric_column:
-        settings |= {"questions": questions, "rubric_column": args.rubric_column}
-    return FileJudge(args.model, args.chat, args.base_model, **settings)
+    flags = given(args, *_SETTINGS, *_LARGE, *JUDGE_FLAGS, "base_model", "device", "trust_remote_code")
+    return FileJudge(args.model, args.chat, **flags)

@@ -17,7 +17,7 @@ from .fitting import learn_reward
 from .folders import RESULTS_FILE, Folders, Run, RunFolder, delete_replaced, holding
 from .options import Options, check_names, field_names, given, parse_options, require_model_and_folder, run_settings
 from .results import Scoreboard
-from .reward_choice import START, check_reward_models, choose_rewards, needs_start, reward_models, rubrics
+from .rewards import START, check_reward_models, needs_start, reward_models, rubrics, training_rewards
 from .settings import INCIDENTAL, METHODS, SHARED, RunSettings
 from .sources import weights_digest
 from .splits import digest, load_splits, templated_columns
@@ -73,12 +73,12 @@ class Experiment(Scoreboard):
 
             # A reward that can be opened before the first stage is, so that a mistake in it costs no training.
             takes_rewards = kind in ("synced", "thesis") or options.get("best_of", 1) > 1
-            rewards = choose_rewards(options) if takes_rewards and not needs_start(options) else None
+            rewards = training_rewards(options) if takes_rewards and not needs_start(options) else None
             start, fine_tuned = self.start(**overrides), None
             folder.claim({"starting weights": weights_digest(start.model)})
             if takes_rewards and not rewards:
                 learned = learn_reward(start, options, self.data, folder.path, self._folders)
-                rewards = choose_rewards(options, start.model, learned)
+                rewards = training_rewards(options, start.model, learned)
                 fine_tuned = learned if learned and fine_tuned_reading(learned) is not None else None
 
             if after := options.get("after"):

@@ -23,8 +23,8 @@ from ..rewards.teacher.scored import JudgedCompletion, ScoredCompletion
 from ..rewards.teacher.served import require_same_servers, server_signatures
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.messages import as_messages, plain
-from .opening import open_ratio, open_reward
 from .questions import QuestionCheck
+from .rewards import open_reward
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,8 @@ class Findings(NamedTuple):
 
 
 class FileJudge:
-    def __init__(self, model: str, chat: bool, base_model: str | None = None, **settings: Any) -> None:
-        self._reward: Any = (
-            open_reward(model, **settings) if base_model is None else open_ratio(model, base_model, **settings)
-        )
+    def __init__(self, model: str, chat: bool, **flags: Any) -> None:
+        self._reward = open_reward(model, **flags)
         self._chat = chat
         self._truncated: dict[str, None] = {}  # the places of the rows whose prompt was cut, in order
 

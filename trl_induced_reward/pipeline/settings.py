@@ -25,9 +25,10 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
 MOST_CURVE_ROWS = 500
 LEARNED_REWARDS = ("fitted", "regression")  # from the pairs
 REWARDS = ("induced", *LEARNED_REWARDS, "bleu", "chrf", "rouge1", "rouge2", "rougeL")
+JUDGE_FLAGS = ("question", "rubric", "rubric_column")  # every command has these, and each route can too
 _NOT_FOR_A_JUDGE = ("reward_base_model", "reward_template", "reward_reduction", "contrast_weight")
 _FOR_A_ROUTE = (
-    *("reward", "reward_model", "question", "rubric", "rubric_column", *_NOT_FOR_A_JUDGE, "reward_tokenizer"),
+    *("reward", "reward_model", *JUDGE_FLAGS, *_NOT_FOR_A_JUDGE, "reward_tokenizer"),
     *("reward_dtype", "reward_load_in_4bit", "reward_load_in_8bit", "reward_device_map"),
 )
 

@@ -25,7 +25,7 @@ from ..trainers.settings import RunFacts
 from .configs import TRAINERS, new_adapter, trainer_config
 from .folders import Run
 from .options import Options, given, run_settings
-from .reward_choice import columns_read, reward_models
+from .rewards import columns_read, reward_models
 from .settings import LEARNED_REWARDS, MOST_CURVE_ROWS
 from .splits import Splits, first, with_references
 from .tasks import TASKS
