@@ -38,7 +38,7 @@ def score(args: Namespace) -> None:
 def rerank(args: Namespace) -> None:
     check_output(args.output, args.overwrite)
     if args.min_margin and not args.pairs:
-        raise ValueError("--min_margin is for --pairs.")
+        raise ValueError("--min_margin has an effect only with --pairs.")
     groups = candidate_groups(_rows(args), _template_columns(args))
     rows = [row for group in groups for row in group["candidates"]]
     with _scoring(args, len(rows)) as scored:
@@ -119,7 +119,7 @@ def _rows(args: Namespace, *needed: str) -> Iterator[Row]:
     named = _template_columns(args)
     rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column, tuple(named)))
     if args.rubric_column and (args.question or args.rubric):
-        named.remove(args.rubric_column)  # a row need not add to the shared questions
+        named.remove(args.rubric_column)  # a row may have only the shared questions
     for number, row in enumerate(require_columns(rows, [*needed, *named], str(args.file)), 1):
         try:
             as_rubric(row.get(args.rubric_column))
@@ -131,7 +131,7 @@ def _rows(args: Namespace, *needed: str) -> Iterator[Row]:
 def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
     first = list(islice(rows, args.limit))
     if left := sum(1 for _ in rows):
-        print(f"Using the first {args.limit:,} rows and not the other {left:,}. See --limit.", file=sys.stderr)
+        print(f"Using the first {args.limit:,} rows and leaving out {left:,}. Raise --limit for more.", file=sys.stderr)
     return first
 
 

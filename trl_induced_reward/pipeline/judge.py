@@ -1,4 +1,4 @@
-"""A reward applied to the rows of a file."""
+"""Applies a reward to the rows of a file, for `score`, `rerank`, `filter`, `check` and `show`."""
 
 import logging
 import math
@@ -51,7 +51,7 @@ class FileJudge:
         self._truncated: dict[str, None] = {}  # the places of the rows whose prompt was cut, in order
 
     def conditions(self, settings: object) -> Conditions:
-        """Finished rows are reused only under these settings and this very reward, whatever its name points to."""
+        """What must stay the same for finished rows to be reused: the settings, and the reward's actual weights."""
 
         def same_servers(signatures: list[Any]) -> bool:
             try:
@@ -63,7 +63,7 @@ class FileJudge:
         return Conditions((settings, fingerprint(self._reward)), server_signatures([self._reward]), same_servers)
 
     def scored(self, rows: Iterable[Row], tokens: bool = True) -> Iterator[Row]:
-        """Each row with its `score`, or None if the reward does not judge it, and a dense reward's token rewards."""
+        """Add a `score` to each row, and token rewards if the reward is dense. An unjudged row's score is None."""
         dense, unjudged = tokens and is_dense(self._reward), 0
         judge = self._reward.score if dense else self._reward
         for chunk in _chunks(rows, _ROWS_AT_ONCE):
@@ -76,7 +76,7 @@ class FileJudge:
                     added |= {"sentences": sentences, "rewards": result.credits}
                 else:
                     added = {"score": result.score, **vars(result)} if dense and result else {"score": result}
-                if truncated or TRUNCATED in row:  # an earlier run's mark must not pass for this one's
+                if truncated or TRUNCATED in row:  # replace a mark that an earlier run left
                     added[TRUNCATED] = truncated
                 unjudged += result is None
                 yield with_columns(row, added)
@@ -163,9 +163,10 @@ class FileJudge:
         return [score for chunk in chunks for score, _ in self._results(chunk, judge or self._reward, strict)]
 
     def _results(self, rows: Sequence[Row], judge: Judge, strict: bool = True) -> Iterator[tuple[Any, bool]]:
-        """Each row's result, and whether its prompt was cut.
+        """Each row's result, and whether its prompt was truncated.
 
-        Rows that fail together are halved until the bad one is alone. It is named if `strict`, and otherwise gets None.
+        When a batch fails, it is halved until the bad row is alone. With `strict`, the error then names that row.
+        Otherwise the row's result is None.
         """
         try:
             results, cuts = self._ask(rows, judge)
@@ -191,13 +192,13 @@ class FileJudge:
             yield result, index in truncated
 
     def _ask(self, rows: Sequence[Row], judge: Judge) -> tuple[Sequence[Any], int]:
-        """The results, and how many times a prompt was cut for them."""
+        """The rows' results, and the number of truncations that the reward made for them."""
         before = getattr(self._reward, "truncated_prompts", 0)
         results = judge(**self._call(rows))
         return results, getattr(self._reward, "truncated_prompts", 0) - before
 
     def _find_truncated(self, rows: Sequence[Row], judge: Judge, cuts: int) -> set[int]:
-        """A reward only counts its cuts, so rows are scored alone, longest first, until every cut is explained."""
+        """Find which rows were truncated. A reward only counts truncations, so the longest rows are scored alone."""
         found = set()
         for index in sorted(range(len(rows)), key=lambda index: -len(str(rows[index]))):
             if cuts <= 0:
@@ -224,7 +225,7 @@ class FileJudge:
             first = next(iter(self._truncated))
             logger.warning(f"{len(self._truncated):,} rows' prompts were cut to fit the model. The first: {first}.")
         if unjudged:
-            logger.warning(f"The reward did not judge {unjudged:,} rows. They have no score, and count for nothing.")
+            logger.warning(f"The reward did not judge {unjudged:,} rows. They have no score, and are not ranked.")
 
 
 def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .tasks import TASKS, parse_decoding
 
-# Each method is a trainer and the settings that make it that method.
+# For each method, its trainer and the settings that it gives that trainer.
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "synced": ("synced", {}),
     "thesis": ("thesis", {}),
@@ -23,7 +23,7 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "gold_synced": ("synced", {"after": "gold_s"}),
 }
 MOST_CURVE_ROWS = 500
-LEARNED_REWARDS = ("fitted", "regression")  # from the pairs
+LEARNED_REWARDS = ("fitted", "regression")  # a run learns these from its pairs
 REWARDS = ("induced", *LEARNED_REWARDS, "bleu", "chrf", "rouge1", "rouge2", "rougeL")
 JUDGE_FLAGS = ("question", "rubric", "rubric_column")  # every command has these, and each route can too
 _NOT_FOR_A_JUDGE = ("reward_base_model", "reward_template", "reward_reduction", "contrast_weight")
@@ -32,19 +32,19 @@ _FOR_A_ROUTE = (
     *("reward_dtype", "reward_load_in_4bit", "reward_load_in_8bit", "reward_device_map"),
 )
 
-# The settings that say which rows there are.
+# These settings decide which rows are loaded.
 DATA = {"dataset_name", "dataset_config", "completions_file", "unlabeled_dataset_name", "prompt_column"}
 DATA |= {"completion_column", "chat", "validation_fraction"}
-# An experiment's runs are compared on the same rows in the same way, so none can have its own of these.
+# An experiment scores all its runs on the same rows in the same way, so no run can override these.
 SHARED = DATA | {"unlabeled_fraction", "task", "decodings", "eval_split", "max_eval_rows", "output_dir", "overwrite"}
-# These change no weight, so a run may go on, or be scored again, with others.
+# These do not affect the trained weights, so they may change when a run is resumed or scored again.
 INCIDENTAL = {
     *("output_dir", "overwrite", "start_dir", "merge_adapter", "resume_from_checkpoint", "max_batch_tokens"),
     *("methods", "seeds", "decodings", "eval_split", "max_eval_rows"),
     *("disable_tqdm", "report_to", "logging_steps", "log_completions"),
     *("vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port"),
-    *("dataset_name", "unlabeled_dataset_name", "rubric"),  # what these files hold counts
-    *("per_device_train_batch_size", "gradient_accumulation_steps"),  # and the size of a whole step
+    *("dataset_name", "unlabeled_dataset_name", "rubric"),  # the files' contents are recorded instead
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),  # their product is recorded instead
 }
 
 
@@ -56,75 +56,81 @@ def _setting(default: Any, description: str) -> Any:
 class RunSettings:
     """Flags of `induced-reward train` and `compare`, and keys of their YAML files."""
 
-    task: str = _setting("generic", f"Sets the metrics and the decoding: {', '.join(TASKS)}.")
-    method: str = _setting("synced", f"For train: {', '.join(METHODS)}.")
-    methods: list[str] | None = _setting(None, "For compare: methods, or names under `arms` in the YAML file.")
-    seeds: list[int] | None = _setting(None, "For compare: a run of each method for each of these.")
-    after: str | None = _setting(None, "A method that takes the first half of the steps.")
-    overwrite: bool = _setting(False, "Replace what another run left in output_dir, once this one has finished.")
-    merge_adapter: bool = _setting(False, "For train: also write the adapter merged into its base, in merged/.")
+    task: str = _setting("generic", f"Chooses the metrics and the decoding. One of: {', '.join(TASKS)}.")
+    method: str = _setting("synced", f"The method that `train` runs. One of: {', '.join(METHODS)}.")
+    methods: list[str] | None = _setting(None, "The methods that `compare` runs, or names under `arms` in the YAML.")
+    seeds: list[int] | None = _setting(None, "`compare` runs each method once with each of these seeds.")
+    after: str | None = _setting(None, "Another method, which trains for the first half of the steps.")
+    overwrite: bool = _setting(False, "Replace an earlier run in output_dir. It is kept until this run has finished.")
+    merge_adapter: bool = _setting(False, "Also save the adapter merged into its base model, in output_dir/merged.")
 
-    dataset_name: str | None = _setting(None, "A file, a folder of splits or a Hub name.")
+    dataset_name: str | None = _setting(None, "A data file, a folder with a file for each split, or a Hub name.")
     dataset_config: str | None = _setting(None, "The configuration of a Hub data set.")
-    completions_file: str | None = _setting(None, "A text file parallel to dataset_name, a completion on each line.")
-    unlabeled_dataset_name: str | None = _setting(None, "Unlabeled prompts from elsewhere.")
-    prompt_column: str | None = _setting(None, "The prompts' column, if its name is unusual.")
-    completion_column: str | None = _setting(None, "The completions' column, if its name is unusual.")
-    chat: bool = _setting(False, "Present each text prompt as a user's message.")
-    validation_fraction: float = _setting(0.1, "Pairs held back if there is no validation split, at most 2,000.")
-    unlabeled_fraction: float = _setting(0.5, "Pairs stripped of their completion if there are no unlabeled prompts.")
+    completions_file: str | None = _setting(None, "A text file with a completion for each line of dataset_name.")
+    unlabeled_dataset_name: str | None = _setting(None, "A second data set, which holds the unlabeled prompts.")
+    prompt_column: str | None = _setting(None, "The column that holds the prompts, if its name is unusual.")
+    completion_column: str | None = _setting(None, "The column that holds the completions, if its name is unusual.")
+    chat: bool = _setting(False, "Turn each text prompt into a user's chat message.")
+    validation_fraction: float = _setting(
+        0.1, "The share of the rows to hold out (at most 2,000), if the data has no validation split."
+    )
+    unlabeled_fraction: float = _setting(
+        0.5, "The share of the pairs to use as prompts only, if the data has no unlabeled prompts."
+    )
     max_pairs: int | None = _setting(None, "Use only this many labeled pairs.")
     max_unlabeled: int | None = _setting(None, "Use only this many unlabeled prompts.")
-    mix_pairs: bool = _setting(False, "Mix teacher forcing on the pairs into the second stage.")
+    mix_pairs: bool = _setting(False, "Add a teacher-forcing loss on the pairs to the second stage.")
 
     teacher_forcing_steps: int | None = _setting(
-        None, "The first stage's steps: two epochs, at least 50. 0 skips it, as is the default for a chat model."
+        None, "Fine-tuning steps in the first stage. Default: two epochs and at least 50 steps, or 0 for a chat model."
     )
-    teacher_forcing_learning_rate: float | None = _setting(None, "The first stage's. By default it suits the model.")
+    teacher_forcing_learning_rate: float | None = _setting(
+        None, "The first stage's learning rate. By default it depends on the model's size."
+    )
     teacher_forcing_batch_size: int = _setting(16, "The first stage's batch size on each device.")
-    start_dir: str | None = _setting(None, "Where the first stage's model is kept, so that runs can share it.")
+    start_dir: str | None = _setting(None, "A folder for the first stage's SFT model, which several runs can share.")
 
-    reward: str = _setting("induced", f"The main reward: {', '.join(REWARDS)}.")
+    reward: str = _setting("induced", f"The kind of the main reward. One of: {', '.join(REWARDS)}.")
     reward_model: list[str] | None = _setting(
-        None, "Models, saved rewards or servers to average. By default the SFT model."
+        None, "A model, a saved reward or a server's address. Several are averaged. Default: the SFT model."
     )
     reward_base_model: str | None = _setting(
-        None, "Reward the ratio of reward_model to this one. 'start': the SFT model."
+        None, "Reward the log-ratio of reward_model to this model. 'start' means the SFT model."
     )
-    reward_tokenizer: str | None = _setting(None, "A served reward's tokenizer. By default its model's.")
-    reward_dtype: str | None = _setting(None, "The reward model's precision, if it is not the policy's.")
-    reward_load_in_4bit: bool = _setting(False, "Quantise the reward model to 4 bits.")
-    reward_load_in_8bit: bool = _setting(False, "Quantise the reward model to 8 bits.")
+    reward_tokenizer: str | None = _setting(None, "The tokenizer of a served reward model. Default: the model's own.")
+    reward_dtype: str | None = _setting(None, "The reward model's dtype, if it differs from the policy's.")
+    reward_load_in_4bit: bool = _setting(False, "Quantize the reward model to 4 bits.")
+    reward_load_in_8bit: bool = _setting(False, "Quantize the reward model to 8 bits.")
     reward_device_map: str | None = _setting(
-        None, "'auto' splits the reward model over the GPUs and offloads the rest."
+        None, "'auto' splits the reward model over the GPUs and offloads the layers that do not fit."
     )
-    reward_template: str | None = _setting(None, "The reward's view of the prompt. By default the policy's.")
+    reward_template: str | None = _setting(None, "The reward model's prompt template. Default: the policy's.")
     question: list[str] | None = _setting(None, "Yes-or-no questions that reward_model answers about each completion.")
-    rubric: str | None = _setting(None, "A file of such questions, with their weights.")
-    rubric_column: str | None = _setting(None, "A column in which each row brings its own questions.")
-    routes: Any = _setting(None, "In the YAML file: for each value of route_column, a reward or a list of rewards.")
-    route_column: str | None = _setting(None, "The column that names each row's route.")
-    sparse: bool = _setting(False, "Give the main reward's score whole at the last token.")
-    reward_reduction: str | None = _setting(None, "How an induced reward's advantages become that score.")
-    contrast_weight: float = _setting(0.0, "Subtract this much of the reward without the prompt.")
-    copy_penalty: float = _setting(
-        0.0, "The penalty for a word that completes a run of copy_ngram words of the prompt."
-    )
-    copy_ngram: int = _setting(4, "The length of that run.")
-    repetition_weight: float = _setting(0.0, "The penalty for each repeated run of repetition_ngram words.")
-    repetition_ngram: int = _setting(3, "The length of that run.")
-    regression_steps: int = _setting(300, "Training steps of the regression reward.")
+    rubric: str | None = _setting(None, "A file of questions for reward_model, with their weights.")
+    rubric_column: str | None = _setting(None, "A column that holds each row's own questions for reward_model.")
+    routes: Any = _setting(None, "In the YAML file only: the reward, or rewards, for each value of route_column.")
+    route_column: str | None = _setting(None, "The column whose value chooses a row's reward from routes.")
+    sparse: bool = _setting(False, "Give the main reward as one score at the last token, instead of at every token.")
+    reward_reduction: str | None = _setting(None, "How an induced reward turns its tokens' advantages into one score.")
+    contrast_weight: float = _setting(0.0, "Subtract this multiple of the reward that the completion gets unprompted.")
+    copy_penalty: float = _setting(0.0, "The penalty for each word that ends an n-gram copied from the prompt.")
+    copy_ngram: int = _setting(4, "The length in words of the n-grams that copy_penalty counts.")
+    repetition_weight: float = _setting(0.0, "The penalty for each n-gram that the completion repeats.")
+    repetition_ngram: int = _setting(3, "The length in words of the n-grams that repetition_weight counts.")
+    regression_steps: int = _setting(300, "The number of steps for which the regression reward is trained.")
 
-    decodings: list[str] | None = _setting(None, "For the scores: greedy, num_beams=5, temperature=1 and the like.")
-    eval_split: str | None = _setting(None, "'validation' or 'test'. By default the test split, if there is one.")
-    max_eval_rows: int | None = _setting(None, "Score only the first rows of that split.")
+    decodings: list[str] | None = _setting(
+        None, "How the scored outputs are decoded, such as greedy, num_beams=5 or temperature=1."
+    )
+    eval_split: str | None = _setting(None, "The split to score: validation or test. Default: test, if there is one.")
+    max_eval_rows: int | None = _setting(None, "Score only this many rows, from the start of the split.")
     curve_rows: int | None = _setting(
-        None, "Validation rows for each evaluation during training: 500, or fewer for the curves of a short run."
+        None, "The validation rows used in each evaluation during training. Default: 500, or fewer in a short run."
     )
 
     def __post_init__(self) -> None:
         for name in ("methods", "seeds", "reward_model", "question", "decodings"):
-            if isinstance(value := getattr(self, name), str | int | PathLike):  # one item where a list may stand
+            if isinstance(value := getattr(self, name), str | int | PathLike):  # one item stands for a list of one
                 object.__setattr__(self, name, [value if isinstance(value, int) else str(value)])
         choices: dict[str, Iterable[str]] = {
             "task": TASKS,
@@ -155,7 +161,7 @@ class RunSettings:
 
     def _check_rewards(self) -> None:
         if bool(self.routes) != bool(self.route_column):
-            raise ValueError("routes and route_column go together.")
+            raise ValueError("Give both routes and route_column, or neither.")
         if self.routes:
             if (
                 self.reward_model
@@ -164,20 +170,23 @@ class RunSettings:
                 or self.reward != "induced"
                 or self.sparse
             ):
-                raise ValueError("With routes, each route names its own reward. Leave out the run's, and sparse.")
+                raise ValueError("With routes, set each reward inside its route, and leave out sparse.")
             object.__setattr__(self, "routes", _as_routes(self.routes))
         if self.asks_a_judge:
             if len(self.reward_model or ()) != 1:
-                raise ValueError("A question or a rubric needs one reward_model, as its judge.")
+                raise ValueError("A question or a rubric needs one reward_model, which acts as the judge.")
             if self.reward != "induced" or any(getattr(self, name) for name in _NOT_FOR_A_JUDGE):
-                raise ValueError(f"A judge takes no other reward, and none of {', '.join(_NOT_FOR_A_JUDGE)}.")
+                raise ValueError(f"A judge cannot be combined with reward, {', '.join(_NOT_FOR_A_JUDGE)}.")
         if self.reward_base_model and (
             len(self.reward_model or ()) > 1
             or self.reward != "induced"
             or self.contrast_weight
             or self.reward_reduction
         ):
-            raise ValueError("reward_base_model takes one reward_model, and no other reward, contrast or reduction.")
+            raise ValueError(
+                "reward_base_model needs exactly one reward_model, and cannot be combined with reward, "
+                "contrast_weight or reward_reduction."
+            )
         if self.reward_base_model in (self.reward_model or ["start"]):
             raise ValueError(
                 "reward_base_model is the reward model itself, so their ratio would be 1. Name reward_model."
