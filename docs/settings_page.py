@@ -13,7 +13,7 @@ from trl_induced_reward import (
 )
 from trl_induced_reward.pipeline.settings import RunSettings
 from trl_induced_reward.trainers.config import GuardedConfig, TokenTrainerConfig
-from trl_induced_reward.trainers.settings import TABLE
+from trl_induced_reward.trainers.settings import PRESETS
 
 INTRODUCTION = """\
 <!-- Written by settings_page.py. -->
@@ -57,17 +57,16 @@ def page() -> str:
 
 def with_defaults(teachers_page: str) -> str:
     lines = [
-        "| Rewards | `divergence` | `discount` | `num_generations` | Longest period | `target_kl` |",
-        "| --- " * 6 + "|",
+        "| Rewards | `divergence` | `discount` | `num_generations` | Longest period |",
+        "| --- " * 5 + "|",
     ]
-    for row in TABLE.values():
+    for row in PRESETS:
         cells = (
             row.rewards.capitalize(),
             f'`"{row.divergence}"`',
             row.discount,
             row.num_generations,
             row.longest_period,
-            row.target_kl or "",
         )
         lines.append(f"| {' | '.join(map(str, cells))} |")
     table = "\n\n" + "\n".join(lines) + "\n\n"

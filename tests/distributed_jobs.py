@@ -239,7 +239,7 @@ def fit(folder):
     options = {"per_device_train_batch_size": 32 // WORLD, "max_steps": 1, **ENGINE}
     policy = synced(folder / "refit", str(folder / "fit"), trainer.reward, **options)
     policy.train()
-    refitted = [x.sum().item() for name, x in policy.rewards.total.state_dict().items() if ".recent." in name]
+    refitted = [x.sum().item() for name, x in policy.rewards.state_dict().items() if ".recent." in name]
     assert refitted
     torch.save(scores + refitted, folder / f"fit-{RANK}.pt")
 

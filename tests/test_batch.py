@@ -1,6 +1,5 @@
-"""The returns and the loss on a plain batch record, without a trainer."""
+"""The loss on a plain batch record, without a trainer."""
 
-import math
 import random
 from types import SimpleNamespace
 
@@ -8,32 +7,14 @@ import pytest
 import torch
 from tiny import STOP, assert_close, flat_gradient, plain_log_probs, plain_logits, tiny_model, wrap
 
-from trl_induced_reward import Report, Rollout, Signals
+from trl_induced_reward import Report
 from trl_induced_reward.callbacks.targets import SyncPeriod
-from trl_induced_reward.protocols import FullVocabulary, Term, Tokens
+from trl_induced_reward.protocols import FullVocabulary, Share, Tokens
 from trl_induced_reward.rollouts.batch import Batch, plan_passes
-from trl_induced_reward.synced_reinforce_trainer import reinforce_loss, with_returns
+from trl_induced_reward.trainers.reinforce import reinforce_loss
 
 ROWS = [Tokens((3, 4), ids) for ids in [(4, 5, STOP), (6, STOP), (STOP,)]]
-ARGS = SimpleNamespace(
-    temperature=1.0,
-    ratio_cap=1.5,
-    divergence="reverse_kl",
-    exact_term=True,
-    entropy_coef=0.0,
-    discount=0.0,
-    baseline="centred",
-    num_generations=1,
-    own_places=range(3),
-    reward_scale=1.0,
-    mask_truncated_completions=False,
-    loss_normalization="tokens",
-)
-
-
-def returns(verifiers=(), **signals):
-    rollouts = [Rollout({}, row, torch.full((len(row.completion),), -0.01), "", False, None) for row in ROWS]
-    return with_returns(rollouts, signals, dict.fromkeys(signals, 1.0), verifiers, 0.0, ARGS).weights
+ARGS = SimpleNamespace(temperature=1.0, ratio_cap=1.5, divergence="reverse_kl")
 
 
 @pytest.mark.parametrize("parts", [[[0, 1, 2]], [[2, 0], [1]]])
@@ -41,8 +22,8 @@ def test_the_loss_is_the_plain_formula_however_the_rows_are_split(parts):
     policy, generator = tiny_model(), torch.Generator().manual_seed(0)
     table, weights = torch.randn(6, 16, generator=generator), torch.randn(6, generator=generator)
     behavior = torch.cat([plain_log_probs(tiny_model(seed=1), *row) for row in ROWS]).detach()
-    rewards = FullVocabulary((Term(lambda positions, _: table[positions], weight=2.0, bound=1.5),))
-    batch = Batch(ROWS, weights, [3, 0, 1], behavior, rewards, entropy_coef=0.4)
+    rewards = FullVocabulary((Share(lambda positions, _: table[positions], weight=2.0, bound=1.5),))
+    batch = Batch(ROWS, weights, [3, 0, 1], behavior, rewards, torch.full((6,), 0.4), torch.zeros(6, dtype=torch.bool))
     loss = sum(reinforce_loss(wrap(policy), batch.select(rows), ARGS)[0] for rows in parts)
 
     log_pi = torch.cat([plain_logits(policy, *row) for row in ROWS]).log_softmax(-1)
@@ -50,20 +31,6 @@ def test_the_loss_is_the_plain_formula_however_the_rows_are_split(parts):
     exact = (log_pi.exp() * ((2 * table).clamp(-1.5, 1.5) - 0.4 * log_pi)).sum(-1)
     objective = exact + (taken.detach() - behavior).exp().clamp(max=1.5) * weights * taken
     assert_close(flat_gradient(-loss, policy), flat_gradient(objective[[0, 1, 2, 5]].sum(), policy))
-
-
-@pytest.mark.parametrize("shift", [0.0, -10.0])
-def test_a_row_that_a_reward_does_not_judge_gets_nothing_from_it(shift):
-    scalars = Signals(scalars=torch.tensor([math.nan, 1.0, 3.0]) + shift)
-    dense = Signals(sampled=torch.tensor([0.0, 1.0, 2.0, math.nan, math.nan, 5.0]) + shift)
-    other = Signals(scalars=torch.tensor([30.0, 0.0, 0.0]))
-    assert_close(returns(a=scalars, b=dense, c=other), [18, 19, 20, -11, -11, -6])
-
-
-def test_a_scores_estimator_does_not_depend_on_the_values_in_a_step():
-    binary, graded = (Signals(scalars=torch.tensor([0.0, 1.0, last])) for last in (1.0, 0.5))
-    assert_close([returns(a=binary)[0], returns(a=graded)[0]], [-2 / 3, -0.5])
-    assert_close(returns({"a"}, a=binary), [-5, -5, -5, 1, 1, 1])
 
 
 @pytest.mark.parametrize("seed", range(20))

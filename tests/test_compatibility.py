@@ -32,6 +32,8 @@ INTERNAL = (
     "collect",
     "loss",
     "select",
+    "spread",
+    "scaled",
     "check",
     "fill",
     "readable_model",

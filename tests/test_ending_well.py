@@ -120,7 +120,7 @@ def test_a_finished_run_goes_on_at_its_longer_schedules_rate_and_misses_no_tied_
 class Counting(Scorer):
     """Learns the mean length of all the samples that it has seen, and rewards the distance from it."""
 
-    gives_scalars, lengths = True, torch.zeros(0)
+    lengths = torch.zeros(0)
 
     def on_sync(self, rollouts):
         self.lengths = torch.cat([self.lengths, torch.tensor([len(r.tokens.completion) for r in rollouts])])
@@ -149,5 +149,6 @@ def test_a_scorer_learns_at_each_sync_and_resumes_with_what_it_learned(tmp_path)
 
 def test_a_verifier_that_gives_another_score_is_refused(tmp_path):
     rewards = [InducedRewardModel(tiny_model(seed=1), word_tokenizer()), lambda prompts, **_: [0.5] * len(prompts)]
+    rewards[1].kind = "verifier"
     with pytest.raises(ValueError, match="other than 0 or 1"):
-        synced(tmp_path, reward=rewards, verifier_likelihood=True).train()
+        synced(tmp_path, reward=rewards).train()

@@ -325,7 +325,7 @@ def test_a_stock_trainer_takes_it(fitted, tmp_path):
 
 def test_refitting_turns_against_a_stock_reply_and_leaves_the_given_reward_alone(fitted, tmp_path):
     reward = load_reward(fitted)
-    before, scorer = reward(**CALL), synced(tmp_path, fitted, reward).rewards.total
+    before, scorer = reward(**CALL), synced(tmp_path, fitted, reward).rewards
 
     def rollout(text):
         return Rollout({"prompt": "a"}, Tokens(ids_of("a"), (*ids_of(text), STOP)), None, text, False, None)

@@ -43,7 +43,7 @@ def test_discounted_returns_do_not_underflow_on_long_rows():
 
 def test_a_return_has_its_own_sampled_reward_all_later_rewards_and_its_rows_scalar():
     sampled, exact = torch.tensor([1.0, 2.0, 4.0, 8.0]), torch.tensor([10.0, 20.0, 40.0, 80.0])
-    returns = fn.token_returns(sampled, exact, torch.tensor([100.0, 200.0]), torch.tensor([3, 1]), 0.5)
+    returns = fn.token_returns(sampled, exact, torch.tensor([100.0, 100.0, 100.0, 200.0]), torch.tensor([3, 1]), 0.5)
     assert returns.tolist() == [1 + 11 + 11 + 100, 2 + 22 + 100, 104, 208]
 
 

@@ -343,4 +343,4 @@ def test_the_trainer_learns_from_it_and_holds_the_kl(tmp_path, dense):
     trainer.train()
     last = logs(trainer)[-1]
     assert 0 < last["rewards/judge/mean"] < 1 and 0 < last["judge/yes_2"] < 1
-    assert last["grad_norm"] > 0 and 0 < last["kl/beta"] <= 0.15
+    assert last["grad_norm"] > 0 and last["kl"] > 0

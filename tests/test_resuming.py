@@ -206,7 +206,8 @@ def test_a_run_stops_at_its_first_step_that_is_not_finite_and_keeps_a_good_check
             for group in optimizer.param_groups if state.global_step == 2 and spoil == "rate" else ():
                 group["lr"] = 1e38
 
-    trainer = synced(tmp_path, reward=reward, **SAVING, save_total_limit=1, extra={"callbacks": [HugeRate()]})
+    options = {**SAVING, "score_objective": "mean", "save_total_limit": 1}
+    trainer = synced(tmp_path, reward=reward, **options, extra={"callbacks": [HugeRate()]})
     with pytest.raises((FloatingPointError, ValueError), match=message):
         trainer.train()
     assert (

@@ -44,7 +44,6 @@ from trl_induced_reward.rewards.adapters.alignment import align
 from trl_induced_reward.rewards.adapters.calling import call_dense
 from trl_induced_reward.rewards.mixture import RewardMixture
 from trl_induced_reward.rewards.scoring import Scoring
-from trl_induced_reward.rewards.signals import weighted_sum
 
 
 def induced(seed=0, tokenizer=None, **options):
@@ -147,7 +146,7 @@ def test_the_regression_reward_learns_bleu_and_pays_it_densely_or_at_the_end(kin
 
 
 def signals_of(rewards, weights, rows, completions, **options):
-    """Each reward's signals for these completions, and their weighted sum."""
+    """Each reward's scores for these completions, and each term's signals."""
     encoder, cpu = encoder_of(word_tokenizer()), torch.device("cpu")
     mixture = RewardMixture(
         rewards, weights, Scoring(encoder, cpu, cpu, **{"exact": True, **options}), word_tokenizer()
@@ -159,12 +158,12 @@ def signals_of(rewards, weights, rows, completions, **options):
         for row, ids in zip(rows, completions, strict=True)
     ]
     each = mixture.signals(rollouts)
-    return each, weighted_sum((mixture.weights[name], signals) for name, signals in each.items())
+    return mixture.scores(each), list(each.values())
 
 
 def test_a_vocabulary_of_the_same_size_with_other_ids_is_seen_to_differ():
     reward = induced(tokenizer=word_tokenizer(WORDS[::-1]), value="logsumexp")
-    _, total = signals_of(reward, None, PAIRS[:1] * 2, [(4, 5, STOP), (4, 5)])
+    _, [total] = signals_of(reward, None, PAIRS[:1] * 2, [(4, 5, STOP), (4, 5)])
     log_probs = reward.score(["a b c"], ["b c"])[0].advantages
     assert_close(total.taken, log_probs + log_probs[:2])
 
@@ -174,7 +173,7 @@ def test_a_vocabulary_of_the_same_size_with_other_ids_is_seen_to_differ():
 def test_a_template_finds_the_reference_by_either_name(column, words):
     reward = induced(tokenizer=word_tokenizer(words), template=f"{{{column}}} {{prompt}}")
     expected = induced(tokenizer=word_tokenizer(words))(["d e a b c"], ["b c"])
-    assert_close(signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)])[1].scores, expected)
+    assert_close(signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)])[1][0].scores, expected)
     assert_close(reward(["a b c"], ["b c"], reference=["d e"]), expected)
 
 
@@ -226,7 +225,7 @@ def test_a_view_is_any_function_of_the_row():
     assert_close(reward(["a"], ["b"], hint=["g"]), induced()(["g a"], ["b"]))
 
 
-def test_a_mixture_weighs_every_kind_of_reward():
+def test_a_mixture_asks_every_kind_of_reward():
     torch.manual_seed(0)
     classifier = AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).eval()
 
@@ -236,21 +235,23 @@ def test_a_mixture_weighs_every_kind_of_reward():
     first, second = induced(), induced(1)
     rewards = [AverageReward([first, second]), PatternReward("c"), classifier, sometimes]
     rows = [{"prompt": "a ", "completion": "d e"}, {"prompt": "a b ", "completion": "f"}]
-    each, total = signals_of(rewards, [2, 3, 5, 7], rows, [(4, 5, STOP), (4, STOP)])
-    assert_close(total.taken[:3], sum(torch.tensor(r.score(["a"], ["b c"])[0].advantages) for r in (first, second)))
-    assert total.sampled.tolist() == [0, -3, 0, 0, 0]
-    assert_close(total.scalars[0], 5 * classifier(torch.tensor([[3, 4, 5]])).logits[0, 0] + 21)
-    assert math.isnan(each["sometimes"].scores[1])
+    scores, (*averaged, pattern, classified, _) = signals_of(rewards, [2, 3, 5, 7], rows, [(4, 5, STOP), (4, STOP)])
+    for signals, reward in zip(averaged, (first, second), strict=True):
+        assert_close(signals.taken[:3], reward.score(["a"], ["b c"])[0].advantages)
+    assert_close(scores["average"], (averaged[0].scores + averaged[1].scores) / 2)
+    assert pattern.sampled.tolist() == [0, -1, 0, 0, 0]
+    assert_close(classified.scalars[0], classifier(torch.tensor([[3, 4, 5]])).logits[0, 0])
+    assert scores["sometimes"][0] == 3 and math.isnan(scores["sometimes"][1])
 
 
 def test_scale_and_clip_apply_to_each_reward_before_its_weight():
     rewards = [PatternReward("c", 8.0), PatternReward("b", -1.0), lambda prompts, **_: [-6.0]]
-    _, total = signals_of(rewards, [3, 5, 7], PAIRS[:1], [(4, 5, STOP)], scale=0.5, clip=2.0)
-    assert (total.sampled.tolist(), total.scalars.tolist()) == ([-2.5, 6, 0], [-14])
+    _, (c, b, scalar) = signals_of(rewards, [3, 5, 7], PAIRS[:1], [(4, 5, STOP)], scale=0.5, clip=2.0)
+    assert (c.sampled.tolist(), b.sampled.tolist(), scalar.scalars.tolist()) == ([0, 2, 0], [-0.5, 0, 0], [-2])
 
 
 def test_a_steps_alternatives_are_its_own_and_a_token_that_the_reward_lacks_is_its_worst():
-    _, total = signals_of(induced(), None, PAIRS[:2], [(4, 5, STOP), (6, STOP)])
+    _, [total] = signals_of(induced(), None, PAIRS[:2], [(4, 5, STOP), (6, STOP)])
     table = total.select(slice(1, 2), [3, 2]).alternatives(torch.arange(2), torch.zeros(2, 18))
     logits = plain_logits(tiny_model(), (4,), (6, STOP))
     assert_close(table, torch.cat([logits, logits.amin(-1, True).expand(-1, 2)], -1) - logits.amax(-1, True))
@@ -258,7 +259,7 @@ def test_a_steps_alternatives_are_its_own_and_a_token_that_the_reward_lacks_is_i
 
 def test_the_thesis_preset_reads_equation_3_12_across_vocabularies():
     reward = induced(tokenizer=word_tokenizer(WORDS[::-1]))
-    _, total = signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)], exact=False, raw=True)
+    _, [total] = signals_of(reward, None, PAIRS[:1], [(4, 5, STOP)], exact=False, raw=True)
     assert_close(total.sampled, reward.score(["a b c"], ["b c"])[0].rewards)
 
 

@@ -69,7 +69,7 @@ def test_a_route_without_a_teacher_gets_only_its_own_reward(tmp_path):
 
 def test_a_routed_teacher_of_another_tokenizer_teaches_as_it_does_alone(tmp_path):
     other = teacher(2, WORDS[::-1])
-    alone = synced(tmp_path, None, other, ROWS, **IN_ORDER)
+    alone = synced(tmp_path, None, other, ROWS, **IN_ORDER, divergence="forward_kl")
     fix_samples(alone, tiny_model(), SAMPLES)
     assert_close(routed_step(tmp_path, {"x": other, "y": other})[0], step_taken(alone))
 

@@ -1,6 +1,7 @@
 """Settings are resolved once, by a pure function, and no way of handing over a config changes them."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 from peft import LoraConfig
@@ -9,7 +10,6 @@ from tiny import PROMPTS, WORDS, assert_close, flat, synced, tiny_model, word_to
 from trl_induced_reward import (
     AverageReward,
     ContrastReward,
-    InducedRewardConfig,
     InducedRewardModel,
     LengthReward,
     PatternReward,
@@ -19,7 +19,7 @@ from trl_induced_reward import (
     SyncedReinforceTrainer,
     TeacherForcingConfig,
 )
-from trl_induced_reward.trainers.settings import TABLE, RunFacts, completion_limit, resolve
+from trl_induced_reward.trainers.settings import RunFacts, completion_limit, resolve
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +46,9 @@ def verifier(prompts, **_):
 verifier.kind = "verifier"
 
 
-@pytest.mark.parametrize("kinds", TABLE, ids=str)
+@pytest.mark.parametrize("kinds", [["teacher"], ["teacher", "verifier"], ["own"], ["score"]], ids=str)
 def test_giving_one_setting_changes_no_other(kinds):
-    facts = RunFacts(rows=64, kinds=frozenset(kinds), likelihood_weight=1.0, ratio_weight=1.0)
+    facts = RunFacts(rows=64, kinds=frozenset(kinds), likelihood_weight=1.0, unheld_ratio_weights=(0.0,))
     given = config()
     defaults = resolve(given, facts)
     for name, default in defaults.of(given).items():
@@ -65,7 +65,9 @@ def test_a_given_value_wins_then_the_checkpoints_then_the_tables():
     assert (resolved.discount, resolved.sync_steps, resolved.entropy_coef) == (0.7, 7, 1.5)
 
 
-@pytest.mark.parametrize(("steps", "period"), [(1, 1), (2, 1), (4, 2), (16, 2), (32, 8), (128, 32), (5000, 32)])
+@pytest.mark.parametrize(
+    ("steps", "period"), [(1, 1), (2, 1), (4, 2), (16, 4), (17, 5), (32, 8), (128, 32), (5000, 32)]
+)
 def test_a_run_under_a_teacher_syncs_four_times_or_more(steps, period):
     assert resolve(config(max_steps=steps), RunFacts(kinds=frozenset({"teacher"}))).sync_steps == period
 
@@ -87,32 +89,47 @@ def test_the_length_limit_fits_the_references_or_is_trls(positions, words, limit
     assert completion_limit(wrap(tiny_model(max_position_embeddings=positions)).encoder, rows) == limit
 
 
+TAUGHT = {"divergence": "symmetric_kl", "num_generations": 1, "beta": 0, "verifier_likelihood": False}
+VERIFIED = TAUGHT | {"divergence": "forward_kl", "verifier_likelihood": True}
+OWN = {"divergence": "reverse_kl", "beta": 0, "entropy_coef": 0.5}
+SCORED = {"divergence": "reverse_kl", "num_generations": 8, "beta": 0.1, "entropy_coef": 0, "target_kl": 0}
+
+
 @pytest.mark.parametrize(
-    ("reward", "row"),
+    ("reward", "expected"),
     [
-        (teacher, ("teacher",)),
-        (lambda: teacher(0, system_prompt="i"), ("teacher",)),
-        (lambda: [teacher(), PatternReward("a")], ("teacher",)),
-        (lambda: ContrastReward(teacher()), ("teacher",)),
-        (lambda: teacher(words=WORDS[::-1]), ("teacher", "unlike")),
-        (lambda: AverageReward([teacher(words=WORDS[::-1])]), ("teacher", "unlike")),
-        (lambda: [teacher(), verifier], ("teacher", "verifier")),
-        (
-            lambda: RoutedReward({row["prompt"]: [teacher(), verifier] for row in PROMPTS}, "prompt"),
-            ("teacher", "verifier"),
-        ),
-        (lambda: [teacher(), LengthReward()], ("teacher", "score")),
-        (lambda: [teacher(), lambda **_: []], ("teacher", "score")),
-        (lambda: AverageReward([RatioReward(teacher(), teacher(2))]), ("ratio",)),
-        (lambda: teacher(0), ()),
-        (lambda: ContrastReward(teacher(0)), ()),
-        (lambda: None, ()),
+        (teacher, TAUGHT),
+        (lambda: teacher(0, system_prompt="i"), TAUGHT),
+        (lambda: ContrastReward(teacher()), TAUGHT | {"entropy_coef": 0.25}),
+        (lambda: AverageReward([teacher(words=WORDS[::-1])]), TAUGHT),
+        (lambda: [teacher(), verifier], VERIFIED),
+        (lambda: [teacher(), partial(partial(verifier), unused=1)], VERIFIED),
+        (lambda: RoutedReward({row["prompt"]: [teacher(), verifier] for row in PROMPTS}, "prompt"), VERIFIED),
+        (lambda: [teacher(), LengthReward()], {"beta": 0, "verifier_likelihood": False}),
+        (lambda: [teacher(), lambda **_: []], {"beta": 0, "verifier_likelihood": False}),
+        (lambda: AverageReward([RatioReward(teacher(), teacher(2))]), SCORED | {"beta": 0.5, "teacher_rows": False}),
+        (lambda: verifier, SCORED | {"verifier_likelihood": False}),
+        (lambda: PatternReward("a"), SCORED),
+        (lambda: teacher(0), OWN),
+        (lambda: [None, PatternReward("a")], OWN),
     ],
 )
-def test_a_reward_says_what_it_is_through_any_wrapper(reward, row):
-    args, expected = trainer_for(config(), reward()).args, TABLE[row]
-    names = ("divergence", "discount", "num_generations", "verifier_likelihood", "target_kl")
-    assert [getattr(args, name) for name in names] == [getattr(expected, name) for name in names]
+def test_a_reward_says_what_it_is_through_any_wrapper(reward, expected):
+    settings = trainer_for(config(), reward()).settings
+    assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def test_a_beta_of_0_means_no_penalty():
+    trainer = trainer_for(config(beta=0), verifier)
+    assert trainer.rewards.penalty is None and trainer_for(config(), verifier).rewards.penalty is not None
+    assert resolve(config(beta=0), RunFacts(), {"beta": 0.075, "target_kl": 9.0}).target_kl == 0
+    with pytest.raises(ValueError, match="beta=0 turns the KL penalty off"):
+        config(beta=0, target_kl=3)
+
+
+def test_a_function_is_a_verifier_only_if_it_says_so():
+    with pytest.raises(ValueError, match="kind = 'verifier'"):
+        trainer_for(config(verifier_likelihood=True), [teacher(), lambda **_: []])
 
 
 def test_a_copied_assigned_or_shared_config_trains_as_a_constructed_one():
@@ -149,11 +166,3 @@ def test_a_run_prints_its_settings_and_resumes_with_them_however_long_it_becomes
     assert longer.args.sync_steps == 5
     longer.train(True), unbroken.train()
     assert_close(flat(longer.model), flat(unbroken.model), 1e-3)
-
-
-def test_an_encoder_decoder_gets_a_higher_rate_for_a_judge_and_for_demonstrations_but_not_for_their_reward():
-    def rate(kind, args, is_encoder_decoder):
-        return resolve(args, RunFacts(kinds=frozenset({kind}), is_encoder_decoder=is_encoder_decoder)).learning_rate
-
-    cases = [("judge", config()), ("fitted", InducedRewardConfig("unused", use_cpu=True)), ("fitted", config())]
-    assert [rate(*case, True) / rate(*case, False) for case in cases] == pytest.approx([3, 3, 1])

@@ -122,6 +122,7 @@ def test_an_epoch_uses_every_prompt(tmp_path):
         reward=lambda prompts, **_: seen.extend(prompts) or [0.0] * len(prompts),
         max_steps=-1,
         num_train_epochs=1,
+        num_generations=2,
     ).train()
     assert sorted(seen) == sorted(row["prompt"] for row in PROMPTS * 2)
 

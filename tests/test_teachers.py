@@ -84,7 +84,9 @@ def test_a_verifier_raises_the_likelihood_of_its_verdicts(tmp_path):
     policy, verdicts = tiny_model(), [1.0, 0.0, None, 0.0]
     a, b, _, d = (plain_log_probs(policy, (3, 4), ids).sum() for ids in SAMPLES)
     likelihood = 3 * (a + (-b.exp()).log1p() + (-d.exp()).log1p()) / sum(map(len, SAMPLES))
-    both = one_step(tmp_path, [teacher(), lambda **_: verdicts], reward_weights=[1.0, 3.0], verifier_likelihood=True)
+    rewards = [teacher(), lambda **_: verdicts]
+    rewards[1].kind = "verifier"
+    both = one_step(tmp_path, rewards, reward_weights=[1.0, 3.0])
     assert_close(both - one_step(tmp_path, teacher(), divergence="forward_kl"), flat_gradient(likelihood, policy))
 
 
@@ -101,6 +103,7 @@ def knowing(folder, rows, tokenizer, seed, steps=80):
 
 def right_after(folder, student, tokenizer, rewards, rows, **changes):
     options = {"max_steps": 200, "learning_rate": 1e-3, "per_device_train_batch_size": 16, "probe_size": 8}
+    options["teacher_rows"] = None  # the default, which `synced` turns off
     synced(folder, student, rewards, rows, extra={"processing_class": tokenizer}, **options, **changes).train()
     outputs = generate(wrap(student, tokenizer), rows, Decoding(6))
     return sum(ids == (*tokenizer(row["completion"]).input_ids, STOP) for ids, row in zip(outputs, rows, strict=True))

@@ -156,18 +156,22 @@ def test_an_offset_of_each_states_logits_changes_nothing(exact_term, tmp_path):
     assert_close(one_step(tmp_path, policy, InducedRewardModel(judge, word_tokenizer()), exact_term=exact_term), before)
 
 
+AS_GIVEN = {"score_objective": "mean", "beta": 0.0}
+
+
 def lengths(completion_ids, **_):
     return [float(len(ids)) for ids in completion_ids]
 
 
 @pytest.mark.parametrize(("group", "advantages"), [(2, [1, -1, 5, -5]), (1, [0, -1, 3, -2])])
 def test_a_scalar_reaches_every_token_less_its_baseline(group, advantages, tmp_path):
-    step = one_step(tmp_path, tiny_model(), lengths, num_generations=group, reward_weights=[0.5])
+    step = one_step(tmp_path, tiny_model(), lengths, num_generations=group, reward_weights=[0.5], **AS_GIVEN)
     assert_close(step, reinforce(tiny_model(), [0.5 * a for a in advantages], 12))
 
 
 def test_a_dense_rule_is_centred_and_discounted(tmp_path):
-    step = one_step(tmp_path, tiny_model(), PatternReward("c", 6.0), discount=0.5)  # c is token 5; the mean credit is 1
+    # c is token 5, and the mean credit is 1.
+    step = one_step(tmp_path, tiny_model(), PatternReward("c", 6.0), discount=0.5, **AS_GIVEN)
     returns = [[1.25, 4.5, -1], [-1.5, -1], [-1.78125, -1.5625, -1.125, -0.25, 1.5, 5], [-1]]
     assert_close(step, reinforce(tiny_model(), returns, 12))
 

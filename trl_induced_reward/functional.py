@@ -34,6 +34,18 @@ def baselined_scores(scores: Tensor) -> Tensor:
     return (scores - leave_one_out.where(others > 0, scores.nanmean())).where(scored, 0.0)
 
 
+def score_spread(scores: Tensor) -> Tensor:
+    """How far the scores that are below the mean fall short of it, on average. NaN is ignored.
+
+    For scores of 0 and 1 this is the pass rate `p`, so dividing the advantages by it gives the gradient of `log p`. For
+    any scores it follows their scale and ignores their offset. Differences as small as rounding errors do not count.
+    """
+    known = scores[~scores.isnan()]
+    shortfalls = known.mean() - known
+    spread = shortfalls[shortfalls > 0].mean().nan_to_num()
+    return spread.maximum(1e-9 * known.abs().mean().nan_to_num())
+
+
 def verdict_returns(verdicts: Tensor, log_probs: Tensor) -> Tensor:
     """Returns with the gradient of `log p` for a completion that passed, and of `log(1 − p)` for one that failed.
 
@@ -83,18 +95,18 @@ def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_s
 def token_returns(
     sampled: Tensor,  # [tokens], rewards that only the sampled term carries
     exact: Tensor,  # [tokens], `A − α · log b` of the sampled tokens
-    scalars: Tensor,  # [rows]
+    outcomes: Tensor,  # [tokens], each one's advantage from the rewards of its whole completion
     lengths: Tensor,  # [rows]
     discount: float,
 ) -> Tensor:
-    """`G_t` of the sampled term: a token's own `sampled` reward, the later tokens' rewards, and its row's scalar.
+    """`G_t` of the sampled term: a token's own `sampled` reward, the later tokens' rewards, and its outcome.
 
     The exact term covers a token's own `exact` reward. Later tokens bring the entropy bonus too, or the return would
     favour predictable futures: copies and loops.
     """
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     padded = sampled.new_zeros(mask.shape).masked_scatter_(mask, (sampled + exact).to(sampled))
-    return (discounted_returns(padded, discount) + scalars[:, None])[mask] - exact
+    return discounted_returns(padded, discount)[mask] + outcomes - exact
 
 
 def sampled_term(taken_log_probs: Tensor, ratios: Tensor, returns: Tensor, ratio_cap: float | None) -> Tensor:
@@ -133,17 +145,24 @@ def reinforce_objective(
     entropy_coef: float | Tensor = 0.0,
     ratio_cap: float | None = None,
     divergence: str = "reverse_kl",
+    uses_divergence: Tensor | None = None,  # [tokens], if some of them follow the reverse KL in its place
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """What the synced trainer ascends at each state that the behavior policy visited, and metrics of each state."""
     taken, probs = pick(log_probs, tokens), log_probs.exp()
     ratios = importance_ratios(taken, behavior_log_probs)
     objective = sampled_term(taken, ratios, returns, ratio_cap)
     if advantages is not None:
-        objective = objective + exact_term(probs, log_probs, advantages, entropy_coef, divergence)
-    elif isinstance(entropy_coef, Tensor) or entropy_coef:
-        objective = objective + exact_term(probs, log_probs, probs.new_zeros(()), entropy_coef)
+        exact = exact_term(probs, log_probs, advantages, entropy_coef, divergence)
+        if uses_divergence is not None:
+            exact = exact.where(uses_divergence, exact_term(probs, log_probs, advantages, entropy_coef))
+        objective = objective + exact
     entropy = -torch.linalg.vecdot(probs.detach(), log_probs.detach())
     return objective, {"ratio": ratios, "ratio/capped": ratios > (ratio_cap or torch.inf), "entropy": entropy}
+
+
+def kl_divergence(log_probs: Tensor, other_log_probs: Tensor) -> Tensor:
+    """`KL(π ‖ other)` at each state, from `[states, vocabulary]` log-probabilities."""
+    return torch.linalg.vecdot(log_probs.exp(), log_probs - other_log_probs)
 
 
 def gold_returns(log_probs: Tensor, reward: str, shift: float, floor: float, window: int | None) -> Tensor:

@@ -20,7 +20,6 @@ from .models.server import is_url
 from .models.sharding import fill_from_first_rank
 from .models.sharing import share_base
 from .protocols import Row, Scorer, Text, Tokens, TokenStatistics, View
-from .rewards.adapters.scorers import BoundedScorer
 from .rewards.base import REWARD_FILE, Reward
 from .rewards.model_reward import ModelReward
 from .rewards.scoring import Scoring
@@ -159,11 +158,9 @@ class InducedRewardModel(ModelReward):
         reward = reward.variant(max_batch_tokens=self.max_batch_tokens or scoring.max_batch_tokens)
         parts = reward._placed(), reward._statistics, reward._credits, scoring
         if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
-            scorer, ours, theirs = InducedScorer(*parts, vocabulary), self._model.encoder, scoring.encoder
-            scorer.own_weight = float(ours.view == theirs.view and self._model.checksum in scoring.initial)
-            return BoundedScorer(name, scorer, scoring)
+            return InducedScorer(*parts, vocabulary)
         if scoring.exact:
-            return BoundedScorer(name, BridgedScorer(*parts), scoring)
+            return BridgedScorer(*parts)
         return AlignedScorer(name, reward, reward._placed(), scoring)
 
     def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":

@@ -122,7 +122,7 @@ class Rollout(NamedTuple):
     trainer_state: Any  # as it will be at the step that trains on this
 
 
-class Term(NamedTuple):
+class Share(NamedTuple):
     """One model's share of the rewards of every possible token."""
 
     source: Callable[[Tensor, Tensor], Tensor]  # as `Signals.alternatives`. Ours are records, such as `HeadLogits`
@@ -133,13 +133,13 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class FullVocabulary:
-    """`A(s, ·)`, the reward of every possible token, as a sum of terms that are computed a chunk at a time."""
+    """`A(s, ·)`, the reward of every possible token, as a sum of shares that are computed a chunk at a time."""
 
-    terms: tuple[Term, ...]
+    shares: tuple[Share, ...]
 
     def __call__(self, positions: Tensor, log_probs: Tensor) -> Tensor:
         total = None
-        for source, index, weight, bound in self.terms:
+        for source, index, weight, bound in self.shares:
             own = positions if index is None else index[positions]
             if (read := own >= 0).all():
                 rewards = source(own, log_probs)
@@ -154,36 +154,41 @@ class FullVocabulary:
         return total
 
     def select(self, positions: Tensor) -> "FullVocabulary":
-        """For other tokens, given the position of each among these. −1 is a token that no term read."""
-        indices = (
-            positions if t.positions is None else t.positions[positions].where(positions >= 0, -1) for t in self.terms
-        )
-        return FullVocabulary(tuple(t._replace(positions=index) for t, index in zip(self.terms, indices, strict=True)))
+        """The rewards at other tokens, given each one's position among these. A token at −1 gets no reward."""
+
+        def selected(own: Tensor | None) -> Tensor:
+            return positions if own is None else own[positions].where(positions >= 0, -1)
+
+        return FullVocabulary(tuple(share._replace(positions=selected(share.positions)) for share in self.shares))
 
     def scaled(self, weight: float, clip: float | None = None) -> "FullVocabulary":
-        terms = (
-            t._replace(weight=weight * t.weight, bound=clip or (t.bound and abs(weight) * t.bound)) for t in self.terms
+        shares = (
+            s._replace(weight=weight * s.weight, bound=clip or (s.bound and abs(weight) * s.bound)) for s in self.shares
         )
-        return FullVocabulary(tuple(terms))
+        return FullVocabulary(tuple(shares))
+
+
+_PER_ROLLOUT, _PER_TOKEN = ("scores", "scalars"), ("sampled", "taken", "earned")
 
 
 @dataclass(frozen=True)
 class Signals:
-    """What a scorer makes of some rollouts. Their completions' tokens, and so their states, are numbered end to end.
+    """A scorer's rewards for some rollouts. The tokens of all their completions are numbered end to end.
+
+    Give rewards as they are: the trainer subtracts the baselines. NaN means that the scorer did not judge a rollout.
 
     Attributes:
-        scores: `[rollouts]`, for the logs. Here, in `scalars` and in `sampled`, NaN is no reward.
+        scores: `[rollouts]`, what the logs show.
         scalars: `[rollouts]`, rewards for whole completions.
-        earned: `[tokens]`, the scalar that the text before each token would get, which is that token's baseline. A
-            token with NaN has the usual baseline, the scalars of the prompt's other samples.
-        sampled: `[tokens]`, rewards that are known only for the tokens drawn.
-        alternatives: From some states' numbers and the policy's `[states, vocabulary]` log-probabilities at them, the
-            reward `A(s, ·)` of every token, in that shape.
-        taken: `[tokens]`, what `alternatives` gives the tokens drawn.
-        entropy_coef: The weight of a `−log π` that belongs to `alternatives` and `taken` and is left out of them.
+        sampled: `[tokens]`, rewards for the tokens that were sampled.
+        alternatives: A function that gives `A(s, ·)`, the reward of every token in the vocabulary. It takes the numbers
+            of some states and the policy's `[states, vocabulary]` log-probabilities there, and returns that shape.
+        taken: `[tokens]`, what `alternatives` gives the tokens that were sampled.
+        entropy_coef: The weight of a reward `−log π` that belongs to `alternatives` and `taken`, but is not in them.
         metrics: Names, each with a number or a list of numbers for each rollout. Their means are logged.
         extras: Names, each with a value for each rollout, which `log_completions` prints.
-        untaught: `[tokens]`, the part of the scorer's `likelihood_weight` that does not apply to each token's row.
+        earned: `[tokens]`, the scalar that the text before each token would get, which is that token's baseline. A
+            token with NaN has the usual baseline, which is the mean scalar of the prompt's other samples.
     """
 
     scores: Tensor | None = None
@@ -194,19 +199,18 @@ class Signals:
     entropy_coef: float = 0.0
     metrics: tuple[tuple[str, Sequence[Any]], ...] = ()
     extras: tuple[tuple[str, Sequence[Any]], ...] = ()
-    untaught: Tensor | None = None
     earned: Tensor | None = None
 
     @property
     def full_vocabulary(self) -> FullVocabulary | None:
         if self.alternatives is None or isinstance(self.alternatives, FullVocabulary):
             return self.alternatives
-        return FullVocabulary((Term(self.alternatives),))
+        return FullVocabulary((Share(self.alternatives),))
 
     def select(self, rows: slice, lengths: Sequence[int]) -> "Signals":
         """The signals of some of the rollouts, whose completions have these `lengths`."""
         tokens, table = torch.arange(sum(lengths[: rows.start]), sum(lengths[: rows.stop])), self.full_vocabulary
-        cuts = {"scores": rows, "scalars": rows, "sampled": tokens, "taken": tokens, "untaught": tokens}
+        cuts = dict[str, Any].fromkeys(_PER_ROLLOUT, rows) | dict.fromkeys(_PER_TOKEN, tokens)
         return replace(
             self,
             **{name: values[cut] for name, cut in cuts.items() if (values := getattr(self, name)) is not None},
@@ -214,6 +218,36 @@ class Signals:
             metrics=tuple((name, column[rows]) for name, column in self.metrics),
             extras=tuple((name, column[rows]) for name, column in self.extras),
         )
+
+    def spread(self, chosen: Sequence[bool], lengths: Sequence[int]) -> "Signals":
+        """The opposite of `select`: these are the signals of the `chosen` rollouts, and the others are not judged."""
+        if all(chosen):
+            return self
+        rows, fields = torch.tensor(chosen), dict[str, Any]()
+        tokens, table = rows.repeat_interleave(torch.tensor(lengths)), self.full_vocabulary
+        for name, mask in (dict.fromkeys(_PER_ROLLOUT, rows) | dict.fromkeys(_PER_TOKEN, tokens)).items():
+            if (values := getattr(self, name)) is not None:
+                fields[name] = torch.full(mask.shape, torch.nan).double().masked_scatter(mask, values.double())
+
+        def padded(column: Sequence[Any], missing: Any) -> list[Any]:
+            values = iter(column)
+            return [next(values) if is_chosen else missing for is_chosen in chosen]
+
+        return replace(
+            self,
+            **fields,
+            alternatives=table and table.select((tokens.cumsum(0) - 1).where(tokens, -1)),
+            metrics=tuple((name, padded(column, torch.nan)) for name, column in self.metrics),
+            extras=tuple((name, padded(column, None)) for name, column in self.extras),
+        )
+
+    def scaled(self, weight: float, clip: float | None = None) -> "Signals":
+        """Every reward that trains is multiplied and then clipped. The scores are only logged, so they stay."""
+        table, bound, fields = self.full_vocabulary, clip or torch.inf, dict[str, Any]()
+        for name in ("scalars", *_PER_TOKEN):
+            if (values := getattr(self, name)) is not None:
+                fields[name] = (weight * values).clamp(-bound, bound)
+        return replace(self, **fields, alternatives=table and table.scaled(weight, clip))
 
     @staticmethod
     def from_log_probs(ids: Tensor, log_probs: Tensor, scores: Tensor | None = None) -> "Signals":
@@ -229,24 +263,17 @@ class Signals:
 class Scorer:
     """Any reward, as the trainer sees it. It may be asked for many steps' rollouts at once, from another thread."""
 
-    likelihood_weight = 0.0  # how much of a log-likelihood its rewards are, which sets the default entropy bonus
-    own_weight = 0.0  # how much of that is the initial policy's own. The rest makes it a teacher
-    gives_scalars = False  # whether it rewards whole completions, which need several for a prompt to compare
-    ratio_weight = 0.0  # how much of a log-ratio of two policies they are, which turns on and scales the KL target
-    state_width = 0  # the numbers that its alternatives keep for each token, which bound how far ahead it is asked
+    likelihood_weight = 0.0  # 1 if its rewards are a language model's log-likelihood. It sets the entropy bonus
+    state_width = 0  # how many numbers its alternatives keep for each token, which bounds how far ahead it is asked
 
     @cached_property
     def kinds(self) -> frozenset[str]:
-        """What it is, which chooses the run's defaults. Unless a subclass says so, it follows from the numbers above.
+        """What the scorer is, which chooses the run's preset.
 
-        The kinds are "teacher", "own" (the initial policy), "ratio", "fitted", "judge", "score" and "verifier".
+        A language model is a "teacher", or "own" if it is the initial policy. A "verifier" passes or fails a
+        completion. Any other kind, such as "score", "judge" or "fitted", trains as a score.
         """
-        if self.ratio_weight > 0:
-            return frozenset({"ratio"})
-        kinds = {"score"} if self.gives_scalars else set()
-        if self.likelihood_weight > 0:
-            kinds.add("teacher" if self.likelihood_weight > self.own_weight else "own")
-        return frozenset(kinds)
+        return frozenset({"teacher" if self.likelihood_weight > 0 else "score"})
 
     def check(self, rows: Iterable[Row]) -> None:
         """Raise a ValueError, before the run, for a row of a data set that it could not score."""

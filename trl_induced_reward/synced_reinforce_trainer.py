@@ -1,7 +1,7 @@
 """Importance-weighted REINFORCE with a periodically synchronised behavior policy: Algorithm 1 of Hao (2023).
 
-A step reads from the top: `collect` syncs, samples and scores, `with_returns` makes the batch, and `reinforce_loss` is
-what is descended. `functional.py` has the equations. These settings depart from the thesis:
+`collect` is one step: it syncs the behavior policy, samples and scores. `trainers/reinforce.py` turns the scores into a
+loss, and `functional.py` has the equations. These settings depart from the thesis:
 
 - `exact_term`: a token's own advantage is summed over the vocabulary, not sampled.
 - `baseline`: V(s) is subtracted and the rest is centred, so stopping early gains nothing.
@@ -14,8 +14,7 @@ what is descended. `functional.py` has the equations. These settings depart from
 import copy
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -27,21 +26,18 @@ from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from . import functional
 from .callbacks.guard import FATAL, REMEDIES, typical_length
 from .callbacks.targets import KLTarget, LengthTarget, SyncPeriod
 from .compute.language_model import LanguageModel
 from .compute.memory import Workload
 from .compute.sampling import derive_seed
-from .compute.statistics import completion_tokens
 from .induced_reward_model import InducedRewardModel
 from .models.copies import checksum
 from .models.loading import Model
-from .protocols import Chunk, Controller, Rollout, Row, Sampler, Signals
+from .protocols import Controller, Rollout, Row, Sampler, Signals
 from .rewards.kl import KL_PENALTY, KLScorer
 from .rewards.mixture import RewardMixture, listed
 from .rewards.scoring import Scoring
-from .rewards.signals import weighted_sum
 from .rollouts.batch import Batch
 from .rollouts.buffer import RolloutBuffer
 from .rollouts.local import LaggedCopy
@@ -49,8 +45,8 @@ from .rollouts.teacher import GAP_ROWS, TeacherRows
 from .rollouts.vllm import VLLMSampler
 from .rollouts.vllm_engines import ColocatedEngine, ServerEngine
 from .storage.files import PathLike
-from .text.vocabularies import SharedVocabulary
 from .trainers.base import TokenTrainer
+from .trainers.reinforce import reinforce_loss, with_returns
 from .trainers.settings import RunFacts
 from .trainers.synced_config import SyncedReinforceConfig
 
@@ -59,7 +55,6 @@ logger = logging.getLogger(__name__)
 _MOST_SAMPLED_ROWS = 8192
 _SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
 _LONGEST_WATCHED_PERIOD = 100  # samples that lag further say too little of the policy, so the guard probes
-_FIRST_BETA = 0.1  # where a KL target is given without a `beta`
 
 
 class SyncedReinforceTrainer(TokenTrainer):
@@ -122,13 +117,14 @@ class SyncedReinforceTrainer(TokenTrainer):
             self._feedback.read_samples(step, self.buffer.waiting)
             if self._feedback.must_stop:
                 return None
-            self.rewards.total.on_sync(self.buffer.waiting)
+            self.rewards.on_sync(self.buffer.waiting)
         signals, weights = self.buffer.signals(step), self._weights()
         self._record(rollouts, signals, step - period.start)
         self._check_verifiers(signals)
-        return with_returns(
-            rollouts, signals, weights, self._verifiers, self.rewards.total.likelihood_weight, self.args
-        )
+        batch = with_returns(rollouts, signals, self.rewards, weights, self.args)
+        if not (self._had_gradient or self._labeled or self._given_controllers):
+            self._is_rewarded = any(gather_object([bool(batch.weights.any() or batch.full_vocabulary)]))
+        return batch
 
     def loss(self, batch: Batch) -> Tensor:
         if batch.behavior_log_probs is None:
@@ -150,25 +146,26 @@ class SyncedReinforceTrainer(TokenTrainer):
         return source.writes
 
     def _weights(self) -> Mapping[str, float]:
-        weights: Mapping[str, float] = dict(self.rewards.weights)
+        weights: Mapping[str, float] = self.rewards.weights | ({KL_PENALTY: self.args.beta} if self.args.beta else {})
         for controller in self.controllers:
             weights = controller.weigh(weights)
         return weights
 
     def _check_verifiers(self, signals: Mapping[str, Signals]) -> None:
-        verdicts = {
-            name: x / self.args.reward_scale for name in self._verifiers if (x := signals[name].scalars) is not None
-        }
-        graded = gather_object([name for name, x in verdicts.items() if ((x * (1 - x)).abs() > 1e-6).any()])
-        if graded and not self._resumed.get("guessed_verifiers"):
+        verifiers = filter(self.rewards.is_verifier, self.rewards.terms if self.args.verifier_likelihood else ())
+        verdicts = [
+            (term.name, x / self.args.reward_scale)
+            for term in verifiers
+            if (x := signals[term.key].scalars) is not None
+        ]
+        if graded := gather_object([name for name, x in verdicts if ((x * (1 - x)).abs() > 1e-6).any()]):
             raise ValueError(
-                f"The reward {graded[0]!r} is taken for a verifier, and gave a score other than 0 or 1. "
+                f"The reward {graded[0]!r} has the kind 'verifier', but gave a score other than 0 or 1. "
                 "Set its attribute `kind` to 'score'."
             )
-        self._verifiers -= set(graded)  # an earlier format did not record which rewards were verifiers
 
     def _record(self, rollouts: Sequence[Rollout], signals: Mapping[str, Signals], since_sync: int) -> None:
-        self._meter.add([*self.rewards.columns(signals), ("steps_since_sync", [since_sync])])
+        self._meter.add([*self.rewards.columns(signals, rollouts), ("steps_since_sync", [since_sync])])
         self._meter.add({"completions/length": [len(rollout.tokens.completion) for rollout in rollouts]})
         self._meter.add({"completions/clipped_ratio": [rollout.truncated for rollout in rollouts]})
         if self.args.log_completions:
@@ -182,29 +179,30 @@ class SyncedReinforceTrainer(TokenTrainer):
     # The parts.
 
     def _facts(self) -> RunFacts:
-        rewards, policy = self.rewards.total, self._policy.encoder
-        alike = all(SharedVocabulary.of(teacher.encoder, policy) for teacher in rewards.teachers())
+        rows = self.rewards.possible
         return replace(
             super()._facts(),
-            kinds=rewards.kinds if alike and not policy.is_encoder_decoder else rewards.kinds | {"unlike"},
-            likelihood_weight=rewards.likelihood_weight,
-            ratio_weight=max(rewards.ratio_weight, 0.0),
+            kinds=self.rewards.kinds,
+            likelihood_weight=max(row.likelihood_weight for row in rows),
+            unheld_ratio_weights=tuple(row.ratio_weight for row in rows if not row.has_model),
         )
 
     def _build(self) -> None:
-        args, settings, rewards = self.args, self.settings, self.rewards.total
+        args, settings, rewards = self.args, self.settings, self.rewards
         # Fail early if the template leaves no room for a completion.
         self._policy.encoder.prompt({**self._feed.first(1)[0], "prompt": ""}, settings.max_completion_length)
-        has_penalty = bool(settings.beta or settings.target_kl)
-        has_optimum = (rewards.ratio_weight or rewards.likelihood_weight > 0) and (settings.entropy_coef or has_penalty)
+        has_model = any(row.has_model or row.ratio_weight for row in rewards.possible)
+        has_optimum = has_model and (settings.entropy_coef or settings.beta)
         if self._given.divergence not in (None, "reverse_kl") and not (has_optimum and args.exact_term):
             raise ValueError(
                 f"divergence={settings.divergence!r} needs a language model among the rewards, exact_term, and "
                 "entropy_coef above 0."
             )
-        self._verifiers = self.rewards.verifiers() if settings.verifier_likelihood else set()
-        penalty = KLScorer(self._initial, self._scoring, args.temperature) if has_penalty else None
-        self.rewards.set_penalty(KL_PENALTY, settings.beta, penalty)
+        if self._given.verifier_likelihood and "verifier" not in rewards.kinds:
+            raise ValueError(
+                "verifier_likelihood needs a verifier. Mark your function with `function.kind = 'verifier'`."
+            )
+        rewards.penalty = KLScorer(self._initial, self._scoring, args.temperature) if settings.beta else None
         self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
         self.buffer, self._latest = self._make_buffer(), None
         self._teacher_rows = TeacherRows(rewards.teachers, self._policy.model, settings.max_completion_length)
@@ -223,10 +221,7 @@ class SyncedReinforceTrainer(TokenTrainer):
     def _controllers(self) -> list[Controller]:
         settings, controllers = self.settings, list[Controller]([self._period, self._teacher_rows])
         if settings.target_kl:
-            # At β = the reward's weight the best policy is the tuned model, which the default target always allows.
-            is_default = settings.target_kl == self._run_facts.defaults.target_kl
-            most = max(self.rewards.total.ratio_weight, settings.beta) if is_default else math.inf
-            controllers.append(KLTarget(settings.target_kl, settings.beta or _FIRST_BETA, most))
+            controllers.append(KLTarget(settings.target_kl, settings.beta))
         if settings.target_length != "none":
             controllers.append(LengthTarget(self._target_length(), self._policy.encoder.stop_ids))
         for controller, first_state in self._given_controllers:
@@ -251,7 +246,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             sampled = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
         elif overlap_on and args.sync_steps:  # a period's first samples wait for the sync, so they cannot overlap
             sampled = min(sampled, math.ceil(args.sync_steps / 4))
-        width = max(sum(scorer.state_width for scorer in self.rewards.scorers.values()), 1)
+        width = max(self.rewards.state_width, 1)
         scored = _SCORED_BYTES // (4 * rows * args.max_completion_length * width)
         return RolloutBuffer(
             self._requests,
@@ -269,7 +264,7 @@ class SyncedReinforceTrainer(TokenTrainer):
     def _workload(self) -> Workload:
         args, buffer, work = self.args, self.buffer, super()._workload()
         period, rows = min(args.sync_steps or self._planned_steps, self._planned_steps), len(args.own_places)
-        width = sum(scorer.state_width for scorer in self.rewards.scorers.values())
+        width = self.rewards.state_width
         local = self.sampler.model if isinstance(self.sampler, LaggedCopy) else None
         sampler = local if local and local.device == work.policy.device else None
         return replace(
@@ -323,111 +318,3 @@ class SyncedReinforceTrainer(TokenTrainer):
             sampler_url=args.vllm_url,
             max_batch_tokens=args.max_batch_tokens,
         )
-
-
-def with_returns(
-    rollouts: Sequence[Rollout],
-    signals: Mapping[str, Signals],
-    weights: Mapping[str, float],
-    verifiers: Collection[str],
-    likelihood_weight: float,
-    args: Any,
-) -> Batch:
-    """The step's batch. Baselines come from all processes, so the returns do not depend on how a step is split.
-
-    Each reward is centred on the rows that it judges, and the others get 0 from it.
-    """
-    lengths = torch.tensor([len(rollout.tokens.completion) for rollout in rollouts])
-    trained_rows = torch.tensor([not (args.mask_truncated_completions and r.truncated) for r in rollouts])
-    trained, behavior = trained_rows.repeat_interleave(lengths), torch.cat([r.log_probs for r in rollouts])
-
-    def centred(rewards: Tensor) -> Tensor:
-        judged = trained & ~rewards.isnan()
-        if args.baseline == "centred":
-            total, count = torch.tensor(gather_object([[rewards[judged].sum().item(), int(judged.sum())]])).sum(0)
-            rewards = rewards - total / count.clamp(min=1)
-        return rewards.where(judged, 0.0)
-
-    def baselined(scalars: Tensor) -> Tensor:
-        scalars = scalars.where(trained_rows, torch.nan)
-        if args.baseline != "centred":
-            return scalars.nan_to_num()
-        groups = torch.tensor(gather_object(scalars.tolist())).view(-1, args.num_generations)
-        return functional.baselined_scores(groups).flatten()[args.own_places]
-
-    sampled, scalars = torch.zeros_like(behavior), torch.zeros(len(rollouts))
-    for name, weight in weights.items():
-        if (own := signals[name]).sampled is not None:
-            sampled += weight * centred(own.sampled)
-        if own.scalars is not None and name in verifiers:
-            log_probs = torch.stack([rollout.log_probs.sum() for rollout in rollouts])
-            scalars += (
-                weight * args.reward_scale * functional.verdict_returns(own.scalars / args.reward_scale, log_probs)
-            )
-        elif own.scalars is not None:
-            scalars += weight * baselined(own.scalars)
-
-    total = weighted_sum((weight, signals[name]) for name, weight in weights.items())
-    entropy_coef = args.entropy_coef + total.entropy_coef
-    discounts = None if total.untaught is None else total.untaught * args.entropy_coef / (likelihood_weight or 1.0)
-    alpha = torch.full_like(behavior, entropy_coef) - (0.0 if discounts is None else discounts)
-    exact = (0.0 if total.taken is None else total.taken) - alpha * behavior
-    if _divergence(args, entropy_coef) != "reverse_kl":  # a state's gradient is bounded, so later ones must be too
-        exact = exact.clamp(-alpha, alpha)
-    if discounts is not None:
-        exact = exact.where(alpha > 0, torch.nan)
-    return Batch(
-        rows=[rollout.tokens for rollout in rollouts],
-        weights=functional.token_returns(sampled, centred(exact), scalars, lengths, args.discount),
-        counts=(trained_rows * (lengths if args.loss_normalization == "tokens" else 1)).tolist(),
-        behavior_log_probs=behavior,
-        full_vocabulary=total.full_vocabulary,
-        entropy_coef=entropy_coef,
-        entropy_discounts=discounts,
-        rollouts=rollouts,
-    )
-
-
-def reinforce_loss(
-    policy: LanguageModel, batch: Batch, args: Any, controllers: Sequence[Controller] = ()
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss summed over the batch's trained tokens, and metrics for each of them."""
-    assert batch.behavior_log_probs is not None
-    device, rows = policy.device, [row for row, count in enumerate(batch.counts) if count]
-    kept, divergence = batch.positions(rows), _divergence(args, batch.entropy_coef)
-    tokens = completion_tokens(batch.rows, device)[kept]
-    behavior, returns = batch.behavior_log_probs[kept].to(device), batch.weights[kept].to(device)
-    discounts = None if batch.entropy_discounts is None else batch.entropy_discounts[kept, None].to(device)
-    rollouts = [batch.rollouts[row] for row in rows] if batch.rollouts else []
-    states = [(rollout, t) for rollout in rollouts for t in range(len(rollout.tokens.completion))]
-    metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(returns))
-
-    @torch.no_grad()
-    def advantages_at(c: slice, log_probs: Tensor) -> Tensor | None:
-        """`A(s, ·)` as the controllers shape it, or None if it is 0 everywhere."""
-        chunk, zero = Chunk(states[c], log_probs, batch.entropy_coef), log_probs.new_zeros(()).expand_as(log_probs)
-        advantages = batch.full_vocabulary(kept[c], log_probs) if batch.full_vocabulary else zero
-        for controller in controllers:
-            for name, values in controller.measure(advantages, chunk).items():
-                metrics[name][c] = values
-        for controller in controllers:
-            advantages = controller.shape(advantages, chunk)
-        return None if advantages is zero else advantages
-
-    def chunk_loss(logits: Tensor, c: slice) -> Tensor:
-        log_probs = (logits if args.temperature == 1 else logits / args.temperature).log_softmax(-1)
-        alpha = batch.entropy_coef if discounts is None else batch.entropy_coef - discounts[c]
-        advantages = advantages_at(c, log_probs.detach())
-        objective, logged = functional.reinforce_objective(
-            log_probs, tokens[c], behavior[c], returns[c], advantages, alpha, args.ratio_cap, divergence
-        )
-        for name, values in logged.items():
-            metrics[name][c] = values
-        return -objective.sum()
-
-    return policy.loss(batch.rows, chunk_loss, kept.to(device)), metrics
-
-
-def _divergence(args: Any, entropy_coef: float) -> str:
-    """Without a full-vocabulary term or an entropy bonus, only the reverse KL's objective is defined."""
-    return args.divergence if args.exact_term and entropy_coef > 0 else "reverse_kl"

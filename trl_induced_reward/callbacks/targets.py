@@ -15,7 +15,7 @@ def _bound(value: float, limit: float) -> float:
 
 
 class KLTarget(Controller):
-    """Steers β. With a `most` for β the KL may pass the target: imitating what the reward describes is allowed."""
+    """Adjusts β to hold the KL of a completion at a target. A checkpoint may bring a `max_beta`, which caps β."""
 
     stored_as = "KLTarget"
     # In the logarithm of β, for each unit of log(KL / target). Every run starts below its target, so β falls slowly.
@@ -24,25 +24,27 @@ class KLTarget(Controller):
     MAX_DRIFT = 3.0  # from the first β, so that a target out of reach does not wind the integral up
     SMOOTHING = 0.7  # one step's estimate is noisy
 
-    def __init__(self, target: float, beta: float, most: float = math.inf) -> None:
-        self._target, self._first, self._most = target, beta, most
+    def __init__(self, target: float, beta: float) -> None:
+        self._target, self._first = target, beta
+        self.max_beta: float | None = None
         self.kl, self.integral, self.beta = 0.0, 0.0, beta
 
     def weigh(self, weights: Mapping[str, float]) -> Mapping[str, float]:
         return {**weights, KL_PENALTY: self.beta}
 
     def observe(self, report: Report) -> Mapping[str, float]:
-        if "kl" not in report.metrics:
+        if (measured := report.metrics.get("kl/completion")) is None:
             return {}
-        measured = report.metrics["kl"] * report.metrics["completions/mean_length"]
         self.kl = self.SMOOTHING * self.kl + (1 - self.SMOOTHING) * measured
         error = _bound(math.log(max(self.kl, 1e-9) / self._target), self.MAX_ERROR)
         self.integral = _bound(self.integral + max(self.RISING_GAIN * error, self.FALLING_GAIN * error), self.MAX_DRIFT)
-        self.beta = min(self._first * math.exp(self.integral + self.PROPORTIONAL_GAIN * error), self._most)
-        return {"kl/completion": measured, "kl/beta": self.beta}
+        self.beta = min(
+            self._first * math.exp(self.integral + self.PROPORTIONAL_GAIN * error), self.max_beta or math.inf
+        )
+        return {"kl/beta": self.beta}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kl": self.kl, "integral": self.integral, "beta": self.beta}
+        return {"kl": self.kl, "integral": self.integral, "beta": self.beta, "max_beta": self.max_beta}
 
 
 class LengthTarget(Controller):

@@ -21,7 +21,7 @@ from ..rollouts.buffer import rollout_of
 from ..synced_reinforce_trainer import SyncedReinforceTrainer
 from ..text.messages import fill
 from ..trainers.checkpoints import last_whole_checkpoint
-from ..trainers.settings import RunFacts
+from ..trainers.settings import OWN_REWARD
 from .configs import TRAINERS, new_adapter, trainer_config
 from .folders import Run
 from .options import Options, given, run_settings
@@ -61,7 +61,7 @@ def check_options(kind: str, options: Options, config: Any, data: Splits) -> Non
     if settings.after and config.max_steps < 2:
         raise ValueError("A method that follows another needs max_steps, of at least 2.")
     if kind == "synced" and settings.reward == "induced" and not reward_models(options):
-        config.num_generations = config.num_generations or RunFacts().defaults.num_generations
+        config.num_generations = config.num_generations or OWN_REWARD.num_generations
     _ = config.prompts_per_step  # refuses a step that cannot be filled
     require_folder(options["model_name_or_path"])
     new_adapter(options["model_name_or_path"], options)  # refuses quantised weights without one
@@ -107,7 +107,7 @@ def train_and_save(trainer: Any, options: Options) -> Run:
 
 def rewarded_samples(trainer: Any, rows: Sequence[Row]) -> list[tuple[Rollout, float]]:
     """Samples as training draws them, each with its reward or NaN. None where references can show the run's gain."""
-    if not (isinstance(trainer, SyncedReinforceTrainer) and trainer.rewards.total.kinds & _NOT_SHOWN_BY_REFERENCES):
+    if not (isinstance(trainer, SyncedReinforceTrainer) and trainer.rewards.kinds & _NOT_SHOWN_BY_REFERENCES):
         return []
     policy, rewards, rows = trainer.readable_model(), trainer.rewards, rows[:MOST_CURVE_ROWS]
     encoder, completions = policy.encoder, generate(policy, rows, Decoding(trainer.settings.max_completion_length, 1.0))

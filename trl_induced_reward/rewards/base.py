@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..models.server import loading_saved
 from ..protocols import Row, Scorer, Span, Text
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
-from .adapters.scorers import BoundedScorer, DenseScorer, FunctionScorer
+from .adapters.scorers import DenseScorer, FunctionScorer
 from .scoring import Scoring
 
 REWARD_FILE = "reward.json"
@@ -64,6 +64,15 @@ class TokenCredit:
     def score(self) -> float:
         """The sum of the rewards."""
         return math.fsum(self.credits)
+
+
+def added_credits(parts: Iterable[tuple[float, TokenCredit | None]]) -> TokenCredit | None:
+    """The weighted sum of the rewards that judge a row, each on its own spans. It is None if none of them does."""
+    judged = [(weight, part) for weight, part in parts if part is not None]
+    if len(judged) == 1 and judged[0][0] == 1:
+        return judged[0][1]
+    credits = [weight * credit for weight, part in judged for credit in part.credits]
+    return TokenCredit(credits, [span for _, part in judged for span in part.spans]) if judged else None
 
 
 @runtime_checkable
@@ -123,7 +132,7 @@ class Reward:
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         """This reward as a run's trainer sees it, with its models where the run wants them."""
         self._place(scoring)
-        return _adapted(name, self, scoring)
+        return (DenseScorer if is_dense(self) else FunctionScorer)(name, self, scoring)
 
     def _place(self, scoring: Scoring) -> None:
         for part in self._parts():
@@ -218,21 +227,11 @@ def _require_storable(reward: Any) -> None:
             raise ValueError(f"A reward whose {name} is a function cannot be saved. Pass it when loading.")
 
 
-def scorer_of(name: str, reward: Any, scoring: Scoring) -> Scorer:
-    return reward.as_scorer(name, scoring) if hasattr(reward, "as_scorer") else _adapted(name, reward, scoring)
-
-
-def _adapted(name: str, reward: Any, scoring: Scoring) -> Scorer:
-    if isinstance(reward, Scorer):
-        return BoundedScorer(name, reward, scoring)
-    if not (callable(reward) or is_dense(reward)):
-        raise ValueError(f"{reward!r} is no reward: it is not callable, has no score method and is no Scorer.")
-    return (DenseScorer if is_dense(reward) else FunctionScorer)(name, reward, scoring)
-
-
 def name_of(reward: Any) -> str:
     if isinstance(reward, nn.Module):
         return getattr(reward.config, "_name_or_path", "").rpartition("/")[2] or type(reward).__name__
+    if isinstance(reward, list | tuple):
+        return "+".join(map(name_of, reward))
     return getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__)
 
 
@@ -248,6 +247,8 @@ def fingerprint(reward: Any) -> str:
         settings = {name: value for name, value in reward._settings().items() if name not in reward._incidental}
         kind = _class_record(reward)
         name, content = kind["kind"], [kind, settings, reward._checksums(), [*map(fingerprint, reward._parts())]]
+    elif isinstance(reward, list | tuple):
+        name, content = "list", [*map(fingerprint, reward)]
     else:
         model = getattr(reward, "model", None)
         name, content = name_of(reward), [checksum(model)] if isinstance(model, nn.Module) else []

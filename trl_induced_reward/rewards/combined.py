@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ..induced_reward_model import InducedRewardModel
-from ..protocols import Scorer, Text
+from ..protocols import Text
 from ..text.messages import answer, as_messages, request
 from ..text.views import TemplateView, WithoutPrompt
-from .base import DenseReward, Reward, TokenCredit, check_rows, is_dense, name_of, scorer_of
+from .base import DenseReward, Reward, added_credits, check_rows, is_dense, name_of
 from .scoring import Scoring
-from .signals import SummedScorer
+from .terms import Term, weighted_terms
 
 
 class WeightedSum(Reward):
-    """Dense rewards added up. The synced trainer opens the sum, so that each induced term keeps its exact gradient."""
+    """Dense rewards added up. A trainer takes each part as a term of its own."""
 
     def __init__(self, name: str, terms: list[tuple[float, DenseReward]]) -> None:
         super().__init__(name)
@@ -24,19 +24,13 @@ class WeightedSum(Reward):
         self._terms = terms
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
-        """Every term's weighted rewards, each on its own spans. A row that one term does not judge gets None."""
-        totals: list[TokenCredit | None] = []
-        for parts in zip(*(reward.score(prompts, completions, **columns) for _, reward in self._terms), strict=True):
-            total = TokenCredit([], [])
-            for (weight, _), part in zip(self._terms, parts, strict=True):
-                if part is not None:
-                    total.credits += [weight * credit for credit in part.credits]
-                    total.spans += part.spans
-            totals.append(None if any(part is None for part in parts) else total)
-        return totals
+        """The weighted rewards of the parts that judge each row, each on its own spans."""
+        weights = [weight for weight, _ in self._terms]
+        rows = zip(*(reward.score(prompts, completions, **columns) for _, reward in self._terms), strict=True)
+        return [added_credits(zip(weights, parts, strict=True)) for parts in rows]
 
-    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
-        return SummedScorer([(weight, scorer_of(name, reward, scoring)) for weight, reward in self._terms])
+    def as_terms(self, name: str, scoring: Scoring) -> list[Term]:
+        return weighted_terms(name, self._terms, scoring)
 
 
 class AverageReward(WeightedSum):

@@ -1,4 +1,4 @@
-"""The KL penalty toward the initial policy, as one more dense reward: `log π_initial − log π`."""
+"""The initial policy's log-probabilities, from which the trainer makes the KL penalty."""
 
 from collections.abc import Sequence
 
@@ -20,17 +20,12 @@ class KLScorer(Scorer):
         self.state_width = self._table.state_width if self._table else 0
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        tokens = [rollout.tokens for rollout in rollouts]
         rows = token_statistics(
             self._initial,
-            tokens,
+            [rollout.tokens for rollout in rollouts],
             max_batch_tokens=self._budget,
             keep_states=bool(self._table),
             temperature=self._temperature,
         )
-        divergences = [rollout.log_probs - row.advantages for rollout, row in zip(rollouts, rows, strict=True)]
-        metrics = (("kl", [row.tolist() for row in divergences]),)
-        if self._table is None:
-            return Signals(sampled=-torch.cat(divergences), metrics=metrics)
-        taken = torch.cat([row.advantages for row in rows])
-        return Signals(alternatives=self._table.of(rows), taken=taken, entropy_coef=1.0, metrics=metrics)
+        table = self._table.of(rows) if self._table else None
+        return Signals(alternatives=table, taken=torch.cat([row.advantages for row in rows]))

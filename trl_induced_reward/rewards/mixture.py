@@ -1,29 +1,49 @@
-"""A trainer's `reward_funcs`, of whatever kinds, as named scorers with weights."""
+"""A trainer's `reward_funcs` as one flat list of terms. It says which terms judge a row, and asks their scorers."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..protocols import Rollout, Scorer, Signals
+from ..protocols import Rollout, Row, Scorer, Signals
 from ..text.messages import plain, printable
 from ..trl_internals import print_prompt_completions_sample
-from .base import Reward, fingerprint, name_of, scorer_of
+from .adapters.calling import require_finite
+from .base import fingerprint, name_of
 from .judges.classifier import ClassifierReward
+from .kl import KL_PENALTY
 from .scoring import Scoring
-from .signals import SummedScorer
+from .terms import Term, terms_of
 
 
 def listed(rewards: Any) -> list[Any]:
     return list(rewards) if isinstance(rewards, list | tuple) else [rewards]
 
 
+class RowTerms(NamedTuple):
+    """The terms that apply to a row, and the part that language models have in them."""
+
+    terms: tuple[Term, ...]
+    likelihood_weight: float  # the net weight of their log-likelihoods. Above 0, it keeps the policy's text fluent
+    ratio_weight: float  # where the log-likelihoods cancel, the weight of those that are added
+
+    @property
+    def has_model(self) -> bool:
+        return self.likelihood_weight > 0
+
+
 class RewardMixture:
     """
     Attributes:
-        scorers: By name. A penalty is among them: it trains the policy, and is no part of its score.
-        total: The weighted sum of the rewards, which says what they are together and holds their state.
+        rewards, names, weights: The entries of `reward_funcs`, and their weights by name.
+        terms: All of their terms.
+        possible: The terms of each row that the routes allow.
+        penalty: The KL penalty's scorer, if the run has one. It trains the policy, and is no part of its score.
     """
 
     def __init__(
@@ -35,7 +55,7 @@ class RewardMixture:
         if not given or len(weights) != len(given) or len(tokenizers) != len(given):
             raise ValueError(
                 f"There are {len(given)} rewards, {len(weights)} reward_weights and {len(tokenizers)} "
-                "reward_processing_classes. They must be as many, and at least one."
+                "reward_processing_classes. The three numbers must be equal, and at least 1."
             )
         self.rewards = [
             ClassifierReward(reward, tokenizer, scoring.device) if isinstance(reward, str | nn.Module) else reward
@@ -45,53 +65,157 @@ class RewardMixture:
         self.names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
         self.fingerprints = [[fingerprint(reward), w] for reward, w in zip(self.rewards, weights, strict=True)]
         self.weights = dict(zip(self.names, weights, strict=True))
-        self.scorers = {n: scorer_of(n, reward, scoring) for n, reward in zip(self.names, self.rewards, strict=True)}
-        self.total = SummedScorer([(self.weights[name], self.scorers[name]) for name in self.names])
         self.encoder, self._scoring = scoring.encoder, scoring
+        self.terms = [
+            replace(term, name=name, key=f"{place}.{term.key}")
+            for place, (name, reward) in enumerate(zip(self.names, self.rewards, strict=True))
+            for term in terms_of(name, reward, scoring)
+        ]
+        self.possible = list(self._possible())
+        self.penalty: Scorer | None = None
 
-    def set_penalty(self, name: str, weight: float, scorer: Scorer | None) -> None:
-        self.weights.pop(name, None)
-        self.scorers.pop(name, None)
-        if scorer:
-            self.weights[name], self.scorers[name] = weight, scorer
+    # What the rewards are.
 
-    def verifiers(self) -> set[str]:
-        """The rewards that say that they pass or fail a row or, if none does, the functions that say nothing."""
-        kinds = {name: self.scorers[name].kinds - {"teacher", "own"} for name in self.names if self.weights[name] > 0}
-        return {name for name in kinds if kinds[name] == {"verifier"}} or {
-            name
-            for name, reward in zip(self.names, self.rewards, strict=True)
-            if kinds.get(name) == {"score"} and not (isinstance(reward, Reward) or hasattr(reward, "kind"))
-        }
+    def weight_of(self, term: Term) -> float:
+        return self.weights[term.name] * term.weight
+
+    def of(self, row: Row) -> RowTerms:
+        terms = tuple(term for term in self.terms if term.applies_to(row))
+        shares = [self._scoring.scale * self.weight_of(term) * term.scorer.likelihood_weight for term in terms]
+        added = sum(share for share in shares if share > 0)
+        net = sum(shares) if sum(shares) > 1e-9 * added else 0.0  # thirds that cancel must not leave a remainder
+        return RowTerms(terms, net, 0.0 if net else added)
+
+    def _possible(self) -> Iterator[RowTerms]:
+        values = defaultdict(set)
+        for routes in (routes for term in self.terms for routes in term.routes):
+            values[routes.column].update(routes.known)
+        for combination in product(*map(sorted, values.values())):
+            with suppress(ValueError):  # another RoutedReward on the same column lacks this route
+                yield self.of(dict(zip(values, combination, strict=True)))
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        """A model that is subtracted teaches nothing, and a verifier that is subtracted is a plain score."""
+        kinds: set[str] = set()
+        for row in self.possible:
+            for term in row.terms:
+                if term.scorer.likelihood_weight and not row.has_model:
+                    kinds.add("ratio")
+                elif self.weight_of(term) > 0:
+                    kinds |= term.kinds
+                elif self.weight_of(term) < 0 and not term.scorer.likelihood_weight:
+                    kinds.add("score")
+        return frozenset(kinds)
+
+    def is_penalised(self, row: RowTerms) -> bool:
+        """The KL penalty holds the rows that no language model holds. If there are none, it was asked for all rows."""
+        return self.penalty is not None and (not row.has_model or all(each.has_model for each in self.possible))
+
+    def is_taught(self, row: RowTerms) -> bool:
+        """Settings for learning from a language model apply to its rows. If there are none, they apply to all rows."""
+        return row.has_model or not any(each.has_model for each in self.possible)
+
+    def is_verifier(self, term: Term) -> bool:
+        return "verifier" in term.kinds and self.weight_of(term) > 0
+
+    def teachers(self, row: Row | None = None) -> list[Any]:
+        """The language models that teach this row, or any row."""
+        rows = self.possible if row is None else [self.of(row)]
+        terms = dict.fromkeys(term for each in rows if each.has_model for term in each.terms)
+        teaching = [term for term in terms if "teacher" in term.kinds and self.weight_of(term) > 0]
+        return [teacher for term in teaching for teacher in term.scorer.teachers(row)]
+
+    @property
+    def state_width(self) -> int:
+        """The most numbers that the scorers keep for one token."""
+        widths = (sum(term.scorer.state_width for term in row.terms) for row in self.possible)
+        return max(widths, default=0) + (self.penalty.state_width if self.penalty else 0)
+
+    # Asking the scorers.
+
+    def check(self, rows: Iterable[Row]) -> None:
+        """Raise a ValueError for a row that could not be scored. `rows` is read several times."""
+        for number, row in enumerate(rows if any(term.routes for term in self.terms) else (), 1):
+            try:
+                self.of(row)
+            except ValueError as error:
+                raise ValueError(f"Row {number}: {error}") from None
+        for term in self.terms:
+            term.scorer.check([row for row in rows if term.applies_to(row)] if term.routes else rows)
 
     def signals(self, rollouts: Sequence[Rollout], penalties: bool = True) -> dict[str, Signals]:
+        """Each term's signals by its key, for all the rollouts. A scorer reads only the rows that it applies to."""
+        rows, lengths = [self.of(r.row) for r in rollouts], [len(r.tokens.completion) for r in rollouts]
+
+        def asked(scorer: Scorer, applies: list[bool]) -> Signals:
+            own = [rollout for rollout, is_own in zip(rollouts, applies, strict=True) if is_own]
+            return scorer.signals(own).spread(applies, lengths) if own else Signals()
+
         with self._scoring.precision(self._scoring.device):
-            return {name: self.scorers[name].signals(rollouts) for name in (self.scorers if penalties else self.names)}
+            signals = {t.key: self._bounded(t, asked(t.scorer, [t in row.terms for row in rows])) for t in self.terms}
+            if self.penalty and penalties:
+                signals[KL_PENALTY] = asked(self.penalty, [self.is_penalised(row) for row in rows])
+        return signals
+
+    def _bounded(self, term: Term, signals: Signals) -> Signals:
+        for rewards in (signals.scalars, signals.sampled, signals.taken):
+            if rewards is not None:
+                require_finite(term.name, rewards[~rewards.isnan()].tolist())
+        if signals.alternatives and not self._scoring.exact:
+            raise ValueError(f"The reward {term.name!r} gives alternatives, which need exact_term=True.")
+        return signals.scaled(self._scoring.scale, self._scoring.clip)
+
+    def on_sync(self, rollouts: Sequence[Rollout]) -> None:
+        for term in self.terms:
+            term.scorer.on_sync([rollout for rollout in rollouts if term.applies_to(rollout.row)])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {f"{term.key}.{name}": x for term in self.terms for name, x in term.scorer.state_dict().items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for term in self.terms:
+            prefix = f"{term.key}."
+            if own := {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}:
+                term.scorer.load_state_dict(own)
+
+    # The logs.
 
     def scores(self, signals: Mapping[str, Signals]) -> dict[str, Tensor]:
-        """Each reward's score for each rollout. NaN is none."""
-        return {name: scores for name in self.names if (scores := signals[name].scores) is not None}
+        """Each reward's score for each rollout. NaN means that the reward did not judge the rollout."""
+        sums = {name: _added(signals, {t: t.weight for t in self.terms if t.name == name}) for name in self.names}
+        return {name: scores for name, scores in sums.items() if scores is not None}
 
-    def columns(self, signals: Mapping[str, Signals]) -> Iterator[tuple[str, Any]]:
+    def total(self, signals: Mapping[str, Signals]) -> Tensor | None:
+        return _added(signals, {term: self.weight_of(term) for term in self.terms})
+
+    def columns(self, signals: Mapping[str, Signals], rollouts: Sequence[Rollout]) -> Iterator[tuple[str, Any]]:
         """What is logged, under TRL's names."""
-        if scores := self.scores(signals):
-            yield "reward", self._sum(scores)
-        yield from ((f"rewards/{name}", column) for name, column in scores.items())
+        if (total := self.total(signals)) is not None:
+            yield "reward", total
+        yield from ((f"rewards/{name}", column) for name, column in self.scores(signals).items())
+        by_route = defaultdict[tuple[str, str], dict[Term, float]](dict)
+        for term in self.terms:
+            for column, route in ((routes.column, route) for routes in term.routes for route in routes.chosen):
+                by_route[column, route][term] = term.weight
+        for (column, route), terms in by_route.items():
+            if (scores := _added(signals, terms)) is not None:
+                yield f"rewards/{route}", scores[torch.tensor([str(r.row.get(column)) == route for r in rollouts])]
         yield from (column for own in signals.values() for column in own.metrics)
 
     def print(self, rollouts: Sequence[Rollout], signals: Mapping[str, Signals], count: int | None, step: int) -> None:
-        scores, shown = self.scores(signals), rollouts[:count]
-        totals = self._sum(scores) if scores else torch.zeros(len(rollouts))
+        total, shown = self.total(signals), rollouts[:count]
         print_prompt_completions_sample(
             [printable(plain(rollout.row["prompt"])) for rollout in shown],
             [printable(rollout.text) for rollout in shown],
-            {name: column.tolist() for name, column in scores.items()},
-            (totals - totals.nanmean()).nan_to_num().tolist(),
+            {name: column.tolist() for name, column in self.scores(signals).items()},
+            [0.0] * len(rollouts) if total is None else (total - total.nanmean()).nan_to_num().tolist(),
             step,
             extra={n: [printable(str(value)) for value in column] for s in signals.values() for n, column in s.extras},
         )
 
-    def _sum(self, scores: Mapping[str, Tensor]) -> Tensor:
-        """As in TRL, over the rewards that judge a row. A row that none judges has no sum."""
-        weighted = torch.stack([self.weights[name] * column.double() for name, column in scores.items()])
-        return weighted.nansum(0).masked_fill(weighted.isnan().all(0), torch.nan)
+
+def _added(signals: Mapping[str, Signals], weights: Mapping[Term, float]) -> Tensor | None:
+    """As in TRL, the sum is over the terms that judge a row. A row that none of them judges has NaN."""
+    parts = [weight * x.double() for term, weight in weights.items() if (x := signals[term.key].scores) is not None]
+    return (stacked := torch.stack(parts)).nansum(0).masked_fill(stacked.isnan().all(0), torch.nan) if parts else None

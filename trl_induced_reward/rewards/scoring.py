@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..text.encoding import Encoder
 
@@ -19,17 +18,12 @@ class Scoring:
     bf16: bool = False  # rewards do not follow a run into fp16, where T5 overflows
     exact: bool = False  # whether alternatives are wanted
     raw: bool = False  # equation 3.12 itself, offset included, in place of advantages
-    scale: float = 1.0
+    scale: float = 1.0  # it and `clip` apply to every single reward, before any weight
     clip: float | None = None
     ranks: bool = False  # whether scores choose among completions, and are not only logged
     initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter and in each precision
     sampler_url: str | None = None
     max_batch_tokens: int | None = None  # the run's, for a reward that has no limit of its own
-
-    def bounded(self, rewards: Tensor) -> Tensor:
-        """`scale` and `clip` apply to every single reward, before any weight."""
-        scaled = rewards if self.scale == 1 else rewards * self.scale
-        return scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
 
     def precision(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,11 @@ class Batch:
             the model, so that no process falls out of step.
         behavior_log_probs: Those of the policy that sampled the rows. None for rows that train by plain likelihood.
         full_vocabulary: The rewards of every possible token.
-        entropy_coef: α, the weight of the policy's entropy.
-        entropy_discounts: What each token's α is lower by, where a teacher does not read its row.
+        entropy_coefs: α, the weight of the policy's entropy at each token. It includes the KL penalty's β.
+        uses_divergence: Whether each token follows the run's `divergence`. The others follow the reverse KL.
+        initial: The initial policy's log-probability of every possible token, for the KL penalty.
+        initial_log_probs: The same for the sampled tokens, with NaN in a row that has no penalty.
+        beta: The weight of the KL penalty.
         rollouts: For the controllers.
     """
 
@@ -30,8 +34,11 @@ class Batch:
     counts: Sequence[int]
     behavior_log_probs: Tensor | None = None
     full_vocabulary: FullVocabulary | None = None
-    entropy_coef: float = 0.0
-    entropy_discounts: Tensor | None = None
+    entropy_coefs: Tensor | None = None
+    uses_divergence: Tensor | None = None
+    initial: FullVocabulary | None = None
+    initial_log_probs: Tensor | None = None
+    beta: float = 0.0
     rollouts: Sequence[Rollout] = ()
 
     @staticmethod
@@ -55,14 +62,13 @@ class Batch:
 
     def select(self, rows: Sequence[int]) -> "Batch":
         positions = self.positions(rows)
+        per_token: dict[str, Any] = {name: x[positions] for name, x in vars(self).items() if isinstance(x, Tensor)}
+        per_token |= {name: x.select(positions) for name, x in vars(self).items() if isinstance(x, FullVocabulary)}
         return replace(
             self,
+            **per_token,
             rows=[self.rows[row] for row in rows],
-            weights=self.weights[positions],
             counts=[self.counts[row] for row in rows],
-            behavior_log_probs=None if self.behavior_log_probs is None else self.behavior_log_probs[positions],
-            full_vocabulary=self.full_vocabulary and self.full_vocabulary.select(positions),
-            entropy_discounts=None if self.entropy_discounts is None else self.entropy_discounts[positions],
             rollouts=[self.rollouts[row] for row in rows] if self.rollouts else (),
         )
 

@@ -11,6 +11,7 @@ FORMAT_VERSION = 4
 
 # What a checkpoint's run had, wherever its script gave nothing.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
+_FORMAT_3_BETA_SHARES = {3.0: 0.15, 6.0: 0.5, 9.0: 0.5}  # by the default target_kl of each kind of reward
 _COMPLETION_FIELD = re.compile(r"(?<!\{)((?:\{\{)*)\{completion(?=[}!:])")  # doubled braces are literal
 
 
@@ -93,4 +94,20 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_3(record: dict[str, Any]) -> dict[str, Any]:
+    if "num_generations" in record.get("identity", {}) and "settings" in record:
+        _synced_checkpoint_from_format_3(record)
     return record
+
+
+def _synced_checkpoint_from_format_3(record: dict[str, Any]) -> None:
+    settings = record["settings"]
+    settings["score_objective"] = "mean"
+    if record.pop("guessed_verifiers", False):
+        settings.pop("verifier_likelihood", None)  # it comes on again if a reward says that it is a verifier
+        note = "its run took a function that gave only 0 and 1 for a verifier. Set function.kind = 'verifier' for that."
+        record.setdefault("notes", []).append(note)
+    if target := settings.get("target_kl"):
+        # A default target capped β at the reward's weight. The default β was this share of that weight.
+        if (share := _FORMAT_3_BETA_SHARES.get(target)) and settings.get("beta") and "KLTarget" in record["state"]:
+            record["state"]["KLTarget"]["max_beta"] = settings["beta"] / share
+        settings["beta"] = settings.get("beta") or 0.1

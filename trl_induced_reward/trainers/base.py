@@ -102,6 +102,7 @@ class TokenTrainer(BaseTrainer):
     buffer: RolloutBuffer | None = None
     guard: CollapseGuard | None = None
     controllers: Sequence[Controller] = ()
+    _is_rewarded = True  # whether this step's gradient can come from more than a KL penalty's rounding errors
     _columns: ClassVar[Sequence[str]] = PAIR
     _remedy: str | Mapping[str, str] = ""  # the guard's advice
 
@@ -142,7 +143,6 @@ class TokenTrainer(BaseTrainer):
             "rows": None if self._feed.is_stream else len(train_dataset),
             "parameters": module.num_parameters(),
             "has_adapter": isinstance(module, PeftModel),
-            "is_encoder_decoder": module.config.is_encoder_decoder,
         }
         self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer reads some as it is built
         args.fill(self.settings.of(args))
@@ -216,7 +216,7 @@ class TokenTrainer(BaseTrainer):
         self._given.check()
         if self.rewards:
             for dataset in (self.train_dataset, *_parts(self.eval_dataset)):
-                self.rewards.total.check(checked_rows(dataset))
+                self.rewards.check(checked_rows(dataset))
         self._run_facts = self._facts()
         self.settings = resolve(self._given, self._run_facts, stored)
         self.args.fill(self.settings.of(self.args))
@@ -227,7 +227,7 @@ class TokenTrainer(BaseTrainer):
         args, policy, encoder = self.args, self._policy.model, self._policy.encoder
         longest = self._feed.longest_row + (0 if "completion" in self._columns else args.max_completion_length)
         longest = max(longest, self._labeled.longest_row if self._labeled else 0)
-        teachers = self.rewards.total.teachers() if self.rewards else []
+        teachers = self.rewards.teachers() if self.rewards else []
         has_buckets = args.world_size > 1 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)  # DDP's
         return Workload(
             policy,
@@ -361,7 +361,7 @@ class TokenTrainer(BaseTrainer):
             logger.warning(f"{self._name} into {self.args.output_dir}, with {', '.join(shown)}.")
 
     def _load_parts(self, checkpoint: Path) -> None:
-        rewards, healthy = self.rewards.total if self.rewards else None, self._feedback.healthy
+        rewards, healthy = self.rewards, self._feedback.healthy
         checkpoints.load_parts(checkpoint, self._resumed, self.sampler, rewards, self.controllers)
         if healthy and (step := self._resumed.get("behavior_checked_at")) is not None:
             healthy.load(checkpoint / LAGGED_FILE, step)
@@ -458,7 +458,7 @@ class TokenTrainer(BaseTrainer):
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         """Called before each optimizer step. Under fp16 a gradient may overflow, and the scaler skips that step."""
         norm, losses, self._losses = super()._get_grad_norm(model, grad_norm), self._losses, []
-        self._had_gradient = self._had_gradient or norm is None or float(norm) > 0
+        self._had_gradient |= self._is_rewarded and (norm is None or float(norm) > 0)
         figures = {"loss": float(sum(losses)), "gradient": 0.0 if self.args.fp16 or norm is None else float(norm)}
         if broken := gather_object([name for name, value in figures.items() if not math.isfinite(value)]):
             raise self._diverged(f"The {broken[0]} of step {self.state.global_step + 1} is not finite")
@@ -556,9 +556,7 @@ class TokenTrainer(BaseTrainer):
             on_every_process(lambda: checkpoints.require_own_folder(folder.parent, None))
         self._require_sound_weights()
         if args.should_save:
-            checkpoints.begin(
-                folder, None if args.save_only_model else self.sampler, self.rewards.total if self.rewards else None
-            )
+            checkpoints.begin(folder, None if args.save_only_model else self.sampler, self.rewards)
             self.create_model_card(model_name=(args.hub_model_id or Path(args.output_dir).name).rpartition("/")[2])
         self._wait_for_all()
         args.push_to_hub = False  # the Trainer would push before every process has written its part
@@ -570,7 +568,6 @@ class TokenTrainer(BaseTrainer):
         if args.should_save:
             record: dict[str, Any] = {"identity": self._identity, "settings": self.settings.of(args)}
             record["servers"] = server_signatures(self.rewards.rewards if self.rewards else [])
-            record["guessed_verifiers"] = self._resumed.get("guessed_verifiers", False)
             if (
                 self._feedback.healthy
                 and self._feedback.sampled_at == self._feedback.healthy.step

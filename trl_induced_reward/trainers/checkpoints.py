@@ -12,7 +12,8 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from ..protocols import Controller, Sampler, Scorer
+from ..protocols import Controller, Sampler
+from ..rewards.mixture import RewardMixture
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
 
@@ -82,7 +83,7 @@ def require_same_run(checkpoint: Path, stored: Mapping[str, Any], identity: Mapp
             )
 
 
-def begin(folder: Path, sampler: Sampler | None, rewards: Scorer | None) -> None:
+def begin(folder: Path, sampler: Sampler | None, rewards: RewardMixture | None) -> None:
     """Write our tensors, before the Trainer writes its own."""
     folder.mkdir(parents=True, exist_ok=True)
     _mark_unfinished(folder)
@@ -102,7 +103,7 @@ def load_parts(
     folder: Path,
     record: Mapping[str, Any],
     sampler: Sampler | None,
-    rewards: Scorer | None,
+    rewards: RewardMixture | None,
     controllers: Sequence[Controller],
 ) -> None:
     for key, controller in _by_key(controllers).items():

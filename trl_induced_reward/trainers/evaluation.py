@@ -65,7 +65,7 @@ def _mean_rewards(
                 for row, ids in zip(rows[part], completions[part], strict=True)
             ]
             signals = rewards.signals(rollouts, penalties=False)
-            meter.add(rewards.columns(signals))
+            meter.add(rewards.columns(signals, rollouts))
             if part.start == 0 and getattr(args, "log_completions", False):
                 rewards.print(rollouts, signals, args.num_completions_to_print, state.global_step)
 

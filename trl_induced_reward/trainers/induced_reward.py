@@ -108,7 +108,7 @@ class InducedRewardTrainer(TokenTrainer):
     def _facts(self) -> RunFacts:
         lengths = [len(pair.completion) for pair in self._references(self._demonstrations)]
         limit = math.ceil(np.quantile(lengths, 0.95))
-        return RunFacts(**self._model_facts, completion_limit=limit, kinds=frozenset({"fitted"}))
+        return RunFacts(**self._model_facts, completion_limit=limit)
 
     @property
     def reward(self) -> Reward:

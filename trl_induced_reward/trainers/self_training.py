@@ -112,7 +112,7 @@ class SelfTrainingTrainer(TokenTrainer):
 
     def _best(self, rollouts: list[Rollout], rewards: RewardMixture, signals: dict[str, Signals]) -> list[Rollout]:
         """Each prompt's best sample. One that a reward does not judge gets the mean of those that it does."""
-        self._meter.add(rewards.columns(signals))
+        self._meter.add(rewards.columns(signals, rollouts))
         totals = torch.zeros(len(rollouts), dtype=torch.float64).view(-1, self.args.best_of)
         for name, scores in rewards.scores(signals).items():
             groups = scores.view_as(totals)

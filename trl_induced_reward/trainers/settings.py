@@ -1,4 +1,4 @@
-"""The settings that depend on the run, resolved by one pure function. docs/teachers.md has the reasons."""
+"""The settings that depend on the run, resolved by one pure function. docs/defaults.md has the reasons."""
 
 import copy
 import math
@@ -13,32 +13,23 @@ TRL_COMPLETION_LENGTH = 512
 _LEAST_COMPLETION_LENGTH, _REFERENCES_TOKENISED = 64, 16
 _LARGEST_TUNED_MODEL = 250e6  # parameters. Learning rates fall from here on
 _PERIODS_IN_A_RUN = 4
-_SHORT_RUN = 16  # steps. So few need a high rate, at which samples go stale within three
+_SCORE_BETA = 0.1
+_RATIO_BETA = 0.5  # for each unit of a ratio's weight. The best policy is then initial × (tuned / base)²
 
 
-class Defaults(NamedTuple):
+class Preset(NamedTuple):
     rewards: str
     divergence: str
     discount: float
     num_generations: int
     longest_period: int
-    target_kl: float = 0.0
-    beta: float = 0.0  # for each unit of the rewards' `ratio_weight`
-    verifier_likelihood: bool = False
 
 
-# A run takes the first row whose kinds are all among its rewards' kinds.
-TABLE: dict[tuple[str, ...], Defaults] = {
-    ("fitted",): Defaults("a fitted reward", "reverse_kl", 0.9, 4, 4, target_kl=3.0, beta=0.15),
-    ("ratio",): Defaults("a ratio", "reverse_kl", 0.9, 2, 2, target_kl=6.0, beta=0.5),
-    ("teacher", "verifier"): Defaults("a teacher and a verifier", "forward_kl", 0.1, 1, 8, verifier_likelihood=True),
-    ("teacher", "judge"): Defaults("a teacher and a judge", "forward_kl", 0.1, 1, 8),
-    ("teacher", "score"): Defaults("a teacher and a score", "forward_kl", 0.1, 1, 8),
-    ("teacher", "unlike"): Defaults("a teacher unlike the student", "forward_kl", 0.1, 1, 32),
-    ("teacher",): Defaults("a teacher", "symmetric_kl", 0.1, 1, 32),
-    ("judge",): Defaults("a judge", "reverse_kl", 0.0, 2, 2, target_kl=9.0, beta=0.5),
-    (): Defaults("the policy's own model, or any other reward", "reverse_kl", 0.3, 2, 20),
-}
+DISTILLATION = Preset("a teacher", "symmetric_kl", 0.1, 1, 32)
+DISTILLATION_WITH_SCORE = Preset("a teacher and a score", "forward_kl", 0.1, 1, 8)
+OWN_REWARD = Preset("the policy's own reward", "reverse_kl", 0.3, 2, 20)
+SCORE = Preset("a score", "reverse_kl", 0.9, 8, 4)
+PRESETS = (DISTILLATION, DISTILLATION_WITH_SCORE, OWN_REWARD, SCORE)
 
 
 @dataclass(frozen=True)
@@ -48,15 +39,20 @@ class RunFacts:
     rows: int | None = None  # of the training data, unless it is a stream
     parameters: int = 0
     has_adapter: bool = False
-    is_encoder_decoder: bool = False
     completion_limit: int = TRL_COMPLETION_LENGTH
-    kinds: frozenset[str] = frozenset()  # of the rewards. "unlike": the policy cannot follow a teacher's reverse KL
-    likelihood_weight: float = 0.0
-    ratio_weight: float = 0.0
+    kinds: frozenset[str] = frozenset()  # of the rewards
+    likelihood_weight: float = 0.0  # the largest that a row has
+    unheld_ratio_weights: tuple[float, ...] = ()  # for each kind of row that no language model holds to fluent text
 
     @property
-    def defaults(self) -> Defaults:
-        return next(row for kinds, row in TABLE.items() if self.kinds.issuperset(kinds))
+    def preset(self) -> Preset:
+        if "teacher" in self.kinds:
+            return DISTILLATION if self.kinds <= {"teacher", "own"} else DISTILLATION_WITH_SCORE
+        return OWN_REWARD if "own" in self.kinds else SCORE
+
+    @property
+    def beta(self) -> float:
+        return max((_RATIO_BETA * weight or _SCORE_BETA for weight in self.unheld_ratio_weights), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -75,6 +71,7 @@ class Settings:
     beta: float = 0.0
     target_kl: float = 0.0
     verifier_likelihood: bool = False
+    score_objective: str = "mean"
     teacher_rows: bool = False
     target_length: str = "none"
     collapse_guard: str = "off"
@@ -91,43 +88,43 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     names = [f.name for f in fields(Settings) if hasattr(config, f.name)]
     known = {name: value for name, value in (stored or {}).items() if name in names}
     known |= {name: value for name in names if (value := getattr(config, name)) is not None}
-    row, reinforces = facts.defaults, "divergence" in names
+    preset, reinforces = facts.preset, "divergence" in names
 
-    if config.completions_per_step % row.num_generations:  # a smaller group may still fit the step
-        row = row._replace(num_generations=min(row.num_generations, 2))
-    samples = known.get("num_generations", row.num_generations) if reinforces else 1
+    group = math.gcd(preset.num_generations, config.completions_per_step)  # a prompt's samples must fit in the step
+    samples = known.get("num_generations", group) if reinforces else 1
     steps_per_epoch = math.ceil((facts.rows or 1) * samples / config.completions_per_step)
     epochs = known.get("num_train_epochs", max(math.ceil(config.least_steps / steps_per_epoch), config.least_epochs))
     steps = config.max_steps if config.max_steps > 0 else math.ceil(epochs * steps_per_epoch)
     defaults: dict[str, Any] = {
-        "learning_rate": learning_rate(config.learning_rates, facts, reinforces),
+        "learning_rate": learning_rate(config.learning_rates, facts),
         "max_completion_length": facts.completion_limit,
         "num_train_epochs": epochs,
         "collapse_guard": "auto",
     }
     if reinforces:
-        if steps <= _SHORT_RUN and "teacher" in facts.kinds:
-            row = row._replace(longest_period=2)
-        defaults |= row._asdict() | {
-            "sync_steps": min(max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1), row.longest_period),
+        period = max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1)
+        defaults |= preset._asdict() | {
+            "num_generations": group,
+            "sync_steps": min(period, preset.longest_period),
             "min_effective_sample_size": 0.3,
-            "entropy_coef": max(facts.likelihood_weight, 0.0) / 2,  # the best policy is the teacher at temperature 0.5
+            "entropy_coef": facts.likelihood_weight / 2,  # the best policy is the teacher at temperature 0.5
             "teacher_rows": "teacher" in facts.kinds,
-            "beta": row.beta * facts.ratio_weight,
+            "verifier_likelihood": facts.kinds >= {"teacher", "verifier"},
+            "score_objective": "log_mean",
+            "beta": facts.beta or (_SCORE_BETA if known.get("target_kl") else 0.0),
         }
+        if known.get("beta") == 0:  # also where a checkpoint had a target
+            known["target_kl"] = 0.0
     else:  # the guard has no samples to read, so it probes: for one row in 16 of the run, about eight times
         defaults["probe_size"] = min(max(steps * config.completions_per_step // 16, 16), 48)
         defaults["probe_steps"] = min(max(steps // 8, 20), 100)
     return Settings(**{name: value for name, value in defaults.items() if name in names} | known)
 
 
-def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts, reinforces: bool) -> float:
+def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts) -> float:
     """The rate tuned on small models, for all weights or for an adapter, lowered for a large model."""
     share = min(_LARGEST_TUNED_MODEL / max(facts.parameters, 1), 1.0)
     rate = tuned_rates[1] * share ** (1 / 3) if facts.has_adapter else tuned_rates[0] * share
-    # T5 takes up a form or an attribute too slowly at the causal models' rate. RL on a refitted reward swings at more.
-    if ("judge" if reinforces else "fitted") in facts.kinds and facts.is_encoder_decoder and not facts.has_adapter:
-        rate *= 3
     return float(f"{rate:.1e}")
 
 

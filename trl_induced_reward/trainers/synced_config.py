@@ -26,6 +26,8 @@ THESIS: dict[str, Any] = {
     "probe_steps": 100,
     "divergence": "reverse_kl",
     "verifier_likelihood": False,
+    "score_objective": "mean",
+    "beta": 0.0,
     "num_generations": 1,
     "sync_steps": 5000,
     "learning_rate": 1e-5,
@@ -76,12 +78,17 @@ class SyncedReinforceConfig(GuardedConfig):
         None, "For verifiers, raise log p of a pass and log(1 − p) of a failure."
     )
     teacher_rows: bool | None = setting(None, "Let a teacher write the rows while the student is far from it.")
-    ratio_cap: float | None = setting(2.0, "The largest importance ratio, c.")
+    score_objective: str | None = setting(
+        None,
+        "What rows without a teacher maximise. 'log_mean', the default, ignores the scores' scale and offset. 'mean' "
+        "takes the scores as they are, and charges each token for the KL of later tokens too.",
+    )
+    ratio_cap: float | None = setting(2.0, "The largest importance ratio that the loss uses.")
     beta: float | None = setting(
-        None, "The weight of a KL penalty toward the initial policy. With `target_kl`, the first."
+        None, "The weight of the KL penalty toward the initial policy. 0 turns it off. By default, scores have one."
     )
     target_kl: float | None = setting(
-        None, "Nats for each completion, to which feedback on `beta` holds the KL. 0: off."
+        None, "Adjust `beta` during the run to hold the KL at this many nats for each completion. By default it is off."
     )
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
@@ -92,7 +99,8 @@ class SyncedReinforceConfig(GuardedConfig):
     @classmethod
     def thesis(cls, output_dir: str | None = None, **settings: Any) -> "SyncedReinforceConfig":
         """Algorithm 1 as printed, with the thesis's scaling and clipping. `settings` override any part of it."""
-        return cls(**{"output_dir": output_dir, **THESIS, **settings})
+        controlled = {"beta": None} if settings.get("target_kl") else {}
+        return cls(**{"output_dir": output_dir, **THESIS, **controlled, **settings})
 
     def check(self) -> None:
         super().check()
@@ -101,6 +109,9 @@ class SyncedReinforceConfig(GuardedConfig):
         self._require("above 0", lambda x: x > 0, "temperature", "reward_scale", "reward_clip", "ratio_cap")
         self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount", "min_effective_sample_size")
         self._choose("baseline", "centred", "none")
+        self._choose("score_objective", None, "log_mean", "mean")
+        if self.beta == 0 and self.target_kl:
+            raise ValueError("beta=0 turns the KL penalty off, and target_kl needs it. Leave one of them out.")
         self._choose("loss_normalization", "tokens", "sequences")
         self._choose("divergence", None, "reverse_kl", "forward_kl", "symmetric_kl", "jsd")
         if self.divergence not in (None, "reverse_kl") and not self.exact_term:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 from ...protocols import Rollout, Scorer, Signals
 from ...text.messages import naming_row
 from ..scoring import Scoring
-from ..signals import SummedScorer, scaled
 from .alignment import align
 from .calling import call, call_dense, keywords, require_finite
 
@@ -41,11 +41,11 @@ class _Calls:
 
 
 class FunctionScorer(Scorer):
-    gives_scalars = True
-
     def __init__(self, name: str, reward: Any, scoring: Scoring) -> None:
         self._name, self._reward, self._scoring = name, reward, scoring
-        if self.gives_scalars and getattr(reward, "kind", None) == "verifier":
+        while isinstance(reward, partial) and not hasattr(reward, "kind"):
+            reward = reward.func
+        if getattr(reward, "kind", None) == "verifier":
             self.kinds = frozenset({"verifier"})
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
@@ -56,13 +56,16 @@ class FunctionScorer(Scorer):
             with naming_row(index, prompts):
                 require_finite(self._name, () if score is None else [score])
         scores = torch.tensor([math.nan if score is None else float(score) for score in results], dtype=torch.float64)
-        return steps.signals(scores=scores, scalars=self._scoring.bounded(scores).float())
+        return steps.signals(scores=scores, scalars=scores)
 
 
 class DenseScorer(FunctionScorer):
     """Carries each row's `field` to the policy's tokens through the characters."""
 
-    field, gives_scalars = "credits", False
+    field = "credits"
+
+    def __init__(self, name: str, reward: Any, scoring: Scoring) -> None:
+        self._name, self._reward, self._scoring = name, reward, scoring
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         steps, sampled = _Calls(rollouts), []
@@ -71,25 +74,7 @@ class DenseScorer(FunctionScorer):
             if row is None:
                 sampled += [math.nan] * len(rollout.tokens.completion)
                 continue
-            credits = self._scoring.bounded(torch.tensor(getattr(row, self.field))).tolist()
-            sampled += align(credits, row.spans, self._scoring.encoder.spans(rollout.tokens.completion, rollout.text))
+            spans = self._scoring.encoder.spans(rollout.tokens.completion, rollout.text)
+            sampled += align(getattr(row, self.field), row.spans, spans)
         scores = torch.tensor([math.nan if row is None else row.score for row in rows], dtype=torch.float64)
         return steps.signals(scores=scores, sampled=torch.tensor(sampled))
-
-
-class BoundedScorer(SummedScorer):
-    """Another scorer under the run's `reward_scale` and `reward_clip`."""
-
-    def __init__(self, name: str, scorer: Scorer, scoring: Scoring) -> None:
-        super().__init__([(scoring.scale, scorer)])
-        self._name, self._scorer, self._scoring, self.kinds = name, scorer, scoring, frozenset(scorer.kinds)
-
-    def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        signals = self._scorer.signals(rollouts)
-        if signals.sampled is not None:
-            require_finite(self._name, signals.sampled[~signals.sampled.isnan()].tolist())
-        if signals.taken is not None:
-            require_finite(self._name, signals.taken.tolist())
-        if signals.alternatives and not self._scoring.exact:
-            raise ValueError(f"The reward {self._name!r} gives alternatives, which need exact_term=True.")
-        return scaled(signals, self._scoring.scale, self._scoring.clip)

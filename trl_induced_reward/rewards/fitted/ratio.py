@@ -11,13 +11,14 @@ import numpy as np
 from ...induced_reward_model import InducedRewardModel
 from ...models.loading import Model
 from ...models.server import is_url
-from ...protocols import Scorer, Text
+from ...protocols import Text
 from ...storage.files import PathLike
 from ..base import Reward, TokenCredit
 from ..combined import WeightedSum
 from ..scoring import Scoring
 from ..teacher.scored import ScoredCompletion
 from ..teacher.served import ServedRewardModel
+from ..terms import Term
 
 
 class RatioReward(WeightedSum):
@@ -42,10 +43,9 @@ class RatioReward(WeightedSum):
         )
         return [_added(weights, rows) for rows in zip(*parts, strict=True)]
 
-    def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
-        scorer = super().as_scorer(name, scoring)
-        scorer.ratio_weight = scoring.scale
-        return scorer
+    def as_terms(self, name: str, scoring: Scoring) -> list[Term]:
+        """The tuned model is not a teacher here: the policy is to go past it."""
+        return [replace(term, kinds=frozenset({"ratio"})) for term in super().as_terms(name, scoring)]
 
     def _parts(self) -> Sequence[Any]:
         return [reward for _, reward in self._terms]

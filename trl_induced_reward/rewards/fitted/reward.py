@@ -22,7 +22,6 @@ from ...text.messages import answer
 from ...text.views import TemplateView
 from ..adapters.alignment import align
 from ..adapters.calling import keywords
-from ..adapters.scorers import BoundedScorer
 from ..base import Reward
 from ..model_reward import ModelReward
 from ..scoring import Scoring
@@ -101,7 +100,7 @@ class DemonstrationReward(ModelReward):
                 "The policy is the model from before fine-tuning, and may never write what the demonstrations show. "
                 "Start from the fine-tuned model, which is in the folder that the reward's trainer saved."
             )
-        return BoundedScorer(name, RefittingScorer(self, name, scoring), scoring)
+        return RefittingScorer(self, name, scoring)
 
     def _tensors(self) -> dict[str, Tensor]:
         return _flattened({**self.classifiers, "demonstrations": self.demonstrations})
@@ -189,8 +188,6 @@ class RefittingScorer(Scorer):
     """
 
     kinds = frozenset({"fitted"})
-    gives_scalars = True
-    ratio_weight = 1.0  # logits are log-ratios of the two sides' densities, so they set the scale of the KL penalty
 
     def __init__(self, reward: DemonstrationReward, name: str, scoring: Scoring) -> None:
         self._reward, self._name, self._scoring = reward, name, scoring

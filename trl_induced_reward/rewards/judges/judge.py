@@ -141,7 +141,7 @@ class JudgeReward(ModelReward):
         self._place(scoring)
         self._run_batch_tokens = scoring.max_batch_tokens
         scorer = DenseScorer(name, SentenceAdvantages(self, scoring.encoder), scoring)
-        scorer.kinds, scorer.ratio_weight = frozenset({"judge"}), KL_SCALE * scoring.scale
+        scorer.kinds = frozenset({"judge"})
         return scorer
 
     def _judged(

@@ -17,9 +17,11 @@ from .full_vocabulary import Tables
 class AlignedScorer(DenseScorer):
     """For another tokenizer without the full-vocabulary term: only the sampled tokens' rewards are carried over."""
 
+    likelihood_weight = 1.0
+
     def __init__(self, name: str, reward: Any, model: LanguageModel, scoring: Scoring) -> None:
         super().__init__(name, reward, scoring)
-        self._model, self.likelihood_weight = model, scoring.scale
+        self._model = model
         self.field = "rewards" if scoring.raw else "advantages"
 
     def teachers(self, row: Row | None = None) -> list[Any]:
@@ -39,11 +41,13 @@ class InducedScorer(Scorer):
     ) -> None:
         self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
         self._vocabulary = vocabulary
+        if model.encoder.view == scoring.encoder.view and model.checksum in scoring.initial:
+            self.kinds = frozenset({"own"})
         self._table = Tables(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0
 
     def teachers(self, row: Row | None = None) -> list[Any]:
-        return [] if self.own_weight else [self._model]
+        return [self._model]
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         size = self._model.vocabulary_size
@@ -54,7 +58,7 @@ class InducedScorer(Scorer):
         scores = torch.tensor([sum(shares) for shares in credits], dtype=torch.float64)
         rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
         gaps = [r.log_probs - row.log_probs for r, row in zip(rollouts, rows, strict=True) if row.log_probs is not None]
-        metrics = () if self.own_weight else (("kl/teacher", gaps),)
+        metrics = () if "own" in self.kinds else (("kl/teacher", gaps),)
         if self._table is None:
             return Signals(scores, sampled=rewards, metrics=metrics)
         return Signals(scores, alternatives=self._table.of(rows, self._vocabulary), taken=rewards, metrics=metrics)

@@ -1,0 +1,206 @@
+"""The synced trainer's update. `with_returns` centres and adds up the rewards, and `reinforce_loss` is descended."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from .. import functional
+from ..compute.language_model import LanguageModel
+from ..compute.statistics import completion_tokens
+from ..protocols import Chunk, Controller, FullVocabulary, Rollout, Signals
+from ..rewards.kl import KL_PENALTY
+from ..rewards.mixture import RewardMixture
+from ..rollouts.batch import Batch
+
+
+class _Step:
+    """This process's rollouts in an optimizer step. Baselines come from the rollouts of all processes."""
+
+    def __init__(self, rollouts: Sequence[Rollout], args: Any) -> None:
+        self.lengths = torch.tensor([len(rollout.tokens.completion) for rollout in rollouts])
+        self.trained = torch.tensor([not (args.mask_truncated_completions and r.truncated) for r in rollouts])
+        self._args, self._centres = args, args.baseline == "centred"
+
+    def per_token(self, per_row: Any) -> Tensor:
+        return torch.as_tensor(per_row).repeat_interleave(self.lengths)
+
+    def per_row(self, per_token: Tensor) -> Tensor:
+        return torch.segment_reduce(per_token.double(), "sum", lengths=self.lengths)
+
+    def everyones(self, per_row: Tensor) -> Tensor:
+        """`[prompts, samples]` over all processes, with NaN for a row that is not trained on."""
+        values = gather_object(per_row.where(self.trained, torch.nan).tolist())
+        return torch.tensor(values, dtype=torch.float64).view(-1, self._args.num_generations)
+
+    def own(self, everyones: Tensor) -> Tensor:
+        return everyones.flatten()[self._args.own_places]
+
+    def centred(self, rewards: Tensor) -> Tensor:
+        """Each token's reward minus the mean over the judged tokens. A token that was not judged gets 0."""
+        judged = self.per_token(self.trained) & ~rewards.isnan()
+        if self._centres:
+            sums = gather_object([[rewards[judged].double().sum().item(), int(judged.sum())]])
+            total, count = torch.tensor(sums, dtype=torch.float64).sum(0)
+            rewards = rewards - total / count.clamp(min=1)
+        return rewards.where(judged, 0.0)
+
+    def baselined(self, scalars: Tensor, earned: Tensor | None) -> Tensor:
+        """For each token, its completion's scalar minus a baseline. A row that was not judged gets 0."""
+        if not self._centres:
+            return self.per_token(scalars.where(self.trained, 0.0).nan_to_num())
+        returns = self.per_token(self.own(functional.baselined_scores(self.everyones(scalars))))
+        if earned is None:
+            return returns
+        return returns.where(earned.isnan(), (self.per_token(scalars) - earned).nan_to_num())
+
+    def spread(self, scalars: Tensor, sampled: Tensor) -> Tensor:
+        """For each row, the unit of a term's rewards. It is 0 where the term judged none of the prompt's samples."""
+        parts = torch.stack([scalars, self.per_row(sampled)])
+        totals = self.everyones(parts.nansum(0).masked_fill(parts.isnan().all(0), torch.nan))
+        # Large token rewards that cancel within each completion must not be divided by a unit near 0.
+        least = max(gather_object([sampled.nan_to_num().abs().max().item()])) / totals.numel()
+        judged = ~totals.isnan().all(-1, keepdim=True)
+        return self.own(judged.expand_as(totals)) * functional.score_spread(totals).clamp(min=least)
+
+
+def with_returns(
+    rollouts: Sequence[Rollout],
+    signals: Mapping[str, Signals],
+    rewards: RewardMixture,
+    weights: Mapping[str, float],
+    args: Any,
+) -> Batch:
+    """The step's batch. Each term is centred on the rows that it judges, over all processes, and the terms are added.
+
+    Every process must call it. `weights` has this step's weight for each reward, and for the KL penalty.
+    """
+    step, rows = _Step(rollouts, args), [rewards.of(rollout.row) for rollout in rollouts]
+    behavior = torch.cat([rollout.log_probs for rollout in rollouts])
+    taught = torch.tensor([rewards.is_taught(row) for row in rows])
+    # A language model measures rewards in nats. A row with scores alone has no unit, so it takes theirs.
+    rescaled = torch.tensor([not (row.has_model or row.ratio_weight) for row in rows])
+    rescaled &= args.score_objective == "log_mean"
+    most = max(row.likelihood_weight for row in rewards.possible)
+    alpha = args.entropy_coef * step.per_token([row.likelihood_weight / most if most else 1.0 for row in rows])
+
+    outcomes, sampled, taken = torch.zeros(3, len(behavior), dtype=torch.float64)
+    unit, tables = torch.zeros(len(rows), dtype=torch.float64), []
+    for term in rewards.terms:
+        own, weight = signals[term.key], weights[term.name] * term.weight
+        scalars, dense = _or_nan(own.scalars, len(rows)), _or_nan(own.sampled, len(behavior))
+        if args.verifier_likelihood and rewards.is_verifier(term):
+            verdicts = functional.verdict_returns(scalars / args.reward_scale, step.per_row(behavior))
+            outcomes += weight * args.reward_scale * step.per_token(verdicts * taught)
+            scalars = scalars.masked_fill(taught, torch.nan)
+        outcomes += weight * step.baselined(scalars, own.earned)
+        sampled += weight * step.centred(dense)
+        if args.score_objective == "log_mean":  # with the weight as given, so that a controller's changes still count
+            unit += step.spread(rewards.weight_of(term) * scalars, rewards.weight_of(term) * dense)
+        taken += weight * _or_nan(own.taken, len(behavior)).nan_to_num()
+        alpha += weight * own.entropy_coef * step.per_token([term in row.terms for row in rows])
+        tables += own.full_vocabulary.scaled(weight).shares if own.full_vocabulary else ()
+    units = step.per_token(unit.where(rescaled & (unit > 0), 1.0))
+    outcomes, sampled = outcomes / units, sampled / units
+
+    # The KL penalty is the reward β · (log π_initial − log π). Its second half is more entropy bonus.
+    penalty, beta = signals.get(KL_PENALTY, Signals()), weights.get(KL_PENALTY, 0.0)
+    initial = _or_nan(penalty.taken, len(behavior))
+    betas = beta * ~initial.isnan()
+    carried = taken - alpha * behavior
+    if args.exact_term:
+        # With scores alone, charging a token for later tokens' KL makes completions short and alike.
+        carried += (beta * (initial - behavior)).nan_to_num() * ~step.per_token(rescaled)
+        alpha = alpha + betas
+    elif rewards.penalty:
+        sampled += beta * step.centred(initial - behavior)
+    diverges = step.per_token(taught) & (alpha > 0) & (args.exact_term and args.divergence != "reverse_kl")
+    carried = carried.where(~diverges, carried.clamp(-alpha, alpha))  # as these divergences bound a state's gradient
+    models = [[term for term in row.terms if term.scorer.likelihood_weight] for row in [*rows, *rewards.possible]]
+    for same in dict.fromkeys(map(tuple, models[len(rows) :])):  # rows with the same language models share a baseline
+        mask = step.per_token([tuple(own) == same for own in models[: len(rows)]])
+        carried = carried.where(~mask, step.centred(carried.where(mask, torch.nan)))
+
+    return Batch(
+        rows=[rollout.tokens for rollout in rollouts],
+        weights=functional.token_returns(sampled, carried, outcomes, step.lengths, args.discount).float(),
+        counts=(step.trained * (step.lengths if args.loss_normalization == "tokens" else 1)).tolist(),
+        behavior_log_probs=behavior,
+        full_vocabulary=FullVocabulary(tuple(tables)) if tables else None,
+        entropy_coefs=alpha.float(),
+        uses_divergence=diverges,
+        initial=penalty.full_vocabulary,
+        initial_log_probs=initial.float() if rewards.penalty else None,
+        beta=beta,
+        rollouts=rollouts,
+    )
+
+
+def _or_nan(rewards: Tensor | None, size: int) -> Tensor:
+    return torch.full((size,), torch.nan, dtype=torch.float64) if rewards is None else rewards.double()
+
+
+def reinforce_loss(
+    policy: LanguageModel, batch: Batch, args: Any, controllers: Sequence[Controller] = ()
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss summed over the batch's trained tokens, and the metrics of those tokens."""
+    assert batch.behavior_log_probs is not None and batch.entropy_coefs is not None
+    assert batch.uses_divergence is not None
+    device, rows = policy.device, [row for row, count in enumerate(batch.counts) if count]
+    kept = batch.positions(rows)
+    tokens = completion_tokens(batch.rows, device)[kept]
+    initial = torch.full_like(batch.weights, torch.nan) if batch.initial_log_probs is None else batch.initial_log_probs
+    per_token = [batch.behavior_log_probs, batch.weights, batch.entropy_coefs, batch.uses_divergence, initial]
+    behavior, returns, alpha, diverges, initial = torch.stack(per_token)[:, kept].to(device)
+    largest_alpha, has_alpha = float(batch.entropy_coefs.max()), bool(batch.entropy_coefs.any())
+    divergence = args.divergence if batch.uses_divergence.any() else "reverse_kl"
+    is_mixed = divergence != "reverse_kl" and not batch.uses_divergence.all()
+    rollouts = [batch.rollouts[row] for row in rows] if batch.rollouts else []
+    states = [(rollout, t) for rollout in rollouts for t in range(len(rollout.tokens.completion))]
+    metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(returns))
+
+    @torch.no_grad()
+    def advantages_at(c: slice, log_probs: Tensor) -> Tensor | None:
+        """`A(s, ·)` with the KL penalty, as the controllers shape it. None stands for 0 everywhere."""
+        chunk, zero = Chunk(states[c], log_probs, largest_alpha), log_probs.new_zeros(()).expand_as(log_probs)
+        advantages = batch.full_vocabulary(kept[c], log_probs) if batch.full_vocabulary else zero
+        if batch.initial:
+            initials = batch.initial(kept[c], log_probs)
+            metrics["kl"][c] = functional.kl_divergence(log_probs, initials).masked_fill(initial[c].isnan(), torch.nan)
+            advantages = advantages.add(initials, alpha=batch.beta)
+        elif batch.initial_log_probs is not None:
+            own = functional.pick(log_probs, tokens[c])
+            metrics["kl"][c] = functional.importance_ratios(own, behavior[c]) * (own - initial[c])
+        for controller in controllers:
+            for name, values in controller.measure(advantages, chunk).items():
+                metrics[name][c] = values
+        for controller in controllers:
+            advantages = controller.shape(advantages, chunk)
+        return None if advantages is zero and not has_alpha else advantages
+
+    def chunk_loss(logits: Tensor, c: slice) -> Tensor:
+        log_probs = (logits if args.temperature == 1 else logits / args.temperature).log_softmax(-1)
+        advantages, chosen = advantages_at(c, log_probs.detach()), diverges[c] > 0 if is_mixed else None
+        objective, logged = functional.reinforce_objective(
+            log_probs,
+            tokens[c],
+            behavior[c],
+            returns[c],
+            advantages,
+            alpha[c, None],
+            args.ratio_cap,
+            divergence,
+            chosen,
+        )
+        for name, values in logged.items():
+            metrics[name][c] = values
+        return -objective.sum()
+
+    loss = policy.loss(batch.rows, chunk_loss, kept.to(device))
+    if "kl" in metrics and rows:
+        by_row = metrics["kl"].split([len(batch.rows[row].completion) for row in rows])
+        metrics["kl/completion"] = torch.nn.utils.rnn.pad_sequence(list(by_row)).sum(0)
+    return loss, metrics
