@@ -1,4 +1,5 @@
 import random
+import unicodedata
 
 import evaluate
 import numpy as np
@@ -8,6 +9,7 @@ from nltk import wordpunct_tokenize
 from nltk.translate.bleu_score import corpus_bleu
 from rouge_score.rouge_scorer import RougeScorer
 
+from trl_induced_reward import ReferenceReward
 from trl_induced_reward.evaluation import IBLEU, generation_metrics, paired_bootstrap
 from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, correlation, spoiled, verdict
 from trl_induced_reward.evaluation.bootstrap import Interval, bootstrap
@@ -47,10 +49,41 @@ def test_other_metrics_equal_their_libraries():
 @pytest.mark.parametrize("name", ["rouge1", "rouge2", "rougeL"])
 def test_rouge_equals_its_library(name):
     rng, library = random.Random(0), RougeScorer([name], use_stemmer=True)
-    words = ["Running", "runs", "a", "97", "cats", "cat's", "é", "!"]
+    words = ["Running", "runs", "a", "97", "cats", "cat's", "3.5_kg", "!"]
     for length in (0, 1, 5, 5, 70, 150):
         prediction, reference = (" ".join(rng.choices(words, k=k)) for k in (length, rng.randint(1, 2 * length + 1)))
         assert sentence_metric(name)(prediction, reference) == library.score(reference, prediction)[name].fmeasure
+
+
+# Model-written sentences. In each, the second changes one word of the first, and the third is unrelated.
+SCRIPTS = [
+    ("Кошка спит на ковре уже 2 часа", "Кошка спит на ковре уже 2 дня", "Поезд уходит в 2 утра"),
+    ("猫在地毯上睡了2天", "猫在沙发上睡了2天", "火车2点出发"),
+    ("ねこはマットのうえでねています", "いぬはマットのうえでねています", "電車が来る"),
+    ("แมวนอนอยู่บนพรม", "หมานอนอยู่บนพรม", "ไปกิจ"),
+    ("बिल्ली आज घर में सो रही है", "बकरी आज घर में सो रही है", "बाल कल हरे थे"),
+    ("고양이가 오늘 집 안에서 잠을 잔다", "강아지가 오늘 집 안에서 잠을 잔다", "기차는 곧 떠난다"),
+    ("القطة تنام على السجادة منذ يوم", "الطفلة تنام على السجادة منذ يوم", "يغادر القطار الآن"),
+    ("má của tôi đang ngủ ở nhà", "mã của tôi đang ngủ ở nhà", "mà cửa tới"),
+]
+
+
+@pytest.mark.parametrize(("reference", "close", "unrelated"), SCRIPTS)
+def test_every_metric_reads_every_script(reference, close, unrelated):
+    texts = [unicodedata.normalize("NFD", reference), close, unrelated]
+    for name in ("bleu2", "bleu4", "ibleu4", "sacrebleu", "chrf", "rouge1", "rouge2", "rougeL"):
+        same, near, far = (generation_metrics([text], [reference], ["?"], [name])[name] for text in texts)
+        assert same == pytest.approx(90 if name == "ibleu4" else 100) and far < 25 < near < same - 1, name
+    for name in ("bleu", "chrf", "rouge1", "rouge2", "rougeL"):
+        same, near, far = ReferenceReward(name)(["?"] * 3, texts, reference=[reference] * 3)
+        assert same == pytest.approx(1) and far < 0.25 < near < 0.99, name
+
+
+def test_chinese_gets_sacrebleus_own_score_and_rouge_counts_characters():
+    reference, close, _ = (f"“{text}”。It's 3.5 km." for text in SCRIPTS[1])
+    expected = sacrebleu.corpus_bleu([close], [[reference]], tokenize="zh").score
+    assert generation_metrics([close], [reference], ["?"], ["sacrebleu"])["sacrebleu"] == pytest.approx(expected)
+    assert sentence_metric("rouge1")(*SCRIPTS[1][:2]) == pytest.approx(7 / 9)
 
 
 def test_the_interval_of_a_mean_is_two_standard_errors_wide_on_each_side():

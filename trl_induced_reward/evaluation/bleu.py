@@ -1,4 +1,4 @@
-"""The thesis's BLEU: NLTK's corpus score on lowercased `wordpunct` tokens, kept as counts that add up over rows."""
+"""BLEU as in the thesis: NLTK's corpus score on lowercased `wordpunct` tokens, from counts that add up over rows."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,14 @@ import numpy as np
 from nltk import wordpunct_tokenize
 from nltk.translate.bleu_score import brevity_penalty, modified_precision
 
+from .sentences import spaced
+
 ORDERS = 4
 SELF_WEIGHT = 0.1
 
 
 def tokenize(text: str) -> list[str]:
-    return wordpunct_tokenize(text.lower())
+    return wordpunct_tokenize(spaced(text).lower())
 
 
 def bleu_counts(predictions: Sequence[str], references: Sequence[str]) -> np.ndarray:

@@ -9,7 +9,7 @@ from scipy import stats
 from .metrics import Texts, tally
 
 RESAMPLES = 1000
-_RESAMPLES_AT_ONCE = 100  # which bounds the memory
+_RESAMPLES_AT_ONCE = 100  # this bounds the memory
 
 
 class Interval(NamedTuple):
@@ -23,7 +23,7 @@ class Interval(NamedTuple):
 def bootstrap(statistic: Callable[[np.ndarray], float], rows: int) -> Interval:
     """`statistic` maps the indices of some rows to a number."""
     value = float(statistic(np.arange(rows)))
-    if rows == 1:  # which scipy refuses
+    if rows == 1:  # scipy refuses to resample one row
         return Interval(value, value, value)
     options = {"n_resamples": RESAMPLES, "batch": _RESAMPLES_AT_ONCE, "method": "percentile", "rng": 0}
     return Interval(value, *map(float, stats.bootstrap([np.arange(rows)], statistic, **options).confidence_interval))
@@ -32,7 +32,7 @@ def bootstrap(statistic: Callable[[np.ndarray], float], rows: int) -> Interval:
 def paired_bootstrap(
     metric: str, runs: Sequence[Texts], baselines: Sequence[Texts], references: Texts, sources: Texts
 ) -> Interval:
-    """The mean score of `runs` less that of `baselines`, with its 95% interval over the same resampled rows.
+    """The mean score of `runs` minus that of `baselines`, with its 95% interval over the same resampled rows.
 
     Args:
         metric: A name that `generation_metrics` takes, other than the distinct n-grams.

@@ -10,7 +10,8 @@ class IBLEU(evaluate.Metric):
     """`compute(predictions=, references=, sources=)` gives `bleu2`, `bleu4`, `self_bleu4` and `ibleu4`, 0 to 100.
 
     iBLEU (Sun and Zhou, 2012) is 0.9 × BLEU − 0.1 × BLEU against the sources. BLEU is NLTK's corpus score on
-    lowercased `wordpunct_tokenize` tokens, with one reference for each row.
+    lowercased `wordpunct_tokenize` tokens, with one reference for each row. In a script without spaces, such as
+    Chinese, each character is a token.
     """
 
     def __init__(self, **kwargs: object) -> None:
@@ -18,7 +19,7 @@ class IBLEU(evaluate.Metric):
 
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
-            description="BLEU against the references, less a tenth of BLEU against the sources.",
+            description="BLEU against the references, minus a tenth of BLEU against the sources.",
             citation="Hong Sun and Ming Zhou. Joint Learning of a Dual SMT System for Paraphrase Generation. ACL 2012.",
             features=datasets.Features(
                 {name: datasets.Value("string") for name in ("predictions", "references", "sources")}

@@ -1,4 +1,4 @@
-"""Corpus metrics by name. Each is counts for every row and a function of their sum, so that resampling is cheap."""
+"""Corpus metrics by name. Each keeps counts for every row and is computed from their sum, so resampling is cheap."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from .bleu import bleu, bleu_counts, ibleu
 from .degeneration import distinct, shape
-from .sentences import sentence_metric
+from .sentences import normalized, sacrebleu_for, sentence_metric, spaced
 
 Texts = Sequence[str]
 
@@ -17,7 +17,7 @@ METRICS = (*ADDITIVE, "distinct1", "distinct2")
 
 class Tally(NamedTuple):
     counts: np.ndarray  # [rows, statistics]
-    score: Callable[[np.ndarray], float]  # of the counts' sum over rows
+    score: Callable[[np.ndarray], float]  # takes the counts, summed over the rows
 
 
 def tally(name: str, predictions: Texts, references: Texts, sources: Texts) -> Tally:
@@ -34,15 +34,19 @@ def tally(name: str, predictions: Texts, references: Texts, sources: Texts) -> T
         return Tally(np.array(scores), lambda totals: float(100 * totals[0] / totals[1]))
     from sacrebleu import BLEU, CHRF
 
+    # sacreBLEU's own bootstrap calls the same two private methods.
+    rows = []
     metric = BLEU() if name == "sacrebleu" else CHRF()
-    counts = np.array(metric._extract_corpus_statistics(predictions, [references]))  # as its own bootstrap does
-    return Tally(counts, lambda totals: float(metric._compute_score_from_stats(totals.tolist()).score))
+    for prediction, reference in zip(predictions, references, strict=True):
+        reader, prepare = (sacrebleu_for(reference), spaced) if name == "sacrebleu" else (metric, normalized)
+        rows += reader._extract_corpus_statistics([prepare(prediction)], [[prepare(reference)]])
+    return Tally(np.array(rows), lambda totals: float(metric._compute_score_from_stats(totals.tolist()).score))
 
 
 def score_rows(names: Sequence[str], predictions: Texts, references: Texts, sources: Texts) -> dict[str, float]:
     if not len(predictions) == len(references) == len(sources) > 0:
         counts = f"{len(predictions)} predictions, {len(references)} references and {len(sources)} sources"
-        raise ValueError(f"There are {counts}. They must be as many, and at least one.")
+        raise ValueError(f"There are {counts}. The three numbers must be equal, and at least 1.")
     scores = {}
     for name in names:
         if name in ("distinct1", "distinct2"):
