@@ -4,13 +4,15 @@ import json
 import random
 
 import pytest
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, Features, Json, List, Value
 from filelock import FileLock, Timeout
 from openpyxl import Workbook
 
 from trl_induced_reward import load_text_dataset
 from trl_induced_reward.data import loading
 from trl_induced_reward.data.writers import write_rows
+from trl_induced_reward.pipeline import split_dataset
+from trl_induced_reward.pipeline.splits import joined
 from trl_induced_reward.storage.files import sole_use
 
 ROWS = [
@@ -59,6 +61,40 @@ def test_json_parquet_spreadsheets_and_saved_data_sets(tmp_path):
     book.save(tmp_path / "a.xlsx")
     for name in ("a.parquet", "saved", "a.xlsx"):
         assert load_text_dataset(tmp_path / name)["train"].to_list() == ROWS
+
+
+def call(number, **arguments):
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    return {"prompt": [{"role": "user", "content": f"q {number}"}], "completion": [reply]}
+
+
+def test_values_that_arrow_would_change_arrive_exactly(tmp_path, monkeypatch):
+    calls = [{"cups": 2}, {"cups": 0.3, "city": None}, {"city": ["Oslo"], "cups": "2"}, {}, {"id": 10**30}]
+    answers = [2, 0.3, "2", {"a": {}}, [1, "b"]]
+    rows = [call(i, **x) | {"answer": y} for i, (x, y) in enumerate(zip(calls, answers, strict=True))]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    loaded = load_text_dataset(tmp_path / "a.jsonl")["train"]
+    assert json.dumps(list(loaded)) == json.dumps(rows)  # unlike ==, this tells 2 from 2.0 and sees the keys' order
+
+    monkeypatch.setattr(loading, "_BATCH_ROWS", 1)
+    loaded.save_to_disk(tmp_path / "saved")
+    loaded.to_parquet(tmp_path / "a.parquet")
+    write_rows(tmp_path / "a.csv", [{name: row[name] for name in ("prompt", "completion")} for row in rows])
+    for name in ("a.jsonl", "saved", "saved", "a.parquet", "a.csv"):  # the second "saved" comes from the cache
+        splits = split_dataset(tmp_path / name, unlabeled_fraction=0)
+        found = sorted(json.dumps(row["completion"]) for row in joined(splits.pairs, splits.validation))
+        assert found == sorted(json.dumps(row["completion"]) for row in rows), name
+
+
+def test_tool_calls_in_arrow_files_lose_their_padding(tmp_path):
+    rows = [call(1, cups=2), call(2, city="Oslo")]
+    nested = List({"role": Value("string"), "tool_calls": List(Json())})
+    for name, features in [("padded", None), ("nested", Features(prompt=List(Json()), completion=nested))]:
+        data = Dataset.from_list(rows, features)
+        data.to_parquet(tmp_path / f"{name}.parquet")
+        data.save_to_disk(tmp_path / name)
+        for source in (name, f"{name}.parquet"):
+            assert list(load_text_dataset(tmp_path / source)["train"]) == rows
 
 
 def test_plain_parallel_and_dialogue_text(tmp_path):
@@ -162,13 +198,12 @@ def test_a_folder_of_splits_and_a_hub_name(tmp_path, monkeypatch):
         ("a.csv", "prompt\ncafé".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n', "line 2: not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "completion": "b"}\n{"prompt": "c"}', "line 2 has no completion"),
-        ("a.jsonl", '{"prompt": "a", "x": 1}\n\n{"prompt": "b", "x": "y"}\n{"prompt": "c"}', "line 3: 'x' holds"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "\\ud83d"}', "line 2: .*surrogates"),
         ("a.jsonl", '{"prompt": ["a"]}', "line 1: Expected text or a list of chat messages"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32"),
         ("a.jsonl", "[" * 200_000, "nested too deep"),
         ("a.txt", "a" * 5_000_001, "more than 5,000,000 characters"),
-        ("a.docx", "", "not of a kind"),
+        ("a.docx", "", "unknown file type"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -182,7 +217,7 @@ def test_only_text_that_could_run_as_a_formula_is_guarded(tmp_path):
     harmless = ["fine", "-5", "+0.25", "-1e-3", "-1,5", "-12%", "-", "'tis", '["a"]', '[{"a": 1}]']
     write_rows(tmp_path / "a.csv", [{"=name": text, "completion": text, "score": -1.5} for text in formulas + harmless])
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
-        assert list(csv.reader(file)) == [
+        assert [cells[:-1] for cells in csv.reader(file)] == [
             ["'=name", "completion", "score"],
             *([text, text, "-1.5"] for text in [f"'{formula}" for formula in formulas] + harmless),
         ]

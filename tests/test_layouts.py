@@ -5,6 +5,7 @@ import datetime
 import gzip
 import json
 
+import pandas
 import pytest
 from datasets import Dataset
 from openpyxl import Workbook
@@ -14,6 +15,7 @@ from trl_induced_reward.data import loading
 from trl_induced_reward.data.layouts import Columns
 from trl_induced_reward.data.readers import read_rows
 from trl_induced_reward.data.writers import write_rows
+from trl_induced_reward.storage.tables import upgrade
 
 SYSTEM, ASK, YES, NO = (
     {"role": role, "content": text}
@@ -208,20 +210,61 @@ def test_our_own_table_reads_back_as_it_was_written(name, tmp_path):
         assert list(read_rows(tmp_path / name)) == [{**row, "ok": "True", "score": "-1.5"} for row in rows]
 
 
-def test_a_table_that_the_last_release_wrote_reads_as_it_was_meant(tmp_path):
-    header = '\ufeff"prompt","completion","change","note","ok","score","tokens"\r\n'
-    row = '"[{""role"": ""user"", ""content"": ""Is it?""}]","\'[""b""]","\'-5","\'\'=c",True,-1.5,"[""b""]"\r\n'
-    [read] = load(tmp_path, "a.csv", header + row)
-    assert list(read.values()) == [[ASK], '["b"]', "-5", "'=c", "True", "-1.5", ["b"]]
+RESAVES = {
+    "b.csv": lambda table, path: table.to_csv(path),
+    "b.tsv": lambda table, path: table.to_csv(path, sep="\t", index=False),
+    "semicolons.csv": lambda table, path: table.iloc[:, ::-1].to_csv(path, sep=";", index=False),
+    "b.xlsx": lambda table, path: table.to_excel(path, index=False),
+    "b.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "b.parquet": lambda table, path: table.to_parquet(path),
+}
 
 
-@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-@pytest.mark.parametrize("last", ["score", "note"])
-def test_another_programs_table_keeps_its_apostrophes(last, quoting, tmp_path):
-    row = {"prompt": "'=A1' is what?", "completion": '["a"]', last: "3"}
-    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+@pytest.mark.parametrize("name", RESAVES)
+def test_our_own_table_reads_back_after_pandas_has_saved_it_again(name, tmp_path):
+    rows = [{"prompt": text, "completion": text, "=x": "y"} for text in ("- milk\n- eggs", "'=1", '[{"role": "a"}]')]
+    rows.append({"prompt": [ASK], "completion": [YES], "=x": "@y"})
+    write_rows(tmp_path / "a.csv", [{**row, "tokens": ["a"]} for row in rows])
+    RESAVES[name](pandas.read_csv(tmp_path / "a.csv").drop(columns="tokens"), tmp_path / name)
+    assert list(read_rows(tmp_path / name)) == rows
+
+
+@pytest.mark.parametrize("reply", ["- milk", [YES]])
+def test_a_renamed_column_that_is_still_escaped_is_refused(reply, tmp_path):
+    write_rows(tmp_path / "a.csv", [{"prompt": "a", "completion": reply}])
+    pandas.read_csv(tmp_path / "a.csv").rename(columns={"completion": "response"}).to_csv(tmp_path / "b.csv")
+    with pytest.raises(ValueError, match="line 2: if 'response' used to be 'completion'"):
+        list(read_rows(tmp_path / "b.csv"))
+
+
+@pytest.mark.parametrize("scored", [True, False], ids=["score", "filter"])
+def test_a_table_of_format_3_opens_or_says_how_to_convert_it(scored, tmp_path):
+    header = '\ufeff"prompt","completion","change","note","score"' + ',"tokens","rewards","advantages"' * scored
+    row = '"[{""role"": ""user"", ""content"": ""Is it?""}]","\'- b","\'-5","\'\'=c",-1.5'
+    (path := tmp_path / "a.csv").write_text(f"{header}\r\n{row}" + ',"[""b""]","[1.0]","[0.0]"' * scored, "utf-8")
+    if not scored:  # pandas can write the very same bytes for other text
+        with pytest.raises(ValueError, match=r"line 2: .* -m trl_induced_reward\.storage\.tables"):
+            list(read_rows(path))
+        upgrade(path, path := tmp_path / "b.csv")
+    [read] = read_rows(path)
+    assert list(read.values())[:6] == [[ASK], "- b", "-5", "'=c", "-1.5", *[["b"]] * scored]
+
+
+@pytest.mark.parametrize(
+    ("quoting", "last", "value", "encoding"),
+    [
+        (csv.QUOTE_ALL, "score", 0.5, "utf-8-sig"),
+        (csv.QUOTE_MINIMAL, "score", 0.5, "utf-8-sig"),
+        (csv.QUOTE_NONNUMERIC, "score", 3, "utf-8-sig"),
+        (csv.QUOTE_NONNUMERIC, "note", 0.5, "utf-8-sig"),
+        (csv.QUOTE_NONNUMERIC, "score", 0.5, "utf-8"),
+    ],
+)
+def test_another_programs_table_keeps_its_text(quoting, last, value, encoding, tmp_path):
+    row = {"prompt": "'=A1' is what?", "completion": json.dumps([YES]), last: value}
+    with (tmp_path / "a.csv").open("w", encoding=encoding, newline="") as file:
         csv.writer(file, quoting=quoting).writerows([row, row.values()])
-    assert list(read_rows(tmp_path / "a.csv")) == [row]
+    assert list(read_rows(tmp_path / "a.csv")) == [row | {last: str(value)}]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tiny import PAIRS, byte_tokenizer, saved, step_taken, tiny_model, word_toke
 from trl import DPOConfig, DPOTrainer
 
 from trl_induced_reward import InducedRewardModel, RepetitionReward, TokenCredit
+from trl_induced_reward.data.choosing import reranked
 from trl_induced_reward.pipeline import judge
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -52,6 +54,34 @@ def test_pairs_keep_the_other_columns_and_a_least_margin(caplog):
     texts, scores = {"prompt": "a", "chosen": "b", "rejected": "b b b"}, {"score_chosen": 0, "score_rejected": -2}
     assert read("wide.jsonl") == [texts | scores | {"model": "x", "model_rejected": "y", "topic": "A"}]
     assert "1 prompts gave no pair" in caplog.text
+
+
+def test_a_pair_has_no_empty_side_and_keeps_a_tool_call(caplog):
+    calls = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}]
+    sides = {"a": {"b": 3, "c": 2, " ": 1}, "d": {"": 3, "e": 2}, "f": {"g": 2}}
+    groups = [[{"prompt": p, "completion": c, "score": x} for c, x in scores.items()] for p, scores in sides.items()]
+    groups[-1].append({"prompt": "f", "completion": calls, "score": 1})
+    pairs = reranked([{"candidates": rows} for rows in groups], chain(*groups), pairs=True, min_margin=0, chat=False)
+    assert [(pair["chosen"], pair["rejected"]) for pair in pairs] == [
+        ("b", "c"),
+        ([{"role": "assistant", "content": "g"}], calls),
+    ]
+    assert "2 empty candidates" in caplog.text and "1 prompts gave no pair" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("command", "mine"),
+    [
+        ("filter pairs.jsonl --model rule -o out.jsonl", "out.jsonl.partial.jsonl"),
+        ("filter mine.jsonl --model rule -o ./mine.jsonl", "mine.jsonl"),
+        ("evaluate pairs.jsonl --predictions mine.json -o mine.json", "mine.json"),
+    ],
+)
+def test_a_command_replaces_neither_its_input_nor_a_file_with_its_journals_name(command, mine, capsys):
+    RepetitionReward(n=1).save_pretrained("rule")
+    write(mine, PAIRS)
+    assert mine in refusal(f"{command} --overwrite", capsys)
+    assert Path(mine).read_text() == Path("pairs.jsonl").read_text()
 
 
 def test_filter_keeps_the_best_share_in_the_files_order():
@@ -141,7 +171,7 @@ def test_finished_rows_are_not_reused_under_another_model(change, capsys, caplog
         score = f"score in.jsonl --chat --model {server.url if change == 'served model' else 'llama'} -o"
         refusal(f"{score} out.jsonl", capsys)
         refusal(f"{score} out.jsonl", capsys)
-        assert "Going on after the 2 rows" in caplog.text
+        assert "Resuming after the 2 rows" in caplog.text
         before = read("out.jsonl.partial.jsonl")[0]["score"]
         if change == "served model":
             server.models["llama"] = tiny_model(seed=5)
@@ -268,7 +298,7 @@ def test_a_huge_text_is_not_tokenised(monkeypatch):
         ("score pairs.jsonl --model t5 --device cuda:99", "no device cuda:99"),
         ("score pairs.jsonl --model t5 --device gpu", "'gpu' is no device"),
         ("score pairs.jsonl --model runs/a/b", "no model folder runs/a/b"),
-        ("rerank pairs.jsonl --model t5 --min_margin 1", "for --pairs"),
+        ("rerank pairs.jsonl --model t5 --min_margin 1", "only with --pairs"),
         ("filter pairs.jsonl --model t5 --keep 50", "not a share"),
     ],
 )

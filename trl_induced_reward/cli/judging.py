@@ -30,13 +30,13 @@ _LARGE = ("dtype", "load_in_4bit", "load_in_8bit", "device_map")
 
 
 def score(args: Namespace) -> None:
-    check_output(args.output, args.overwrite)
+    check_output(args.output, args.overwrite, [args.file, args.rubric])
     with spooled(_rows(args, "completion")) as (total, _, rows), _scoring(args, total, tokens=True) as scored:
         write_rows(args.output, scored(rows))
 
 
 def rerank(args: Namespace) -> None:
-    check_output(args.output, args.overwrite)
+    check_output(args.output, args.overwrite, [args.file, args.rubric])
     if args.min_margin and not args.pairs:
         raise ValueError("--min_margin has an effect only with --pairs.")
     groups = candidate_groups(_rows(args), _template_columns(args))
@@ -46,14 +46,14 @@ def rerank(args: Namespace) -> None:
 
 
 def filter(args: Namespace) -> None:
-    check_output(args.output, args.overwrite)
+    check_output(args.output, args.overwrite, [args.file, args.rubric])
     rows = list(_rows(args, "completion"))
     with _scoring(args, len(rows)) as scored:
         write_rows(args.output, best_share(scored(rows), args.keep))
 
 
 def check(args: Namespace) -> None:
-    check_output(args.output, args.overwrite, [".json"])
+    check_output(args.output, args.overwrite, [args.file, args.rubric], ".json")
     first = next(rest := _rows(args))
     needed = ("chosen", "rejected") if "chosen" in first else ("completion",)
     rows = _first(args, require_columns(chain([first], rest), needed, str(args.file)))
@@ -82,7 +82,7 @@ def check(args: Namespace) -> None:
 
 
 def show(args: Namespace) -> None:
-    check_output(args.output, args.overwrite, [".html"])
+    check_output(args.output, args.overwrite, [args.file, args.rubric], ".html")
     if (args.file is None) == (args.prompt is None) or (args.prompt is None) != (args.completion is None):
         raise ValueError("Give either a file, or --prompt with --completion.")
     typed = [{"prompt": args.prompt, "completion": completion} for completion in args.completion or ()]

@@ -36,7 +36,7 @@ def compare(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
-    check_output(args.output, args.overwrite, [".json"])
+    check_output(args.output, args.overwrite, [args.file, args.predictions], ".json")
     task = TASKS[args.task]
     parse_decoding(decoding := args.decoding or task.decoding)
     splits = load_all_rows(
@@ -61,8 +61,8 @@ def evaluate(args: Namespace) -> None:
         print(f"{name:<12}{value:7.2f}")
     if cut:
         logger.warning(
-            f"In {len(cut):,} rows the prompt or the output did not fit max_completion_length or the model, or the "
-            f"output looped without end. The first are rows {', '.join(map(str, cut[:_CUT_ROWS_NAMED]))}."
+            f"{len(cut):,} rows were cut: the prompt was too long for the model, or the output reached a length limit "
+            f"or looped. The first are rows {', '.join(map(str, cut[:_CUT_ROWS_NAMED]))}."
         )
     if args.output:
         record = {"task": args.task, "split": split, "scores": scores}

@@ -1,1 +1,1 @@
-"""Files and Hub data sets as `prompt` and `completion`."""
+"""Reads files and Hub data sets as `prompt` and `completion`, and writes the commands' results."""

@@ -1,4 +1,4 @@
-"""Choosing among scored rows: each prompt's best, preference pairs, or the best share of a file.
+"""Chooses among scored rows: each prompt's best, preference pairs, or the best share of a file.
 
 A row whose score is None was not judged, so it is neither the best nor the worst.
 """
@@ -10,7 +10,7 @@ from itertools import islice
 from statistics import fmean
 
 from ..protocols import Text
-from ..text.messages import answer, as_messages
+from ..text.messages import answer, as_messages, replies
 from .judged import with_columns
 from .rows import Row
 
@@ -20,8 +20,8 @@ TRUNCATED = "prompt_truncated"  # the column that marks a row whose prompt was c
 
 
 def reranked(groups: Sequence[Row], scored: Iterable[Row], pairs: bool, min_margin: float, chat: bool) -> Iterator[Row]:
-    """`scored` holds every group's candidates in turn."""
-    scored, close, unjudged, shortest, by_chance = iter(scored), 0, 0, [], []
+    """Yield each prompt's best candidate, or a preference pair. `scored` holds all the candidates, in order."""
+    scored, close, unjudged, blank, shortest, by_chance = iter(scored), 0, 0, 0, [], []
     candidates = [(row, group["candidates"][0]) for group in groups for row in group["candidates"]]
     varying = {name for row, first in candidates for name in row | first if row.get(name) != first.get(name)}
     varying |= {f"original_{name}" for name in varying}
@@ -29,6 +29,9 @@ def reranked(groups: Sequence[Row], scored: Iterable[Row], pairs: bool, min_marg
         if not (ranked := _best_first(list(islice(scored, len(group["candidates"]))))):
             unjudged += 1
             continue
+        if pairs:  # an empty side teaches DPO nothing about the other side, and no reader takes it for a pair
+            blank += sum(map(_is_blank, ranked))
+            ranked = [row for row in ranked if not _is_blank(row)] or ranked[:1]
         best, worst, lengths = ranked[0], ranked[-1], [_length(row) for row in ranked]
         margin = best["score"] - worst["score"]
         if pairs and (not margin or margin < min_margin or best["completion"] == worst["completion"]):
@@ -43,9 +46,11 @@ def reranked(groups: Sequence[Row], scored: Iterable[Row], pairs: bool, min_marg
     next(scored, None)  # lets the scoring generator finish and report
     if unjudged:
         logger.warning(f"{unjudged:,} prompts are left out, because the reward judged none of their candidates.")
+    if blank:
+        logger.warning(f"{blank:,} empty candidates are left out of the pairs.")
     if close:
-        cause = f"{min_margin:g} or more" if min_margin else "anything"
-        logger.warning(f"{close:,} prompts gave no pair, because no candidate scored {cause} below another.")
+        cause = f"{min_margin:g} or more " if min_margin else ""
+        logger.warning(f"{close:,} prompts gave no pair, because no candidate scored {cause}below another.")
     if shortest:
         logger.warning(
             f"The shortest candidate was chosen for {sum(shortest):,} of {len(shortest):,} prompts "
@@ -54,7 +59,7 @@ def reranked(groups: Sequence[Row], scored: Iterable[Row], pairs: bool, min_marg
 
 
 def best_share(scored: Iterable[Row], share: float) -> list[Row]:
-    """That share of the judged rows, in their own order. Of equal scores, the earlier is kept."""
+    """The best-scoring share of the judged rows, in their original order. A tie goes to the earlier row."""
     rows = [row for row in scored if row["score"] is not None]
     order = sorted(range(len(rows)), key=lambda index: -rows[index]["score"])
     kept = [rows[index] for index in sorted(order[: max(math.ceil(round(share * len(rows), 6)), 1)])]
@@ -75,8 +80,21 @@ def _length(row: Row) -> int:
     return len(answer(row["completion"]))
 
 
+def _is_blank(row: Row) -> bool:
+    calls_a_tool = any(message.get("tool_calls") for message in replies(row["completion"]))
+    return not calls_a_tool and not answer(row["completion"]).strip()
+
+
+def _is_plain_text(completion: Text) -> bool:
+    """Whether nothing is lost when it is written as a string. Tool calls and reasoning fields would be."""
+    messages = as_messages(completion, "assistant")
+    return len(messages) == 1 and not any(value for key, value in messages[0].items() if key not in ("role", "content"))
+
+
 def _pair(prompt: Text, best: Row, worst: Row, varying: Collection[str]) -> Row:
-    """The other columns are the chosen one's. Those that vary by candidate are kept for the rejected one too."""
+    """Other columns come from the chosen row. Those that vary are also kept for the rejected row, with a suffix."""
+    if not all(_is_plain_text(row["completion"]) for row in (best, worst)):
+        prompt = as_messages(prompt)
     chosen, rejected = (
         answer(row["completion"]) if isinstance(prompt, str) else as_messages(row["completion"], "assistant")
         for row in (best, worst)

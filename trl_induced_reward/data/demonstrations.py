@@ -1,4 +1,4 @@
-"""A data set's demonstrations and preference pairs, which may stand side by side in it."""
+"""Separates a data set's demonstrations from its preference pairs."""
 
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -8,7 +8,7 @@ from .rows import Row, is_undesirable, shared_turns
 
 
 def demonstrations_and_pairs(dataset: Any, name: str) -> tuple[list[Row], list[Row]]:
-    """Both as rows of `prompt` and `completion`. Each chosen completion is followed by its rejected one."""
+    """Return both as rows of `prompt` and `completion`. Each chosen completion is followed by its rejected one."""
     if isinstance(dataset, Mapping) or not isinstance(dataset, Sized) or not len(dataset):
         raise ValueError(f"{name} must be one split with rows, such as data['train'], and not a stream.")
     demonstrations, pairs = [], []
@@ -33,7 +33,7 @@ def demonstrations_and_pairs(dataset: Any, name: str) -> tuple[list[Row], list[R
 
 
 def _pair(row: Row) -> list[Row]:
-    """Conversations that hold their own prompt begin alike. Two texts without a prompt are compared whole."""
+    """If both conversations begin with the same turns, those turns are the prompt. Two texts are compared whole."""
     sides, prompt = [row["chosen"], row["rejected"]], row.get("prompt", "")
     if all(isinstance(side, list) for side in sides):
         shared = shared_turns(sides)

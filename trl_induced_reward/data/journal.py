@@ -1,4 +1,4 @@
-"""A long command's finished rows, kept beside its output until that is complete, so that a rerun goes on from them."""
+"""Keeps a long command's finished rows beside its output, so that an interrupted command can resume."""
 
 import hashlib
 import json
@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 Work = Callable[[Iterable[Row]], Iterable[Row]]  # a result for each row, in order
 
-_DIGEST, _SIGNATURES = "induced_reward_digest", "server_signatures"  # the second is only in the first row
+_DIGEST, _SIGNATURES = "induced_reward_digest", "server_signatures"  # only the first row has signatures
+_OPENING = f'{{"{_DIGEST}'.encode()
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,31 @@ class Conditions:
 
 @contextmanager
 def journaled(output: Path | None, conditions: Conditions, work: Work) -> Iterator[Work]:
-    """`work`, which is not repeated for rows that it has finished. Success deletes the journal."""
+    """Wrap `work` so that it skips the rows that it finished earlier. The journal is deleted on success."""
     if output is None:
         yield work
         return
     path = output.with_name(f"{output.name}.partial.jsonl")
     with locked(path.with_name(f".{path.name}.lock"), refusal=f"Another run is writing {output}."):
+        _require_own(path)
         try:
             yield partial(_resumed, path, conditions, work)
         except (Exception, KeyboardInterrupt) as error:
             if path.is_file() and path.stat().st_size:
-                error.add_note(f"The finished rows are in {path}, and the same command goes on from them.")
+                error.add_note(f"The finished rows are in {path}, and the same command resumes from them.")
             else:
                 path.unlink(missing_ok=True)
             raise
         path.unlink(missing_ok=True)
+
+
+def _require_own(path: Path) -> None:
+    """Refuse a user's file that has the journal's name. A killed run may have left only the start of a line."""
+    if path.exists():
+        with path.open("rb") as file:
+            line = file.readline()
+        if _DIGEST.encode() not in line and not _OPENING.startswith(line):
+            raise FileExistsError(f"This command would keep its progress in {path}. Move that file away first.")
 
 
 def _resumed(path: Path, conditions: Conditions, work: Work, rows: Iterable[Row]) -> Iterator[Row]:
@@ -58,7 +69,7 @@ def _resumed(path: Path, conditions: Conditions, work: Work, rows: Iterable[Row]
         file.seek(0)
         for row in rows:
             line = file.readline()
-            result = json.loads(line) if line.endswith(b"}\n") else {}  # a kill may have cut the last one
+            result = json.loads(line) if line.endswith(b"}\n") else {}  # a killed run may have cut its last line
             if result.pop(_DIGEST, None) != conditions.digest(row):
                 break
             if not kept and conditions.signatures and not conditions.same_servers(result.pop(_SIGNATURES)):
@@ -68,13 +79,13 @@ def _resumed(path: Path, conditions: Conditions, work: Work, rows: Iterable[Row]
         else:
             return
         if kept:
-            logger.warning(f"Going on after the {kept:,} rows in {path}.")
+            logger.warning(f"Resuming after the {kept:,} rows in {path}.")
         elif result:
-            logger.warning(f"Starting again, because the rows in {path} are of another file, model or setting.")
+            logger.warning(f"Starting again, because the rows in {path} come from another file, model or setting.")
         file.truncate(end)
         left, given = tee(chain([row], rows))
         for number, (result, row) in enumerate(zip(work(given), left, strict=True), kept):
-            entry = {**result, _DIGEST: conditions.digest(row)}
+            entry = {_DIGEST: conditions.digest(row), **result}
             if not number and conditions.signatures:
                 entry[_SIGNATURES] = conditions.signatures
             file.write(json.dumps(entry, default=str).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""Rows that are to be judged: candidates for a prompt, people's scores, a system's predictions."""
+"""Reads the columns that the scoring commands need: candidates, people's scores and labels, and predictions."""
 
 import json
 import math
@@ -29,7 +29,7 @@ def require_columns(rows: Iterable[Row], columns: Sequence[str], source: str) ->
 
 
 def candidate_groups(rows: Iterable[Row], context: Sequence[str] = ()) -> list[Row]:
-    """A row for each prompt, with its `candidates`. Rows with the same prompt and `context` columns are joined."""
+    """Make one row for each prompt, with its `candidates`. Rows join if their prompt and `context` columns match."""
     groups: dict[str, Row] = {}
     for number, row in enumerate(rows, 1):
         if "candidates" in row or "completions" in row:
@@ -75,7 +75,7 @@ def people_labels(rows: Sequence[Row], column: str) -> list[bool | None]:
 
 
 def read_predictions(path: Path, expected: int) -> list[str]:
-    """In a text file an empty line is an empty prediction."""
+    """Read one prediction for each reference. In a text file, an empty line is an empty prediction."""
     if kind_of(path) == ".txt":
         predictions = list(text_lines(path))
         if not any(line.strip() for line in predictions[expected:]):
@@ -94,7 +94,7 @@ def read_predictions(path: Path, expected: int) -> list[str]:
 
 
 def with_columns(row: Row, added: Row) -> Row:
-    """The row with new columns. One of its own that has such a name is kept as `original_<name>`."""
+    """Add columns to a row. If the row already has one of their names, its value moves to `original_<name>`."""
     for name in (name for name in added if name in row):
         row = with_columns({k: v for k, v in row.items() if k != name}, {f"original_{name}": row[name]})
     return {**row, **added}

@@ -1,4 +1,4 @@
-"""Which columns hold the prompt and the completion, in TRL's layouts and in those of well-known corpora."""
+"""Finds the columns that hold the prompt and the completion, in TRL's layouts and in those of well-known corpora."""
 
 import re
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from typing import Any
 from .rows import Row, as_conversation, as_text, normalized
 
 _REQUESTS = ("prompt", "instruction", "question", "query", "problem", "input")
-_SOURCES = ("source", "article", "document", "question1")  # beside these, `system` names what made the output
+_SOURCES = ("source", "article", "document", "question1")  # beside these, `system` is a model's name
 _COMPLETIONS = ("completion", "response", "output", "target", "answer", "summary", "highlights", "question2")
-# Where several columns could be the prompt, the one with its usual partner is.
+# If several columns could be the prompt, choose the one whose usual completion column is there too.
 _PAIRS = {"instruction": "output", "question": "answer", "input": "output", "source": "target"}
 _PAIRS |= {"article": "highlights", "document": "summary", "question1": "question2"}  # CNN/DailyMail, XSum, Quora
-# Columns that are joined into one prompt, in this order. None stands for the prompt's own, if it is not listed.
+# Columns that are joined into one prompt, in this order. None marks the place of any other prompt column.
 _PARTS = ("instruction", "input", "context", "passage", "article", "document", None, "choices", "options")
 _SYSTEMS = ("system", "systemprompt", "systemmessage", "systeminstruction")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -38,7 +38,7 @@ class Layout:
     unprompted: bool  # whether the rows are whole texts, as for language modelling
 
     def __call__(self, row: Row) -> Row | None:
-        """The row with our columns, or None if it is no example."""
+        """The row with its columns renamed, or None for a Quora pair that is not a duplicate."""
         if self.duplicate and not _is_paraphrase(row[self.duplicate]):
             return None
         read = {self.renames.get(name, name): value for name, value in row.items()}
@@ -49,7 +49,7 @@ class Layout:
         return as_conversation(read, **{role: row[name] for role, name in self.turns.items()}) if self.turns else read
 
     def describe(self, names: list[str]) -> str | None:
-        """What was taken from which column, unless the names say so themselves."""
+        """Say which column was read as what. None if the columns already have TRL's names."""
         roles = {"prompt": "prompt", "completion": "completion", "messages": "conversation"}
         taken = {roles[ours]: repr(name) for name, ours in self.renames.items() if ours in roles}
         if self.parts:
@@ -70,7 +70,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's names for the two columns, and the columns that a template places, which the prompt then omits."""
+    """The columns that the user named, and those that a template uses, which are not also added to the prompt."""
 
     prompt: str | None = None
     completion: str | None = None
@@ -81,7 +81,7 @@ class Columns:
         return {key(self.prompt)} if self.prompt else _HEADER_NAMES
 
     def layout(self, row: Row) -> Layout:
-        """The layout of rows with this one's columns."""
+        """Work out how to read the rows that have the same columns as this row."""
         found = {key(name): name for name in row}
         if len(found) < len(row):
             raise ValueError("it has two columns of the same name")
@@ -106,7 +106,7 @@ class Columns:
 
         free = {name: own for name, own in found.items() if own not in (*renames, *self.templated)}
         parts: list[str] = []
-        if prompt and prompt != "prompt" and not self.prompt:  # TRL's `prompt`, or one that the user names, is whole
+        if prompt and prompt != "prompt" and not self.prompt:  # TRL's `prompt` and a named column get no parts
             places = free | {prompt if prompt in _PARTS else None: found[prompt]}
             parts = [places[name] for name in _PARTS if name in places]
         parts = parts if len(parts) > 1 else []
@@ -127,14 +127,14 @@ class Columns:
         elif "instruction" in prompts and "input" in prompts:
             prompts.remove("input")
         paired = [name for name in prompts if _PAIRS.get(name) in found]
-        if not paired and prompts != ["prompt"]:  # a source is more often where a row came from
+        if not paired and prompts != ["prompt"]:  # alone, `source` usually says where a row came from
             prompts = [] if has_conversation else [x for x in prompts if x != "source" or len(found) == 1]
         prompt = prompt or _only(paired or prompts, "prompt")
         if "completion" in found or paired:
             usual = ["completion"] if "completion" in found else [_PAIRS[prompt if prompt in paired else paired[0]]]
         elif has_conversation or self.prompt or found.keys() & {"chosen", "candidates"}:
             usual = []
-        else:  # beside TRL's own name for the prompt, an answer or a target is for a verifier
+        else:  # beside a column named `prompt`, an `answer` or a `target` is meant for a verifier
             usual = ["response", "output"] if prompt == "prompt" else list(_COMPLETIONS)
         return prompt, completion or _only([name for name in usual if name in found and name != prompt], "completion")
 
@@ -155,7 +155,7 @@ def _prompt_part(value: Any, name: str) -> str | None:
 
 
 def _other_texts(row: Row, *taken: Any) -> list[str]:
-    """Columns that hold words, and not only a name or a number."""
+    """The other columns that hold sentences, rather than a name or a number."""
     texts = {name: value for name, value in row.items() if name not in taken and isinstance(value, str)}
     return [name for name, text in texts.items() if re.search(r"\S\s+\S|[?？。]", text)]
 

@@ -1,4 +1,4 @@
-"""A text file, which may be gzipped, a line at a time and of bounded length."""
+"""Reads a text file, which may be gzipped, one line at a time. A line's length is limited."""
 
 import gzip
 import zlib
@@ -10,12 +10,12 @@ MAX_ROW_CHARACTERS = 5_000_000
 
 
 def kind_of(path: Path) -> str:
-    """Its suffix, before any `.gz`."""
+    """The file's suffix, ignoring `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_lines(path: Path, limit: int | None = MAX_ROW_CHARACTERS, **options: Any) -> Iterator[str]:
-    """Each line with its own ending, so that a carriage return in a quoted cell stays."""
+    """Yield each line with its own ending, so that a carriage return inside a quoted cell is kept."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", **{"encoding": "utf-8-sig", "newline": "", **options}) as file:
         try:

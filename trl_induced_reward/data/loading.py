@@ -1,10 +1,9 @@
-"""`load_text_dataset`: a file, two parallel files, a folder of splits or a Hub name."""
+"""Loads a file, two parallel files, a folder of splits or a Hub data set as a `DatasetDict`."""
 
 import hashlib
 import logging
 import os
 import re
-from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, islice
@@ -12,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
-from datasets import Dataset, DatasetDict, Features, load_dataset, load_from_disk
+from datasets import Dataset, DatasetDict, DatasetInfo, load_dataset, load_from_disk
 
 from ..storage.files import PathLike
+from ..storage.tables import restore
 from ..text.messages import printable
+from .arrow import column_types, common_type, features_of, from_table, to_table
 from .layouts import Columns
 from .lines import kind_of
-from .readers import READERS, convert_rows, is_readable, read_parallel, read_rows
+from .readers import READERS, convert_rows, is_readable, read_parallel, read_rows, restored
 from .rows import Row, as_conversation, is_undesirable, place_of
 
 logger = logging.getLogger(__name__)
@@ -39,16 +40,16 @@ def load_text_dataset(
     Args:
         source: A file, which becomes the `train` split; a pair of parallel text files; a folder whose files are named
             after their splits (`train`, `validation`, `test`, `unlabeled`); or a data set's name on the Hub.
-        prompt_column: The prompts' column, where its name is not a usual one.
-        completion_column: Likewise for the completions.
-        kwargs: For `datasets.load_dataset`, such as the `name` of a Hub data set's configuration.
+        prompt_column: The column that holds the prompts, if its name is unusual.
+        completion_column: The column that holds the completions, if its name is unusual.
+        kwargs: Arguments for `datasets.load_dataset`, such as the `name` of a Hub data set's configuration.
     """
     splits = load_all_rows(source, Columns(prompt_column, completion_column), **kwargs)
     return DatasetDict({name: desirable(split, f"{source} ({name})") for name, split in splits.items()})
 
 
 def desirable(split: Dataset, source: str) -> Dataset:
-    """The rows that may be trained on: all but the completions whose label is false."""
+    """The rows that may be trained on. A completion whose label is false is left out."""
     if not {"label", "kto_tag"} & {*split.column_names}:
         return split
     kept = [number for number, row in enumerate(split) if not is_undesirable(row)]
@@ -61,16 +62,16 @@ def desirable(split: Dataset, source: str) -> Dataset:
 
 
 def load_all_rows(source: PathLike | tuple[PathLike, PathLike], columns: Columns, **kwargs: Any) -> DatasetDict:
-    """As `load_text_dataset`, but with the rows whose label is false too."""
+    """Like `load_text_dataset`, but keeps the rows whose label is false."""
     if isinstance(source, tuple | list):
-        return DatasetDict(train=Dataset(_table(read_parallel(*map(Path, source)))))
+        return DatasetDict(train=_dataset(read_parallel(*map(Path, source))))
     path = Path(source).expanduser()
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _converted(load_from_disk(path), columns, str(path))
     if path.is_dir():
         return _folder(path, columns)
     if path.exists() or kind_of(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(source)):
-        return DatasetDict(train=Dataset(_table(read_rows(path, columns))))
+        return DatasetDict(train=_dataset(read_rows(path, columns)))
     return _converted(load_dataset(os.fspath(source), **kwargs), columns, os.fspath(source))
 
 
@@ -84,13 +85,13 @@ def _folder(folder: Path, columns: Columns) -> DatasetDict:
         raise ValueError(f"{folder} has no file named after a split, such as train.jsonl or test.csv.")
     if skipped := [path.name for path in entries if not any(path in paths for paths in files.values())]:
         names = ", ".join(skipped[:_NAMED]) + (f" and {len(skipped) - _NAMED} more" if skipped[_NAMED:] else "")
-        logger.warning(printable(f"{folder}: skipped what is not a data file named after a split: {names}."))
+        logger.warning(printable(f"{folder}: skipped these, which are not data files named after a split: {names}."))
     splits = DatasetDict()
     for split, paths in files.items():
         if len({re.sub(r"\d+", "", path.name) for path in paths}) > 1:
             raise ValueError(f"{folder} has several files for {split}: {', '.join(p.name for p in paths)}. Keep one.")
         own = replace(columns, completion=None) if split == "unlabeled" else columns
-        splits[split] = Dataset(_table(chain.from_iterable(read_rows(path, own) for path in paths)))
+        splits[split] = _dataset(chain.from_iterable(read_rows(path, own) for path in paths))
     return splits
 
 
@@ -106,45 +107,35 @@ def _converted(loaded: Dataset | DatasetDict, columns: Columns, source: str) -> 
 
 
 def _in_arrow(split: Dataset, columns: Columns, source: str) -> Dataset:
-    """Every row is checked, a batch at a time. The result maps the same files, or new ones in `datasets`' cache."""
-    split, schemas, digest = split.with_format(None), [], hashlib.blake2b(digest_size=8)
-    rows = convert_rows(enumerate(split, 1), columns, source)
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        schemas.append(_table(batch).schema)
+    """Check and convert every row, a batch at a time. The result is memory-mapped from the cache of `datasets`."""
+    split, types, digest = split.with_format("arrow"), dict[str, Any](), hashlib.blake2b(digest_size=8)
+    stored = (row for table in split.iter(_BATCH_ROWS) for row in from_table(table))
+    rows = convert_rows(restored(enumerate(stored, 1), source), columns, source)
+    while batch := _uniform(islice(rows, _BATCH_ROWS)):
+        types |= {name: common_type(types.get(name), kind) for name, kind in column_types(batch).items()}
         digest.update(repr(batch).encode())  # the cached result is reused only for exactly these rows
-    try:
-        schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"{source}: a column mixes values of different kinds. {error}") from None
-    layout = columns.layout(split[0])
+    digest.update(repr(types).encode())
+    layout = columns.layout(restore(next(from_table(split[:1]))))
 
-    def convert(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        read = (layout(dict(zip(batch, values, strict=True))) for values in zip(*batch.values(), strict=True))
-        kept = [row for row in read if row is not None]
-        return {name: [row.get(name) for row in kept] for name in schema.names}
+    def convert(table: pyarrow.Table) -> pyarrow.Table:
+        return to_table(_uniform(filter(None, (layout(restore(row)) for row in from_table(table)))), types)
 
-    options = {"features": Features.from_arrow_schema(schema), "new_fingerprint": digest.hexdigest()}
-    return split.map(convert, batched=True, batch_size=_BATCH_ROWS, remove_columns=split.column_names, **options)
+    options = {"features": features_of(types), "new_fingerprint": digest.hexdigest(), "batch_size": _BATCH_ROWS}
+    converted = split.map(convert, batched=True, remove_columns=split.column_names, **options).with_format(None)
+    converted.info.features = features_of(types)
+    return converted
 
 
-def _table(given: Iterable[Row]) -> pyarrow.Table:
+def _dataset(given: Iterable[Row]) -> Dataset:
+    types = column_types(rows := _uniform(given))
+    return Dataset(to_table(rows, types), DatasetInfo(features=features_of(types)))
+
+
+def _uniform(given: Iterable[Row]) -> list[Row]:
+    """If one prompt is a conversation, all become conversations. If one row has a completion, all must have one."""
     rows = list(given)
-    places = [place_of(row, number) for number, row in enumerate(rows, 1)]
-    if len({isinstance(row["prompt"], list) for row in rows}) > 1:  # as where only some rows have a system message
-        rows = [as_conversation(row) for row in rows]
-    bare = [place for place, row in zip(places, rows, strict=True) if "completion" not in row and not row.get("chosen")]
+    bare = [place_of(row, i) for i, row in enumerate(rows, 1) if "completion" not in row and not row.get("chosen")]
     if bare and any("completion" in row for row in rows):
-        raise ValueError(f"{bare[0]} has no completion, though other rows have.")
-    columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}
-    arrays = {name: _array(values) for name, values in columns.items()}
-    if name := next((name for name, array in arrays.items() if array is None), None):
-        first = bisect_left(range(len(rows)), True, key=lambda last: _array(columns[name][: last + 1]) is None)
-        raise ValueError(f"{places[first]}: {name!r} holds a kind of value that does not fit the rest of its column.")
-    return pyarrow.table(arrays)
-
-
-def _array(values: list[Any]) -> pyarrow.Array | None:
-    try:
-        return pyarrow.array(values)
-    except (pyarrow.ArrowException, OverflowError):
-        return None
+        raise ValueError(f"{bare[0]} has no completion, though other rows have one.")
+    is_mixed = len({isinstance(row["prompt"], list) for row in rows}) > 1
+    return [as_conversation(row) for row in rows] if is_mixed else rows

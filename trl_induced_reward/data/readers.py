@@ -1,4 +1,4 @@
-"""A file's rows as `prompt` and `completion`, streamed. No row is dropped without a word."""
+"""Streams a file's rows as `prompt` and `completion`. Any row that is left out is counted in a warning."""
 
 import json
 import logging
@@ -10,7 +10,9 @@ from typing import Any
 
 from pyarrow import ArrowInvalid, parquet
 
+from ..storage.tables import restore
 from ..text.messages import printable
+from .arrow import from_table
 from .layouts import Columns, Layout
 from .lines import kind_of, read_lines, text_lines
 from .rows import Placed, Row, check_size
@@ -28,8 +30,21 @@ def reader_for(path: Path) -> Callable[[Path, set[str]], Numbered]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     if not is_readable(path):
-        raise ValueError(f"{path} is not of a kind that can be read: {', '.join(READERS)}, or text gzipped.")
-    return READERS[kind_of(path)]
+        raise ValueError(f"{path} has an unknown file type. Use one of: {', '.join(READERS)}. Text may be gzipped.")
+    return lambda path, names: restored(READERS[kind_of(path)](path, names), str(path))
+
+
+def restored(rows: Iterable[tuple[int, Row]], source: str) -> Numbered:
+    """Undo the escapes that a table of ours lists, in whichever format that table has since been saved."""
+    for number, row in rows:
+        try:
+            yield number, restore(row)
+        except ValueError as error:
+            raise ValueError(f"{source}, {'line' if _has_lines(Path(source)) else 'row'} {number}: {error}.") from None
+
+
+def _has_lines(path: Path) -> bool:
+    return kind_of(path) in (".jsonl", ".csv", ".tsv", ".txt")
 
 
 def is_readable(path: Path) -> bool:
@@ -37,7 +52,7 @@ def is_readable(path: Path) -> bool:
 
 
 def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
-    columns, unit = columns or Columns(), "row" if kind_of(path) in (".json", *_BINARY) else "line"
+    columns, unit = columns or Columns(), "line" if _has_lines(path) else "row"
     return convert_rows(reader_for(path)(path, columns.header_names), columns, str(path), unit)
 
 
@@ -83,7 +98,7 @@ def read_parallel(prompts: Path, completions: Path) -> Iterator[Row]:
 
 
 def _read_text(path: Path, names: set[str]) -> Numbered:
-    """A prompt on each line; or DailyDialog's layout, a dialogue on each line, as pairs of successive turns."""
+    """Each line is a prompt. In DailyDialog's layout each line is a dialogue, and successive turns make pairs."""
     for number, line in enumerate(text_lines(path), 1):
         if "__eou__" in line:
             turns = [re.sub(r" (?=[,.?!;:])| (?=’)|(?<=’) ", "", turn).strip() for turn in line.split("__eou__")]
@@ -107,7 +122,7 @@ def _read_json_lines(path: Path, names: set[str]) -> Numbered:
 
 
 def _read_json(path: Path, names: set[str]) -> Numbered:
-    """A list of rows, alone or under one key; or JSON Lines, which `datasets` also saves under this suffix."""
+    """Reads a list of rows, which may stand under one key. `datasets` also saves JSON Lines under this suffix."""
     text = "".join(read_lines(path, limit=None, newline=None))
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text) or not text.strip():
         return _read_json_lines(path, names)
@@ -123,7 +138,7 @@ def _read_parquet(path: Path, names: set[str]) -> Numbered:
         batches = parquet.ParquetFile(path).iter_batches(1024)
     except ArrowInvalid as error:
         raise ValueError(f"{path} is not a Parquet file: {error}") from None
-    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    return enumerate((row for batch in batches for row in from_table(batch)), 1)
 
 
 READERS: dict[str, Callable[[Path, set[str]], Numbered]] = {

@@ -1,4 +1,4 @@
-"""One row as `prompt` and `completion`, or `chosen` and `rejected`, each of them text or chat messages."""
+"""Normalizes one row to `prompt` and `completion`, or `chosen` and `rejected`. Each is text or chat messages."""
 
 import json
 import math
@@ -24,7 +24,7 @@ class Placed(dict[str, Any]):
 
 
 class Formatted(str):
-    """A spreadsheet's stored value, which the sheet displays differently."""
+    """A spreadsheet cell's stored value, where the sheet shows that value in a format that is not reproduced here."""
 
 
 def place_of(row: Row, number: int) -> str:
@@ -32,7 +32,7 @@ def place_of(row: Row, number: int) -> str:
 
 
 def is_undesirable(row: Row) -> bool:
-    """A completion with a false label, as in KTO's data. If it says "false" itself, the label is only the answer."""
+    """Whether a completion has a false label, as in KTO's data. The completion "false" is just an answer."""
     labels = [str(row.get(name)).strip().casefold() for name in ("label", "kto_tag")]
     if "false" not in labels or row.get("completion") is None:
         return False
@@ -88,7 +88,7 @@ def _from_sharegpt(message: Row) -> Row:
 
 
 def as_conversation(row: Row, system: Any = None, history: Any = None) -> Row:
-    """The row as messages. Its prompt opens with the system message and the earlier turns, unless it has them."""
+    """Turn the row into messages. The system message and the history go before the prompt, unless it has them."""
     turns, earlier = as_messages(row["prompt"]), _earlier_turns(history)
     opening = [message for message in turns[:1] if message["role"] == "system"]
     turns = turns[len(opening) :]
@@ -103,7 +103,7 @@ def as_conversation(row: Row, system: Any = None, history: Any = None) -> Row:
 
 
 def _earlier_turns(history: Any) -> list[Row]:
-    """From messages, or Alpaca's pairs of a request and a reply. A table holds either as JSON."""
+    """Read a history of messages, or of Alpaca's [request, reply] pairs. A table's cell holds either as JSON."""
     with suppress(ValueError, TypeError):
         history = json.loads(history)
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -159,7 +159,7 @@ def _contains(messages: list[Row], prompt: Any) -> bool:
 
 
 def check_size(value: Any, depth: int = 0) -> int:
-    """The characters in a row, which must stay within the limits."""
+    """Count a row's characters, and refuse a row that is too long or nested too deep."""
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested more than {MAX_NESTING} deep")
     if isinstance(value, dict | list):

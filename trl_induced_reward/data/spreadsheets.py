@@ -1,4 +1,4 @@
-"""An Excel workbook as a table of what its cells show."""
+"""Reads an Excel workbook as a table of the text that its cells show."""
 
 import datetime
 import logging

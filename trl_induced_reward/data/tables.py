@@ -1,4 +1,4 @@
-"""Tables as people save them: any usual separator, a title above the header, empty rows. Every cell stays text."""
+"""Reads CSV and TSV files with any usual separator, a title above the header, or empty rows. Cells stay text."""
 
 import csv
 import logging
@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..storage.tables import ESCAPES_COLUMN, could_be_earlier, earlier_escapes, is_earlier_score_header
 from .layouts import key
 from .lines import MAX_ROW_CHARACTERS, kind_of, read_lines
 from .rows import Row
-from .writers import is_our_table, unescaped
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +32,32 @@ def read_delimited(path: Path, names: set[str]) -> Iterator[tuple[int, Row]]:
     if (header := find_header(path, readings, names)) is None:
         return
     separator, (line, cells) = header
-    if line == 1 and is_our_table(path, separator):
-        for line, row in records(path, _cells(path, 1, separator)):
-            yield line, {unescaped(name): unescaped(cell, name) for name, cell in row.items()}
-        return
     # GLUE and other exports write tabs with no quoting at all, so that a quotation mark is text.
     literal = separator == "\t" and '"' not in opening[line - 1]
     literal = literal and (set(cells) >= _GLUE_COLUMNS or not _quoting_holds(path, line))
     spaced = f"{separator} " in re.sub(r'"[^"]*"', "name", opening[line - 1])  # as in "prompt, completion"
-    yield from records(path, _cells(path, line, separator, literal, spaced))
+    rows = records(path, _cells(path, line, separator, literal, spaced))
+    is_unclear = could_be_earlier(next(read_lines(path, encoding="utf-8")), cells) and _has_bare_decimal(path)
+    for line, row in rows:
+        if is_unclear and (escapes := earlier_escapes(row)):
+            if not is_earlier_score_header(cells):
+                raise ValueError(
+                    f"{path}, line {line}: a leading apostrophe or a JSON list here may be text, or may be an escape "
+                    "that trl-induced-reward 0.3 or earlier wrote. If it wrote this file, convert the file with "
+                    f"`python -m trl_induced_reward.storage.tables {path} NEW{kind_of(path)}`. Otherwise save the file "
+                    f"without a byte-order mark, or add an empty column named {ESCAPES_COLUMN}."
+                )
+            row[ESCAPES_COLUMN] = escapes
+        yield line, row
+
+
+def _has_bare_decimal(path: Path) -> bool:
+    """Earlier releases wrote each score as a decimal number without quotation marks."""
+    return any(re.search(r"[,\t]-?\d+(\.\d|e-\d)", line) for line in read_lines(path))
 
 
 def find_header(path: Path, readings: dict[str, list[Numbered]], names: set[str]) -> tuple[str, Numbered] | None:
-    """The first row that names a known column, or else the widest. Above it there may be only a title."""
+    """The header is the first row that names a known column, or else the widest row. Only a title may precede it."""
     rows = [(how, row) for how, reading in readings.items() for row in reading if _width(row)]
     rows.sort(key=lambda entry: (entry[1][0], -_width(entry[1])))
     known = [(how, row) for how, row in rows if names & {key(cell) for cell in row[1]}]
@@ -52,7 +65,7 @@ def find_header(path: Path, readings: dict[str, list[Numbered]], names: set[str]
         return max(rows, key=lambda entry: _width(entry[1]), default=None)
     how, header = known[0]
     following = next((row[0] for _, row in rows if row[0] > header[0]), None)
-    if _width(header) == 1:  # a title such as "Prompt"
+    if _width(header) == 1:  # this row may be a title, such as "Prompt"
         how, header = next((entry for entry in known if entry[1][0] == following and _width(entry[1]) > 1), known[0])
     above = [row for row in readings[how] if row[0] < header[0] and _width(row)]
     alike = [row for row in above if _width(row) >= _width(header)]
@@ -62,7 +75,7 @@ def find_header(path: Path, readings: dict[str, list[Numbered]], names: set[str]
             f"is the header ({', '.join(map(repr, alike[0][1]))}), name its column with prompt_column."
         )
     if above:
-        logger.warning(f"{path}: the header is line {header[0]}. What stands above it is taken for a title.")
+        logger.warning(f"{path}: the header is line {header[0]}. The lines above it are skipped as a title.")
     return how, header
 
 
@@ -113,7 +126,7 @@ def _cells(path: Path, first: int, separator: str, literal: bool = False, spaced
 
 
 def _quoting_holds(path: Path, first: int) -> bool:
-    """Whether every row has its cells when quotation marks delimit them, as pandas and spreadsheets write them."""
+    """Whether every row has the right number of cells when quotation marks are read as pandas writes them."""
     with suppress(ValueError):
         rows = records(path, _cells(path, first, "\t"))
         if joined := [line for line, row in rows if any("\t" in x and "\n" in x for x in row.values())]:
