@@ -19,13 +19,11 @@ from tiny import (
     synced,
     tiny_model,
     word_tokenizer,
-    wrap,
 )
 
 from trl_induced_reward import InducedRewardModel, LengthReward, PatternReward, RoutedReward, load_reward
 from trl_induced_reward.compute.sampling import sample
-from trl_induced_reward.evaluation.degeneration import is_loop
-from trl_induced_reward.protocols import Decoding
+from trl_induced_reward.protocols import Sample
 from trl_induced_reward.rollouts import teacher as teacher_rows
 
 SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, STOP), (STOP,)]
@@ -95,11 +93,19 @@ def sure_teacher(words=WORDS):
     return model, InducedRewardModel(model, word_tokenizer(words))
 
 
-def test_far_from_its_teacher_the_student_is_fine_tuned_on_the_teachers_outputs(tmp_path):
-    (model, reward), policy = sure_teacher(), tiny_model()
+def test_far_from_its_teacher_the_student_is_fine_tuned_on_the_teachers_outputs(tmp_path, monkeypatch):
+    (_, reward), policy = sure_teacher(), tiny_model()
     prompts = [ids_of(row["prompt"]) for row in PROMPTS]
-    outputs = zip(prompts, sample(wrap(model), prompts, Decoding(6)), strict=True)
-    kept = [(prompt, drawn.ids) for prompt, drawn in outputs if not is_loop(word_tokenizer().decode(drawn.ids))]
+    written = [(4, 4, 4, 4, 4, STOP), (4, 5, 6, 7, 8, 9), (6, 6, 6, 6, 6, 6), (4, 5, 4, 5, 4, 5), *SAMPLES]
+    outputs = dict(zip(prompts, written, strict=True))
+    kept = [(prompt, ids) for prompt, ids in outputs.items() if ids not in written[2:4]]  # those two never end
+
+    def teachers_sample(sampled, asked, decoding, *more):
+        if decoding.temperature:
+            return sample(sampled, asked, decoding, *more)
+        return [Sample(outputs[prompt], torch.zeros(len(outputs[prompt]))) for prompt in asked]
+
+    monkeypatch.setattr(teacher_rows, "sample", teachers_sample)
     trainer = synced(tmp_path, None, reward, **ONE_SGD_STEP, per_device_train_batch_size=8, teacher_rows=None)
     likelihood = torch.cat([plain_log_probs(policy, *row) for row in kept]).mean()
     assert_close(step_taken(trainer), flat_gradient(likelihood, policy))

@@ -196,7 +196,7 @@ def _faults(start: Outputs, outputs: Outputs, sampled: bool) -> Iterator[tuple[s
 def _marked(outputs: Outputs) -> Iterator[tuple[str, list[tuple[tuple[str, str], bool]]]]:
     """For each kind of fault, the outputs that were tested for it and whether they have it."""
     yield "are empty", [(pair, is_empty(pair[0])) for pair in outputs]
-    yield "loop", [(pair, is_loop(pair[0])) for pair in outputs]
+    yield "loop", [(pair, is_loop(pair[0], truncated=True)) for pair in outputs]
     yield "copy their prompt", [(pair, is_copy(*pair)) for pair in outputs]
     # One output for each of a fixed number of prompts: among more outputs, more would have a twin.
     compared = list({prompt: (text, prompt) for text, prompt in outputs}.values())[:ALIKE_PROMPTS]

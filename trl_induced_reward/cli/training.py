@@ -53,7 +53,8 @@ def evaluate(args: Namespace) -> None:
         model = open_model(args.model, given(args, *READING), given(args, "dtype", "trust_remote_code"))
         outputs = decode(model, rows, decoding, args.max_completion_length)
     references, sources = [answer(row["completion"]) for row in rows], [plain(row["prompt"]) for row in rows]
-    scores = generation_metrics(outputs.texts, references, sources, task.metrics)
+    truncated = None if args.predictions else outputs.truncated
+    scores = generation_metrics(outputs.texts, references, sources, task.metrics, truncated)
     cut = outputs.cut_rows
 
     print(f"{'rows':<12}{len(rows):7,}")

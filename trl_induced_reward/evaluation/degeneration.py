@@ -1,12 +1,11 @@
-"""The ways in which generated text goes wrong while its BLEU may rise: empty, copied, looping, all alike."""
+"""Tests for degenerate outputs, which BLEU and many rewards miss: empty, copied, looping, or all alike."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from ..text.messages import ngrams, repeats, words
+from ..text.messages import ngrams, words
 
-_LOOP_WORDS = 6
-_LOOP_SHARE = 0.3
+_LOOP_CHARACTERS = 256  # how much of a long output's end must be a repetition
 _PHRASE_WORDS = 4
 
 
@@ -15,23 +14,33 @@ def _content(text: str) -> list[str]:
 
 
 def is_empty(text: str) -> bool:
-    """No letter and no digit."""
+    """Whether the text has no letter and no digit."""
     return not _content(text)
 
 
 def is_copy(text: str, source: str) -> bool:
-    """The source's words in the source's order, apart from letter case and punctuation."""
+    """Whether the text has the source's words in the source's order. Letter case and punctuation are ignored."""
     return not is_empty(text) and _content(text) == _content(source)
 
 
-def is_loop(text: str) -> bool:
-    """At least six words, and three in ten, complete a run of three that the text already has."""
-    repeated = repeats(words(text)[0], 3)
-    return sum(repeated) >= max(_LOOP_WORDS, _LOOP_SHARE * len(repeated))
+def is_loop(text: str, truncated: bool) -> bool:
+    """Whether an output reached the length limit while it was repeating one passage, character for character.
+
+    JSON, tables and code repeat by nature, but they come to an end. So an output that reached its stop token is never
+    a loop. The repetition must fill the second half of the text, or the last 256 characters of a longer one.
+    `examples/benchmarks/loops.py` measures the false alarms and the misses.
+    """
+    text = text.rstrip("\ufffd")  # the limit may fall inside a character
+    if not truncated or len(text) < 2:
+        return False
+    end = text[-min(len(text) // 2, _LOOP_CHARACTERS) :]
+    earlier = text.rfind(end, 0, len(text) - 1)
+    period = len(text) - len(end) - earlier
+    return earlier >= 0 and text.endswith(2 * text[-period:])
 
 
 def commonest_phrase(texts: Sequence[str]) -> tuple[str, float]:
-    """The run of four words, or the whole shorter text, that most texts contain, and their share."""
+    """The four-word phrase that is in most texts, and the share of texts that have it. A shorter text is one phrase."""
     contents = [content for content in map(_content, texts) if content]
     counts = Counter(gram for c in contents for gram in dict.fromkeys(ngrams(c, min(_PHRASE_WORDS, len(c)))))
     phrase, count = counts.most_common(1)[0] if counts else ((), 0)
@@ -44,12 +53,14 @@ def distinct(texts: Sequence[str], n: int) -> float:
     return 100 * len(set(grams)) / max(len(grams), 1)
 
 
-def shape(predictions: Sequence[str], sources: Sequence[str]) -> dict[str, float]:
-    """Mean length in words, and the percentages of empty, copied and looping outputs."""
+def output_statistics(
+    predictions: Sequence[str], sources: Sequence[str], truncated: Sequence[bool]
+) -> dict[str, float]:
+    """The mean length in words, and the percentages of empty, copied and looping outputs."""
     count = len(predictions)
     return {
         "length": sum(len(words(text)[0]) for text in predictions) / count,
         "empty": 100 * sum(map(is_empty, predictions)) / count,
         "copied": 100 * sum(map(is_copy, predictions, sources)) / count,
-        "looping": 100 * sum(map(is_loop, predictions)) / count,
+        "looping": 100 * sum(is_loop(*output) for output in zip(predictions, truncated, strict=True)) / count,
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .bleu import bleu, bleu_counts, ibleu
-from .degeneration import distinct, shape
+from .degeneration import distinct, is_loop, output_statistics
 from .sentences import normalized, sacrebleu_for, sentence_metric, spaced
 
 Texts = Sequence[str]
@@ -62,6 +62,7 @@ def generation_metrics(
     references: Texts | None,
     sources: Texts,
     metrics: Sequence[str] = ("bleu2", "bleu4", "self_bleu4", "ibleu4"),
+    truncated: Sequence[bool] | None = None,
 ) -> dict[str, float]:
     """The named metrics from 0 to 100, with `length` in words and the percentages `empty`, `copied` and `looping`.
 
@@ -71,6 +72,10 @@ def generation_metrics(
         sources: The prompts.
         metrics: Any of `bleu2`, `bleu4`, `self_bleu4`, `ibleu4`, `sacrebleu`, `chrf`, `rouge1`, `rouge2`, `rougeL`,
             `distinct1` and `distinct2`.
+        truncated: Whether each prediction reached the length limit. A prediction that ended is never a loop. If this
+            is not given, any prediction may be a loop, unless its reference also ends in a long repetition.
     """
     scores = {} if references is None else score_rows(metrics, predictions, references, sources)
-    return {**scores, **shape(predictions, sources)}
+    if truncated is None:
+        truncated = [not is_loop(reference, truncated=True) for reference in references or [""] * len(predictions)]
+    return {**scores, **output_statistics(predictions, sources, truncated)}

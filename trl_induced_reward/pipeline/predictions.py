@@ -6,22 +6,27 @@ from typing import Any, NamedTuple
 from ..compute.inference import map_over_ranks
 from ..compute.language_model import LanguageModel, frozen_model
 from ..compute.sampling import derive_seed, sample
+from ..evaluation.degeneration import is_loop
 from ..models.loading import load_frozen, load_tokenizer
 from ..protocols import Decoding, Ids, Row
 from ..text.chat_settings import chat_settings
 from ..text.encoding import Encoder
-from ..text.messages import answer, repeats
+from ..text.messages import answer
 from ..text.views import TemplateView
 from .tasks import parse_decoding
 
 _LEAST_LIMIT = 64
 _GROWTH = 4  # of the limit, each time that outputs reach it
-_LOOP_TOKENS, _LOOP_SHARE = 8, 0.9  # strict, since long reasoning repeats many short phrases
 
 
 class Outputs(NamedTuple):
     texts: list[str]
     cut_rows: list[int]  # those whose prompt or output did not fit, counted from 1
+
+    @property
+    def truncated(self) -> list[bool]:
+        cut = set(self.cut_rows)
+        return [number in cut for number in range(1, len(self.texts) + 1)]
 
 
 def open_model(name: str, reading: dict[str, Any], loading: dict[str, Any]) -> LanguageModel:
@@ -91,5 +96,4 @@ def _room(encoder: Encoder, row: Row, needed: int) -> int:
 
 def _goes_on(encoder: Encoder, ids: Ids) -> bool:
     """Whether an output reached the limit while it was still saying something new."""
-    second_half = repeats(ids, _LOOP_TOKENS)[len(ids) // 2 :]
-    return encoder.is_truncated(ids) and sum(second_half) < _LOOP_SHARE * len(second_half)
+    return encoder.is_truncated(ids) and not is_loop(encoder.decode(ids), truncated=True)

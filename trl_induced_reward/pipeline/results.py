@@ -60,11 +60,16 @@ class Scoreboard:
 
     def scores(self, run: Run, decoding: str | None = None, split: str | None = None) -> dict[str, float]:
         """The task's metrics of a run's outputs."""
-        return self.measure(self.predictions(run, decoding, split), split)
+        [outputs] = self._outputs(run, [decoding or self.decodings[0]], split)
+        return self.measure(outputs.texts, split, outputs.truncated)
 
-    def measure(self, predictions: Sequence[str], split: str | None = None) -> dict[str, float]:
+    def measure(
+        self, predictions: Sequence[str], split: str | None = None, truncated: Sequence[bool] | None = None
+    ) -> dict[str, float]:
         """The task's metrics of any outputs for a split's rows."""
-        return generation_metrics(predictions, self.references(split), self.sources(split), self.task.metrics)
+        return generation_metrics(
+            predictions, self.references(split), self.sources(split), self.task.metrics, truncated
+        )
 
     def sources(self, split: str | None = None) -> list[str]:
         return [plain(row["prompt"]) for row in self.rows(split)]
@@ -169,7 +174,8 @@ class Scoreboard:
 
     def _figures(self, outputs: Outputs) -> dict[str, float]:
         counts = {"different": len(set(outputs.texts)), "cut": len(outputs.cut_rows)}
-        return self.measure(outputs.texts) | {name: 100 * count / len(outputs.texts) for name, count in counts.items()}
+        scores = self.measure(outputs.texts, truncated=outputs.truncated)
+        return scores | {name: 100 * count / len(outputs.texts) for name, count in counts.items()}
 
 
 def _rewards(runs: Sequence[Run]) -> dict[str, float]:

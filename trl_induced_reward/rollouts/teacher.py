@@ -84,7 +84,8 @@ class TeacherRows(Controller):
             samples = teacher.sample(distinct, decoding, seeds) if is_served else sample(teacher, distinct, decoding)
             outputs, vocabulary = dict(zip(distinct, samples, strict=True)), self._vocabulary(policy.encoder, reader)
             for i in indices:
-                if not is_loop(reader.decode(ids := outputs[prompts[i]].ids)):
+                ids = outputs[prompts[i]].ids
+                if not is_loop(reader.decode(ids), reader.is_truncated(ids)):
                     written[i] = retokenised(policy, vocabulary, reader, rows[i], ids)
         filler = Tokens(policy.encoder.stop_ids[:1], policy.encoder.stop_ids[:1])
         tokens = [written.get(i, filler) for i in range(len(rows))]

@@ -1,5 +1,6 @@
 """What `evaluate` and `predict` measure, by greedy decoding."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -37,11 +38,13 @@ def measure(
     if not args.prediction_loss_only:
         completions = generate(policy, rows, Decoding(args.max_completion_length), at_once=size)
         metrics = _mean_rewards(encoder, rows, completions, rewards, args, state) if rewards else {}
-        metrics["completions/clipped_ratio"] = fmean(map(encoder.is_truncated, completions))
+        truncated = [encoder.is_truncated(ids) for ids in completions]
+        metrics["completions/clipped_ratio"] = fmean(truncated)
         metrics |= compute_metrics(
             predictions=[encoder.decode(ids) for ids in completions],
             references=[answer(row["completion"]) for row in rows] if is_labeled(rows) else None,
             sources=[plain(row["prompt"]) for row in rows],
+            **({"truncated": truncated} if "truncated" in inspect.signature(compute_metrics).parameters else {}),
         )
     if is_labeled(rows):
         metrics["loss"] = fmean(loss for row in token_losses(policy, rows, at_once=size) for loss in row)
