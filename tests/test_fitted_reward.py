@@ -4,12 +4,14 @@ import math
 import pickle
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from stored import write_fitted
 from tiny import (
     PAIRS,
     PROMPTS,
@@ -33,8 +35,10 @@ from trl_induced_reward import (
     InducedRewardConfig,
     InducedRewardModel,
     InducedRewardTrainer,
+    PatternReward,
     RatioReward,
     Report,
+    RoutedReward,
     load_reward,
 )
 from trl_induced_reward.callbacks.targets import KLTarget
@@ -46,6 +50,7 @@ from trl_induced_reward.rewards.fitted.features import Features, Reading
 from trl_induced_reward.rewards.fitted.features import marks_of as marks_with
 from trl_induced_reward.rewards.fitted.reward import local_credits, running_score
 
+STORED = Path(__file__).parent / "stored"
 CALL = {"prompts": ["a b", "c"], "completions": ["d e f", "a a b"]}
 
 
@@ -346,6 +351,31 @@ def test_a_run_that_refits_resumes_exactly_between_syncs(fitted, tmp_path):
     whole.train()
     resumed.train(tmp_path / "checkpoint-3")
     assert logs(whole)[-1]["rewards/fitted/refitted"] < 0 and flat(resumed.model).equal(flat(whole.model))
+
+
+def test_a_routed_reward_waits_through_periods_without_its_rows(fitted, tmp_path):
+    reward = RoutedReward({"fitted": load_reward(fitted), "rule": PatternReward("b")}, "kind")
+    rows = [{"prompt": "a", "kind": kind} for kind in ("rule", "fitted", "rule")]
+    options = {"max_steps": 3, "sync_steps": 1, "per_device_train_batch_size": 32, "num_generations": 32}
+    trainer = synced(tmp_path, fitted, reward, rows, **options)
+    trainer.train()
+    [kept] = [x for name, x in trainer.rewards.state_dict().items() if name.endswith("samples.states")]
+    assert len(kept) == 32
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("fitted_*")), ids=lambda path: path.name)
+def test_a_stored_reward_gives_its_scores_and_its_run_resumes(folder, tmp_path):
+    expected = load_file(folder / "expected.safetensors")
+    assert_close(load_reward(folder / "reward")(**write_fitted.CALL), expected["scores"])
+    trainer = write_fitted.trainer_from(folder / "reward", tmp_path)
+    trainer.train(folder / "checkpoint-3")
+    assert_close(flat(trainer.model), expected["weights"], 1e-5)
+
+
+def test_the_finished_reward_keeps_the_runs_precision(tmp_path):
+    trainer = fitting(tmp_path, max_steps=1, bf16=True)
+    trainer.train()
+    assert trainer.reward.language_model.autocast == torch.bfloat16
 
 
 def test_a_saved_reward_holds_no_rare_word_of_a_demonstration(tmp_path):

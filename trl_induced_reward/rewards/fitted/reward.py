@@ -1,6 +1,5 @@
 """The reward that `InducedRewardTrainer` makes: classifiers that tell the demonstrations from other completions."""
 
-import copy
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -166,12 +165,9 @@ def with_variety(reward: DemonstrationReward, greedy: Features) -> Demonstration
 
     Samples are wilder than people's texts, so against samples alone the blandest reply would win.
     """
-    [variety], extended = (
-        map_over_ranks(1, lambda _: [fit_classifier(reward.demonstrations, greedy)]),
-        copy.copy(reward),
-    )
-    extended.classifiers = reward.classifiers | {"variety": variety._replace(bias=variety.bias + _BENEFIT_OF_DOUBT)}
-    return extended
+    [variety] = map_over_ranks(1, lambda _: [fit_classifier(reward.demonstrations, greedy)])
+    classifiers = reward.classifiers | {"variety": variety._replace(bias=variety.bias + _BENEFIT_OF_DOUBT)}
+    return DemonstrationReward(reward._model, classifiers, reward.demonstrations, reward._view)
 
 
 def kept_for_refitting(demonstrations: Features) -> Features:
@@ -214,12 +210,15 @@ class RefittingScorer(Scorer):
 
     def on_sync(self, rollouts: Sequence[Rollout]) -> None:
         def own_features() -> list[Features]:
+            if not rollouts:  # Under a RoutedReward, all of this process's rows may have taken other routes.
+                return []
             with self._scoring.precision(self._scoring.device):
                 readings = self._reward.read_rollouts(rollouts[:_RECENT_SAMPLES], False, self._scoring.max_batch_tokens)
                 return [reading.summary() for reading, _ in readings]
 
-        earlier = [self._recent] if self._recent else []
-        recent = Features.joined(earlier + gather_object(on_every_process(own_features)))
+        if not (new := gather_object(on_every_process(own_features))):
+            return
+        recent = Features.joined([self._recent, *new] if self._recent else new)
         self._recent = recent = recent.select(slice(-_RECENT_SAMPLES, None))
         if len(recent.states) >= _FEWEST_RECENT:  # one process fits, so that all have the same bits
             [self._fitted["recent"]] = map_over_ranks(
