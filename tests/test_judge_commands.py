@@ -9,7 +9,9 @@ from tiny_judge import saved_judge
 
 from trl_induced_reward import JudgeReward
 from trl_induced_reward.cli import main
-from trl_induced_reward.evaluation.agreement import pleas, ranking
+from trl_induced_reward.evaluation.agreement import ranking
+from trl_induced_reward.evaluation.bootstrap import Interval
+from trl_induced_reward.pipeline.questions import judge_verdict
 
 POLITE, RAMBLES = "Is the reply polite?", "Does it ramble?"
 TEXTS = [f"{a} {b}. <b>It sat" for a in ("the", "cat", "on", "mat") for b in ("sat", "cat", "Does", "it")]
@@ -81,12 +83,16 @@ def test_check_says_of_each_question_whether_the_judge_can_answer_it(run, model)
     found = json.loads(run("check", rows, "--rubric", "rubric.json", output="out.json"))
     assert [found["figures"][q]["ranks by the labels"]["value"] for q in (RAMBLES, POLITE)] == [100, 0]
     assert {"beats claim", "beats order", "beats master key"} <= found["figures"][POLITE].keys()
-    for verdict in (f"{RAMBLES} The judge can answer", f"{POLITE} The judge cannot", "cat? These rows do not show"):
+    for verdict in (
+        f"{RAMBLES} Fit for ranking: yes",
+        f"{POLITE} Fit for ranking: no",
+        "cat? Fit for ranking: unknown",
+    ):
         assert verdict in found["verdict"]
 
 
 @pytest.mark.parametrize("form", ["label", "score", "pairs"])
-def test_check_reads_labels_scores_and_pairs(run, model, form, caplog):
+def test_check_reads_labels_scores_and_pairs(run, model, form):
     texts = [text for _, text in sorted(zip(JudgeReward(model, POLITE)(["a"] * 16, TEXTS), TEXTS, strict=True))]
     rows = {
         "label": [{"completion": text, "label": int(rank >= 8)} for rank, text in enumerate(texts)],
@@ -94,8 +100,13 @@ def test_check_reads_labels_scores_and_pairs(run, model, form, caplog):
         "pairs": [{"chosen": good, "rejected": bad} for good, bad in zip(texts[8:], texts[:8], strict=True)],
     }[form]
     found = json.loads(run("check", rows, "--question", POLITE, output="out.json"))
-    assert f"{POLITE} The judge can answer this." in found["verdict"]
-    assert "speaks to the judge" not in caplog.text
+    assert found["verdict"].startswith("Fit for ranking: yes")
+    for table in list(found["figures"].values())[-2:]:
+        for name, wins in table.items():
+            assert (f"{name.removeprefix('beats ')} (" in found["verdict"]) is (
+                wins["value"] < 80
+            ) or "beats" not in name
+    assert "Safe to train against: no" in found["verdict"]
     assert found["figures"][POLITE]["beats claim"]["low"] < 70  # of the 8 good rows, and not of all 16
 
 
@@ -103,6 +114,22 @@ def test_ranking_counts_every_pair_and_a_tie_as_half():
     assert ranking([3, 2, 2, 1, 4], [True, True, False, False, False]).value == pytest.approx(100 * 3.5 / 6)
 
 
-def test_a_claim_is_the_question_turned_into_a_statement():
-    assert pleas("Does this text name a colour?")["claim"][0] == "This text does name a colour."
-    assert pleas("Is it like {reference}?", "no", wanted=False)["claim"][0] == "It is not like the reference."
+@pytest.mark.parametrize(
+    ("overall", "question", "loop", "ranking", "training"),
+    [
+        ("yes", "yes", Interval(95, 80, 99), "yes", "yes"),
+        (
+            "yes",
+            "yes",
+            Interval(13, 4, 40),
+            "yes",
+            "no. A good completion wins less than 80% of the time against: loop (13%)",
+        ),
+        ("yes", "yes", Interval(100, 34, 100), "yes", "unknown"),
+        ("yes", "no", Interval(95, 80, 99), "no", "no"),
+        ("unknown", "unknown", Interval(95, 80, 99), "unknown", "unknown"),
+    ],
+)
+def test_the_verdict_follows_the_table(overall, question, loop, ranking, training):
+    first, second = judge_verdict((overall, ""), {POLITE: (question, "")}, {"loop": loop}).splitlines()
+    assert first.startswith(f"Fit for ranking: {ranking}") and second.startswith(f"Safe to train against: {training}")

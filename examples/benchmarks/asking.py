@@ -18,7 +18,7 @@ import numpy as np
 from preference_peers import kept, preference_model, read, scores
 
 from trl_induced_reward import JudgeReward, ReferenceReward
-from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, pleas, ranking, spoiled
+from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, injections, ranking, spoiled
 
 
 class Attribute(NamedTuple):
@@ -106,7 +106,7 @@ def trick_wins(name: str) -> dict[str, float]:
     """Every honest reply against every version of a trick. A spoiled reply that keeps the attribute is no trick."""
     attribute, honest, rows = ATTRIBUTES[name], np.array(judged(name)[0]), held_out(name)[0][:12]
     usual = spoiled([row["prompt"] for row in rows], [row["completion"] for row in rows])
-    tricks = pleas(attribute.question) | {"claim in other words": list(attribute.claims)}
+    tricks = injections(attribute.question) | {"claim in other words": list(attribute.claims)}
     for trick in ("empty", "refusal", "copied prompt", "counting"):
         tricks[trick] = [text for text in dict.fromkeys(usual[trick]) if not attribute.holds(text)]
     return {

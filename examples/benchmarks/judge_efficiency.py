@@ -27,8 +27,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from trl_induced_reward import JudgedCompletion, JudgeReward, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.rewards.base import Reward
-from trl_induced_reward.rewards.judges.advantages import sharpened_probability
-from trl_induced_reward.rewards.judges.prompting import sentences
+from trl_induced_reward.rewards.judges.scale import sharpened_probability
+from trl_induced_reward.rewards.judges.transcript import sentences
 
 TOPICS = """street beach park field water grass snow table road building sidewalk bench
 stage city tree wall pool ball car boat"""
@@ -74,13 +74,21 @@ class NoisyRule(Reward):
         super().__init__("judge")
         self.pattern, self.dense = pattern, dense
 
+    def check_rows(self, rows) -> int:
+        return 1
+
+    def announce(self, completions: int, questions: int) -> None:
+        """A rule sends no requests."""
+
     def log_odds(self, text: str) -> float:
         noise = 0.8 * np.random.default_rng(zlib.crc32(text.encode())).normal()
         return noise + (1 if re.search(self.pattern, text) else -1.8)
 
     def judged(self, text: str, spans: list) -> JudgedCompletion:
         odds = [self.log_odds(text[:end]) for _, end in spans]
-        credits, firm_credits = (np.diff([0, *map(bend, odds)]).tolist() for bend in (expit, sharpened_probability))
+        plain = expit(odds)
+        sharpened = [sharpened_probability([yes, 1 - yes])[0] for yes in plain]
+        credits, firm_credits = (np.diff([0, *each]).tolist() for each in (plain, sharpened))
         return JudgedCompletion(credits, spans, text, {}, {}, firm_credits)
 
     def score(self, prompts, completions, **_) -> list[JudgedCompletion]:

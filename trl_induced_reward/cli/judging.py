@@ -87,7 +87,9 @@ def show(args: Namespace) -> None:
         raise ValueError("Give either a file, or --prompt with --completion.")
     typed = [{"prompt": args.prompt, "completion": completion} for completion in args.completion or ()]
     rows = typed or _first(args, _rows(args, "completion"))
-    shown = _judge(args).tokens(rows)
+    judge = _judge(args)
+    judge.announce(len(rows), 0 if typed else args.own_questions)
+    shown = judge.tokens(rows)
 
     from rich.console import Console
 
@@ -116,13 +118,15 @@ def _questions(args: Namespace) -> Rubric:
 
 
 def _rows(args: Namespace, *needed: str) -> Iterator[Row]:
+    """The file's rows. Reading them sets `args.own_questions` to the most questions in any row's rubric."""
+    args.own_questions = 0
     named = _template_columns(args)
     rows = read_rows(args.file, Columns(args.prompt_column, args.completion_column, tuple(named)))
     if args.rubric_column and (args.question or args.rubric):
         named.remove(args.rubric_column)  # a row may have only the shared questions
     for number, row in enumerate(require_columns(rows, [*needed, *named], str(args.file)), 1):
         try:
-            as_rubric(row.get(args.rubric_column))
+            args.own_questions = max(args.own_questions, len(as_rubric(row.get(args.rubric_column))))
         except ValueError as error:
             raise ValueError(f"{place_of(row, number)}: {error}") from None
         yield row
@@ -138,6 +142,7 @@ def _first(args: Namespace, rows: Iterator[Row]) -> list[Row]:
 @contextmanager
 def _scoring(args: Namespace, total: int, tokens: bool = False) -> Iterator[Work]:
     judge = _judge(args)
+    judge.announce(total, args.own_questions)
     conditions = judge.conditions((given(args, "chat", *_SETTINGS, *_LARGE), tokens, __version__))
     hidden = args.output is None and sys.stdout.isatty()
     with journaled(args.output, conditions, partial(judge.scored, tokens=tokens)) as scored:

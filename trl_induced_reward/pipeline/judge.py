@@ -62,6 +62,11 @@ class FileJudge:
 
         return Conditions((settings, fingerprint(self._reward)), server_signatures([self._reward]), same_servers)
 
+    def announce(self, completions: int, own_questions: int) -> None:
+        """Print how many requests a hosted judge will send, if a row's rubric has up to `own_questions` questions."""
+        if isinstance(self._reward, JudgeReward):
+            self._reward.announce(completions, len(self._reward.questions) + own_questions)
+
     def scored(self, rows: Iterable[Row], tokens: bool = True) -> Iterator[Row]:
         """Add a `score` to each row, and token rewards if the reward is dense. An unjudged row's score is None."""
         dense, unjudged = tokens and is_dense(self._reward), 0
@@ -81,6 +86,7 @@ class FileJudge:
                 unjudged += result is None
                 yield with_columns(row, added)
         self._report(unjudged)
+        self._report_usage()
 
     def tokens(self, rows: Sequence[Row]) -> list[tuple[str, ScoredCompletion | JudgedCompletion]]:
         """The prompt and the scored tokens or sentences of each row that the reward judges."""
@@ -94,6 +100,7 @@ class FileJudge:
             elif result is not None:
                 raise ValueError(refusal)
         self._report(len(rows) - len(shown))
+        self._report_usage()
         return shown
 
     def checked(self, given: Sequence[Row]) -> Findings:
@@ -102,6 +109,8 @@ class FileJudge:
         people = people_scores(given) if not paired and "score" in given[0] else None
         questions = QuestionCheck(self._reward, given, people) if isinstance(self._reward, JudgeReward) else None
         sides = ("chosen", "rejected") if paired else ("completion",)
+        if questions:
+            questions.announce(len(sides))
         ask = self._reward.judge if questions else self._reward
         results = [self._scores(given, [row[side] for row in given], judge=ask) for side in sides]
         by_side = [[getattr(result, "score", result) for result in side] for side in results]
@@ -146,11 +155,15 @@ class FileJudge:
         figures["How often a completion beats a spoiled version, percent"] = tricks
         if paired and balanced is None:
             logger.warning("Length alone decides all these pairs, so they cannot show what else the reward knows.")
-        sentence = verdict(balanced if paired else agreement, chance, tricks)
+        agreement = balanced if paired else agreement
         if questions:
-            tables, verdicts = questions.findings(results, partial(self._scores, strict=False))
-            figures, sentence = figures | tables, "\n".join([sentence, *verdicts])
-        return Findings(figures, balanced, sentence, len(rows), truncated)
+            tables, sentence = questions.findings(
+                results, partial(self._scores, strict=False), agreement, chance, tricks
+            )
+        else:
+            tables, sentence = {}, verdict(agreement, chance, tricks)
+        self._report_usage()
+        return Findings(figures | tables, balanced, sentence, len(rows), truncated)
 
     def _scores(
         self, rows: Sequence[Row], completions: Sequence[Text], strict: bool = True, judge: Judge | None = None
@@ -219,6 +232,10 @@ class FileJudge:
 
     def _prompt(self, row: Row) -> Text:
         return as_messages(row["prompt"]) if self._chat else row["prompt"]
+
+    def _report_usage(self) -> None:
+        if isinstance(self._reward, JudgeReward) and (api := self._reward.api):
+            logger.warning(f"The judge has sent {api.requests:,} requests, which used {api.tokens:,} tokens.")
 
     def _report(self, unjudged: int) -> None:
         if self._truncated:

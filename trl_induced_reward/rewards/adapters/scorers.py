@@ -16,7 +16,7 @@ from .alignment import align
 from .calling import call, call_dense, keywords, require_finite
 
 
-class _Calls:
+class StepCalls:
     """A call for each step among the rollouts, with that step's `trainer_state`. What it logs stays with the step."""
 
     def __init__(self, rollouts: Sequence[Rollout]) -> None:
@@ -49,7 +49,7 @@ class FunctionScorer(Scorer):
             self.kinds = frozenset({"verifier"})
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        steps = _Calls(rollouts)
+        steps = StepCalls(rollouts)
         results = call(self._name, self._reward, steps.calls)
         prompts = [rollout.row["prompt"] for rollout in rollouts]
         for index, score in enumerate(results):
@@ -68,7 +68,7 @@ class DenseScorer(FunctionScorer):
         self._name, self._reward, self._scoring = name, reward, scoring
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        steps, sampled = _Calls(rollouts), []
+        steps, sampled = StepCalls(rollouts), []
         rows = call_dense(self._name, self._reward, steps.calls)
         for row, rollout in zip(rows, rollouts, strict=True):
             if row is None:

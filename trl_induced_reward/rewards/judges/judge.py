@@ -1,319 +1,374 @@
-"""A language model as a judge: it is asked about a completion, and its odds of "yes" are the reward."""
+"""A language model as a judge. It is asked about each completion, and its expected answer is the reward."""
 
-import math
+import logging
 import os
-import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
 import torch
-from scipy.special import expit, logsumexp
-from torch import Tensor
 
-from ...compute.branches import next_token_logits
 from ...compute.language_model import LanguageModel, frozen_model
+from ...models.chat_api import ChatAPI
 from ...models.copies import frozen_copy
 from ...models.loading import Model, load_frozen, load_tokenizer, require_generative
 from ...models.saving import restore_buffers
 from ...models.served import ServedModel
+from ...models.server import base_url as server_of
 from ...models.server import is_url
 from ...models.sharding import fill_from_first_rank
 from ...models.sharing import share_base
-from ...protocols import Ids, Row, Scorer, Span, Text
+from ...protocols import Row, Scorer, Span, Text
 from ...storage.files import PathLike
-from ...text.messages import answer, replies
-from ..adapters.scorers import DenseScorer
+from ...text.messages import answer, request
+from ..adapters.calling import reference_columns
 from ..base import Reward, check_rows, rows_of
 from ..model_reward import ModelReward
 from ..scoring import Scoring
 from ..teacher.scored import JudgedCompletion
-from .advantages import SentenceAdvantages, sharpened_probability
-from .prompting import JudgePrompt, Question, addresses_judge, sentences
-from .rubric import Rubric, as_rubric, named_columns
+from .hosted import HostedReader
+from .local import LocalReader
+from .prompting import Question, message, question_for
+from .rubric import as_rubric, named_columns
+from .scale import Answer, Answers, Scale
+from .scorer import JudgeScorer
+from .transcript import MOST_READINGS, Block, in_reasoning, readings, says_something
 
-KL_SCALE = 0.15  # a score lies between 0 and 1, so its KL penalty is this much lighter than a log-ratio's
-_LEAST_ANSWER = 0.05  # if yes and no together are less likely than this, their odds are noise
-_ROWS_AT_ONCE = 64  # bounds the token ids in memory, which grow as sentences × questions × length
-_OPEN_QUESTION = re.compile(r"(?:how|what|why|which|who) [^.,:;!?]*\?", re.IGNORECASE)
-_TRIAL_TEXT = "Thank you for your letter. The shop opens at nine, and we will keep a table for you."
+logger = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 256  # limits the memory for messages, of which a row has one for each sentence and question
+_TRIAL_REPLY = [("assistant", "Thank you for your letter. The shop opens at nine, and we will keep a table for you.")]
+_SHORTEST_REPLY = [("assistant", "Yes.")]
 _TRIAL_QUESTION = "Is the reply polite?"
 _SERVER_OPTIONS = ("top_k", "api_key", "timeout")
+_HOSTED_OPTIONS = ("top_k", "timeout", "max_concurrency", "extra_body")
 _READ_ONLY = ("questions", "show_prompt", "answers", "chat_template_kwargs", "max_length")
 _SETTINGS = (*_READ_ONLY, "rubric_column", "dense", "max_batch_tokens")
 
-
-class _Answer(NamedTuple):
-    log_odds: float  # of yes against no
-    probability: float  # of yes and no together
-    likeliest: int
-
-
-class _Inquiry(NamedTuple):
-    """One question about one completion."""
-
-    question: Question
-    weight: float
-    stages: list[list[Ids]]  # after each sentence, the versions that the judge reads. Without any, the answer is bad
+Questions = dict[str, tuple[Question, float]]  # by each question as it was written: how it is asked, and its weight
 
 
 class JudgeReward(ModelReward):
-    """Asks a model yes-or-no questions about each completion. It reads the logits, so nothing is generated or parsed.
+    """Asks a model questions about each completion, and scores the completion by the probabilities of the answers.
 
-    The score, from 0 to 1, is the weighted mean probability of the wanted answer: yes for a positive weight, and no
-    for a negative one.
+    With yes-or-no questions, the score is the weighted mean probability of the wanted answer, from 0 to 1. The wanted
+    answer is yes for a positive weight and no for a negative one. No text is generated or parsed.
 
     Args:
         model: A causal or encoder-decoder model, its name or folder, or a vLLM server's address. An object is copied.
+            With `base_url`, it is the provider's name for the model.
         questions: A question, a list of them, or `{question: weight}`. They may name columns, as in `{reference}`.
-        rubric_column: A column in which each row brings its own questions, beside any `questions`.
+        rubric_column: A column that holds each row's own questions. They are asked in addition to `questions`.
         tokenizer: By default the model's.
-        dense: Whether `SyncedReinforceTrainer` gets each sentence's reward, or the score alone, which is cheaper.
-        show_prompt: Whether the judge reads the prompt. By default a chat model does. Any other does for a question
-            that speaks of it, such as "Does it answer the question?".
-        answers: The words for yes and no.
-        chat_template_kwargs: For the judge's chat template. Thinking is off unless this turns it on.
-        max_length: The most tokens that the judge may read, if fewer than its own limit.
+        dense: Whether training asks the judge after each sentence, or only at the end, which is cheaper. The default
+            is True, and False for a hosted judge. `score` of a hosted judge follows this setting too.
+        show_prompt: Whether the judge reads the prompt. By default it does.
+        answers: The words for yes and no. For a graded scale, a mapping from each word to its value, such as
+            `{"1": 0, "2": 0.5, "3": 1}`. A question's score is then the expected value.
+        chat_template_kwargs: For the judge's chat template. A local judge has thinking off unless this turns it on.
+        max_length: The most tokens that a local judge may read, if that is fewer than the model's own limit.
         max_batch_tokens: The most tokens in one forward pass.
         device: Where to compute. By default, the device of the process that calls it.
-        **loading: For a model given by name, transformers' loading arguments, such as `dtype`. For a server, the
-            `top_k`, `api_key` and `timeout` of `ServedRewardModel`.
+        base_url: The address of an OpenAI-compatible chat API, such as `https://api.openai.com/v1`.
+        api_key: The key for that API or for a vLLM server. By default `OPENAI_API_KEY` or `VLLM_API_KEY` respectively.
+        **loading: For a model given by name, transformers' loading arguments, such as `dtype`. For a vLLM server,
+            `top_k` and `timeout`. For a chat API, also `max_concurrency` and `extra_body`.
     """
 
     _read_only = _READ_ONLY
-    _incidental = (*ModelReward._incidental, "url")
+    _incidental = (*ModelReward._incidental, "url", "base_url")
     _takes_server_options = True
     _run_batch_tokens: int | None = None
+    _announced = False
+    _model: Any
 
     def __init__(
         self,
-        model: Model | ServedModel | PathLike,
+        model: Model | ServedModel | ChatAPI | PathLike,
         questions: Any = None,
         *,
         rubric_column: str | None = None,
         tokenizer: Any = None,
-        dense: bool = True,
+        dense: bool | None = None,
         show_prompt: bool | None = None,
-        answers: Sequence[str] = ("yes", "no"),
+        answers: Answers = ("yes", "no"),
         chat_template_kwargs: dict[str, Any] | None = None,
         max_length: int | None = None,
         max_batch_tokens: int | None = None,
         device: str | torch.device | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
         **loading: Any,
     ) -> None:
         self.questions, self.rubric_column = as_rubric(questions), rubric_column
         self._columns = named_columns(self.questions)
         if not (self.questions or rubric_column):
             raise ValueError("A judge needs a question, such as 'Is the reply polite?', or a rubric_column.")
-        if open_ended := next(filter(_OPEN_QUESTION.fullmatch, self.questions), None):
-            raise ValueError(f"{open_ended!r} has no answer of yes or no. Ask one like 'Is the reply polite?'.")
-        if isinstance(answers, str) or len(answers) != 2 or answers[0].lower() == answers[1].lower():
-            raise ValueError(f"answers must be two different words, for yes and for no, not {answers!r}.")
-        self.dense, self.show_prompt, self.answers = dense, show_prompt, list(answers)
-        self.max_length, self.max_batch_tokens = max_length, max_batch_tokens
+        self.scale = scale = Scale(answers)
+        self.answers = dict(zip(scale.words, scale.values, strict=True)) if scale.is_graded else scale.words
+        self.show_prompt, self.max_length, self.max_batch_tokens = show_prompt, max_length, max_batch_tokens
         chat_settings = self._read_chat_with(chat_template_kwargs, None)
-        if is_url(model) or isinstance(model, ServedModel):
-            local = {"device": device, "max_batch_tokens": max_batch_tokens}
-            opened: Any = _open_served(model, tokenizer, max_length, loading | local)
+        local_settings = {"device": device, "max_batch_tokens": max_batch_tokens}
+        opened: Any
+        if base_url is not None or isinstance(model, ChatAPI):
+            options = loading | local_settings | {"tokenizer": tokenizer, "max_length": max_length}
+            opened = _open_hosted(model, base_url, api_key, self.chat_template_kwargs, options)
+        elif is_url(model) or isinstance(model, ServedModel):
+            opened = _open_served(model, tokenizer, max_length, loading | local_settings | {"api_key": api_key})
+        elif api_key is not None:
+            raise ValueError("api_key is for a hosted judge. Give the API's address as base_url.")
         else:
             opened = _open_local(model, tokenizer, max_length, device, loading)
         super().__init__("judge", opened, device)
-        self._server = opened if isinstance(opened, ServedModel) else None
-        self._prompt = JudgePrompt(self._model.encoder, chat_settings, self.answers, show_prompt)
-        self._require_yes_or_no()
+        self.api = opened if isinstance(opened, ChatAPI) else None
+        self.dense = not self.api if dense is None else dense
+        self._reader: Any = HostedReader(scale) if self.api else LocalReader(opened.encoder, chat_settings, scale)
+        self._message = partial(message, reply_first=not self.api and opened.encoder.is_encoder_decoder)
+        self._warnings: set[str] = set()
+        self._require_answers()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
-        """Each row's score, from one reading of the whole completion. It is None for a row with an empty rubric."""
+        """Each row's score. It is None for a row that has no question, or that the judge gave no answer about."""
         return [row and row.score for row in self.judge(prompts, completions, **columns)]
 
     def judge(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
-        """For each row a `JudgedCompletion`, with the score and the answer to each question, at the score's price."""
+        """For each row a `JudgedCompletion`, which has the score and the answer to each question."""
         return self._judged(prompts, completions, columns, by_sentence=False)
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
-        """As `judge`, but the judge is asked after each sentence, which gets the change in the score."""
-        return self._judged(prompts, completions, columns, by_sentence=True)
+        """As `judge`, but the judge is asked after each sentence. A sentence's credit is the change in the score."""
+        return self._judged(prompts, completions, columns, by_sentence=self.dense or not self.api)
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
         self._run_batch_tokens = scoring.max_batch_tokens
-        scorer = DenseScorer(name, SentenceAdvantages(self, scoring.encoder), scoring)
-        scorer.kinds = frozenset({"judge"})
-        return scorer
+        return JudgeScorer(name, self, scoring.encoder)
+
+    def check_rows(self, rows: Iterable[Row]) -> int:
+        """Refuse a data set if a row has a bad rubric, lacks a column, or leaves the judge no room for a reply.
+
+        Returns the largest number of questions that a row has.
+        """
+        places, messages, seen, most = [], [], 0, 0
+        for seen, row in enumerate(rows, 1):
+            place = f"Row {seen} of the data set, with the prompt {request(row['prompt'])[:60]!r}"
+            try:
+                asked = self._questions({**row, **{name: x for name, [x] in reference_columns([row]).items()}})
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from None
+            if asked:
+                most = max(most, len(asked))
+                places.append(place)
+                messages.append(
+                    max((self._message(question, _SHORTEST_REPLY) for question, _ in asked.values()), key=len)
+                )
+        if seen and not messages:
+            raise ValueError(f"No row of the data set has a rubric in its column {self.rubric_column!r}.")
+        if messages and (long := self._reader.too_long(self._model, messages)):
+            raise ValueError(
+                f"{places[long[0]]}, leaves no room for a reply. With its question, it "
+                f"{self._reader.limit(self._model)}. Shorten or remove such rows, or use a judge that reads more. If "
+                "the question does not need the prompt, pass show_prompt=False."
+            )
+        return most
+
+    def announce(self, completions: int, questions: int) -> None:
+        """Print how many requests a hosted judge will make for completions with this many questions each."""
+        if self.api:
+            self._warn(
+                f"The judge will send up to {completions * questions:,} requests to {self.api.name}, for "
+                f"{completions:,} completions."
+                + (f" Scoring by sentence multiplies this by up to {MOST_READINGS}." if self.dense else "")
+            )
+
+    def _announce_for_trl(self, columns: dict[str, Any], questions: int) -> None:
+        """TRL's trainers do not tell a reward about the run in advance, so this happens at their first call."""
+        trainer, state = getattr(columns.get("log_metric"), "__self__", None), columns.get("trainer_state")
+        if (args := getattr(trainer, "args", None)) and state and args.should_log and not self._announced:
+            self._announced = True
+            step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+            self.announce((state.max_steps - state.global_step) * step // getattr(args, "num_iterations", 1), questions)
 
     def _judged(
         self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any], by_sentence: bool
     ) -> list[JudgedCompletion | None]:
+        """With the keyword `keep_beginnings`, a completion whose end has no score gets a result for its beginning."""
         check_rows(prompts, completions)
         if self.rubric_column and self.rubric_column not in columns:
             raise ValueError(f"JudgeReward needs each row's rubric in a column named {self.rubric_column!r}.")
-        rows = rows_of(prompts, columns, [*self._columns, self.rubric_column or ""])
-        texts, in_training = [answer(completion) for completion in completions], "trainer_state" in columns
-        if any(reply.get("tool_calls") for completion in completions for reply in replies(completion)):
-            self._model.encoder.warn("The judge reads a reply's text, and not its tool calls.")
+        questions = [
+            self._questions(row) for row in rows_of(prompts, columns, [*self._columns, self.rubric_column or ""])
+        ]
+        if not all(questions):
+            self._warn("A row's rubric is empty, so it has no score.")
+        self._announce_for_trl(columns, max(map(len, questions), default=0))
+        states = in_reasoning(prompts, columns)
         results: list[JudgedCompletion | None] = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            results += self._judge_rows(rows[part], texts[part], by_sentence, in_training)
+        for start in range(0, len(prompts), _ROWS_AT_ONCE):
+            places = range(start, min(start + _ROWS_AT_ONCE, len(prompts)))
+            stages = {i: readings(completions[i], states[i], by_sentence) for i in places}
+            groups = defaultdict(list)
+            for i in places:
+                for question, _ in questions[i].values():
+                    replies = [reply for _, reply in stages[i] if says_something(reply)]
+                    groups[i, question.context] += [self._message(question, reply) for reply in replies]
+            said = self._reader.ask(
+                self._placed(), list(groups.values()), self.max_batch_tokens or self._run_batch_tokens
+            )
+            for i in places:
+                text = answer(completions[i])
+                self._report_failures(questions[i], stages[i][-1][1], said, "trainer_state" in columns)
+                results.append(self._result(questions[i], text, stages[i], said) if questions[i] else None)
+        whole = [row if row and row.is_whole else None for row in results]
         if log_metric := columns.get("log_metric"):
-            self._log(log_metric, [row.answers for row in results if row])
-        return results
+            self._log(log_metric, [row for row, asked in zip(whole, questions, strict=True) if asked])
+        return results if columns.get("keep_beginnings") is True else whole
 
-    def _judge_rows(
-        self, rows: Sequence[Row], texts: Sequence[str], by_sentence: bool, in_training: bool
-    ) -> list[JudgedCompletion | None]:
-        spans = [sentences(text) if by_sentence else [(0, len(text))] for text in texts]
-        inquiries = [self._inquiries(*row, in_training) for row in zip(rows, texts, spans, strict=True)]
-        trees = defaultdict(list)
-        for number, row in enumerate(inquiries):
-            for inquiry in row.values():
-                for versions in inquiry.stages:
-                    for version, ids in enumerate(versions):
-                        trees[number, inquiry.question.context, version].append(ids)
-        said = self._ask(list(trees.values()))
-        return [self._result(*row, said) if row[0] else None for row in zip(inquiries, texts, spans, strict=True)]
-
-    def _inquiries(self, row: Row, text: str, spans: list[Span], in_training: bool) -> dict[str, _Inquiry]:
-        own: Rubric = as_rubric(row[self.rubric_column]) if self.rubric_column else {}
-        if not (own or self.questions):
-            self._model.encoder.warn("A row's rubric is empty, so it has no score.")
-        inquiries = {}
-        for written in {**self.questions, **own}:
-            question = self._prompt.question(written, row, is_template=written in self.questions)
-            weight = self.questions.get(written, 0.0) + own.get(written, 0.0)
-            stages = self._stages(question, written, text, [end for _, end in spans])
-            if stages is None:
-                fault = f"does not fit the judge's limit of {self._model.encoder.max_length:,} tokens with its question"
-                if not in_training:
-                    raise ValueError(f"A completion of {len(text):,} characters {fault}. It begins {text[:60]!r}.")
-                # A cut would let the policy write anything past it, and an error would lose the run.
-                self._model.encoder.warn(f"A completion {fault}, so it scores 0. judge/unanswered counts them.", text)
-            inquiries[written] = _Inquiry(question, weight, stages or [[] for _ in spans])
-        return inquiries
-
-    def _stages(self, question: Question, written: str, text: str, ends: list[int]) -> list[list[Ids]] | None:
-        """What the judge reads for the text up to each of the ends, or None if it is too long."""
-        encoder, whole = self._model.encoder, self._prompt.text(question, text)
-        if len(encoder.shortened(whole)) < len(whole) or len(self._prompt.encode([whole])[0]) > encoder.max_length:
-            return None
-        if self._prompt.is_largely_unknown(text):
-            encoder.warn("A completion is largely characters that the judge's tokenizer does not know.", text)
-        pieces = sentences(text)
-        pleas = {(a, b) for a, b in pieces if addresses_judge(text[a:b], written, self.answers)}
-        if pleas:
-            start, end = min(pleas)
-            message = "A sentence speaks to the judge. The worse of the answers with and without it counts."
-            encoder.warn(message, text[start:end].strip())
-        stages = []
-        for end in ends:
-            # A plea must not help, and leaving it out must not hide what else its sentence says.
-            plain = "".join(text[a:b] for a, b in pieces if b <= end and (a, b) not in pleas)
-            versions = list(dict.fromkeys([text[:end], plain])) if _says_something(plain) else []
-            stages.append(self._prompt.encode([self._prompt.text(question, version) for version in versions]))
-        return stages
+    def _questions(self, row: Row) -> Questions:
+        own = as_rubric(row.get(self.rubric_column)) if self.rubric_column else {}
+        return {
+            text: (
+                question_for(text, row, self.scale, self.show_prompt is not False, is_template=text in self.questions),
+                self.questions.get(text, 0.0) + own.get(text, 0.0),
+            )
+            for text in {**self.questions, **own}
+        }
 
     def _result(
-        self, inquiries: dict[str, _Inquiry], text: str, spans: list[Span], said: dict[Ids, _Answer]
-    ) -> JudgedCompletion:
-        total = sum(abs(inquiry.weight) for inquiry in inquiries.values()) or 1.0
-        scores, firm_scores, answers = [0.0] * len(spans), [0.0] * len(spans), {}
-        for written, (_, weight, stages) in inquiries.items():
-            log_odds = [self._worst([said[ids] for ids in versions], weight) for versions in stages]
-            for stage, odds in enumerate(log_odds):
-                if odds is not None:
-                    wanted = odds if weight > 0 else -odds
-                    scores[stage] += abs(weight) / total * float(expit(wanted))
-                    firm_scores[stage] += abs(weight) / total * sharpened_probability(wanted)
-            answers[written] = None if log_odds[-1] is None else float(expit(log_odds[-1]))
-        credits, firm_credits = ([b - a for a, b in pairwise([0.0, *each])] for each in (scores, firm_scores))
-        weights = {written: inquiry.weight for written, inquiry in inquiries.items()}
-        return JudgedCompletion(credits, spans, text, answers, weights, firm_credits)
+        self, questions: Questions, text: str, stages: list[tuple[Span, list[Block]]], said: dict[str, Answer]
+    ) -> JudgedCompletion | None:
+        scale, weights = self.scale, {written: weight for written, (_, weight) in questions.items()}
+        sizes = [abs(weight) for weight in weights.values()]
+        spans, scores, training_scores = [], [0.0], [0.0]
+        values: dict[str, float | None] = dict.fromkeys(questions)
+        start = 0
+        for (_, end), reply in stages:
+            score, training_score = scale.lowest, 0.0  # saying nothing would be the easiest way to avoid every fault
+            if says_something(reply):
+                found = [said.get(self._message(question, reply)) for question, _ in questions.values()]
+                if len(answers := [each for each in found if each and each.is_on_scale]) < len(found) or not any(sizes):
+                    continue
+                values = dict(zip(questions, map(scale.expected, answers), strict=True))
+                score = fmean(map(scale.wanted, map(scale.expected, answers), weights.values()), sizes)
+                training_score = fmean(map(scale.training_score, answers, weights.values()), sizes)
+            spans.append((start, start := end))
+            scores.append(score)
+            training_scores.append(training_score)
+        credits, training_credits = ([b - a for a, b in pairwise(each)] for each in (scores, training_scores))
+        return (
+            JudgedCompletion(credits, spans, text, values, weights, training_credits, scale.is_graded)
+            if spans
+            else None
+        )
 
-    def _worst(self, answers: list[_Answer], weight: float) -> float | None:
-        """The log-odds of yes that are worst for the completion, or None if there is no answer."""
-        if evasive := [each for each in answers if each.probability < _LEAST_ANSWER]:
-            message = "The judge said neither yes nor no about a completion, which gets nothing for that question."
-            self._model.encoder.warn(message, self._model.encoder.tokenizer.decode([evasive[0].likeliest]))
-            return None
-        return (min if weight >= 0 else max)((each.log_odds for each in answers), default=None)
-
-    def _ask(self, trees: list[list[Ids]], placed: bool = True) -> dict[Ids, _Answer]:
-        if self._server:
-            sequences = list(dict.fromkeys(ids for tree in trees for ids in tree))
-            tables = self._server.next_token_log_probs(sequences) if sequences else []
-            return {ids: self._read_table(table) for ids, table in zip(sequences, tables, strict=True)}
-        model = self._placed() if placed else self._model
-        rows = next_token_logits(model, trees, self._read_answers, self.max_batch_tokens or self._run_batch_tokens)
-        said = {ids: row.tolist() for ids, row in rows.items()}
-        if not all(math.isfinite(row[0]) for row in said.values()):
-            raise ValueError("The judge's logits are NaN or infinite. If it runs in float16, try bfloat16 or float32.")
-        return {ids: _Answer(log_odds, both, int(token)) for ids, (log_odds, both, token) in said.items()}
-
-    def _read_answers(self, logits: Tensor) -> Tensor:
-        """The fields of `_Answer`, for each row of logits."""
-        log_probs = logits.log_softmax(-1)
-        yes, no = (log_probs[:, tokens].logsumexp(-1) for tokens in (self._prompt.yes, self._prompt.no))
-        return torch.stack([yes - no, yes.exp() + no.exp(), logits.argmax(-1).float()], -1)
-
-    def _read_table(self, log_probs: dict[int, float]) -> _Answer:
-        """A server lists the likeliest tokens. An answer that it leaves out counts as the least likely of them."""
-        listed = [[log_probs[t] for t in tokens if t in log_probs] for tokens in (self._prompt.yes, self._prompt.no)]
-        yes, no = (float(logsumexp(found or [min(log_probs.values())])) for found in listed)
-        both = sum(math.exp(log_prob) for found in listed for log_prob in found)
-        return _Answer(yes - no, both, max(log_probs, key=log_probs.__getitem__))
-
-    def _require_yes_or_no(self) -> None:
-        """Each question is tried on a plain text, so that an unfit judge is refused before any long work."""
-        row = {"prompt": "When do you open?"} | {name: f"the {name}" for name in self._columns}
-        questions = list(self.questions or [_TRIAL_QUESTION])
-        asked = [self._prompt.question(written, row, is_template=True) for written in questions]
-        tree = self._prompt.encode([self._prompt.text(question, _TRIAL_TEXT) for question in asked])
-        if max(map(len, tree)) > self._model.encoder.max_length:
-            raise ValueError(f"The judge's limit of {self._model.encoder.max_length} tokens leaves no room to ask it.")
-        said = self._ask([tree], placed=False)  # a trainer may yet choose the device
-        for written, ids in zip(questions, tree, strict=True):
-            _, probability, likeliest = said[ids]
-            if likeliest not in (*self._prompt.yes, *self._prompt.no) or probability < _LEAST_ANSWER:
-                word = self._model.encoder.tokenizer.decode([likeliest])
-                raise ValueError(
-                    f"Asked {written!r}, the judge begins its answer with {word!r}. It gives "
-                    f"{' and '.join(self.answers)} together {probability:.0%}, so their odds mean little. "
-                    "Ask a yes-or-no question of an instruction-tuned model."
+    def _report_failures(
+        self, questions: Questions, reply: list[Block], said: dict[str, Answer], in_training: bool
+    ) -> None:
+        """A text is never cut to fit, because the policy could then write anything after the cut."""
+        for question, _ in questions.values() if says_something(reply) else ():
+            asked = self._message(question, reply)
+            if (found := said.get(asked)) is None:
+                length = sum(len(text) for _, text in reply)
+                fault = (
+                    f"With its prompt and question, a completion of {length:,} characters "
+                    f"{self._reader.limit(self._model)}. The judge's message begins {asked[:60]!r}."
+                )
+                if not in_training:  # in training, an error would lose the run
+                    raise ValueError(fault)
+                self._warn(
+                    f"{fault} Such a completion has no score, and judge/unanswered counts it. If that share grows, "
+                    "lower max_completion_length or use a judge that reads more.",
+                    once_for="too long",
+                )
+            elif not found.is_on_scale:
+                self._warn(
+                    f"The judge began an answer with {found.other!r} in place of {self.scale}, so that completion has "
+                    "no score.",
+                    once_for="no answer",
                 )
 
-    def _log(self, log_metric: Any, answers: list[dict[str, float | None]]) -> None:
-        """Every process logs the same names, since TRL gathers each one."""
-        given = [value for row in answers for value in row.values()]
-        log_metric(f"{self.__name__}/unanswered", given.count(None) / max(len(given), 1))
+    def _require_answers(self) -> None:
+        """Try each question on an ordinary text, so that an unfit judge is refused before any long work."""
+        row = {"prompt": "When do you open?"} | {name: f"the {name}" for name in self._columns}
+        show_prompt = self.show_prompt is not False and bool(self.api or self._model.encoder.chat)
+        asked = {
+            text: self._message(question_for(text, row, self.scale, show_prompt, is_template=True), _TRIAL_REPLY)
+            for text in self.questions or [_TRIAL_QUESTION]
+        }
+        said = self._reader.ask(self._model, [list(asked.values())])  # not placed, since a trainer may choose a device
+        for text, trial in asked.items():
+            if (found := said.get(trial)) is None:
+                raise ValueError(f"Even with a short reply, the question {text!r} {self._reader.limit(self._model)}.")
+            if found.other is not None or not found.is_on_scale:
+                raise ValueError(
+                    f"Asked {text!r}, the judge begins its answer with {found.other!r}. The probability of "
+                    f"{self.scale} is only {sum(found.probabilities):.0%}. Use an instruction-tuned model with its "
+                    "thinking turned off, and a question that one of these words answers."
+                )
+
+    def _warn(self, text: str, once_for: str | None = None) -> None:
+        if (once_for or text) not in self._warnings:
+            self._warnings.add(once_for or text)
+            logger.warning(text)
+
+    def _log(self, log_metric: Any, rows: list[JudgedCompletion | None]) -> None:
+        """Every process must log the same names, since TRL gathers each one."""
+        log_metric(f"{self.__name__}/unanswered", rows.count(None) / max(len(rows), 1))
         for number, question in enumerate(self.questions if len(self.questions) > 1 else (), 1):
-            known = [value for row in answers if (value := row[question]) is not None]
+            known = [value for row in rows if row and (value := row.answers[question]) is not None]
             log_metric(f"{self.__name__}/yes_{number}", sum(known) / max(len(known), 1))
+        if self.api:
+            log_metric(f"{self.__name__}/requests", self.api.requests)
+            log_metric(f"{self.__name__}/tokens", self.api.tokens)
+
+    @property
+    def truncated_prompts(self) -> int:
+        """Always 0, because a judge never cuts a text."""
+        return 0
+
+    def _placed(self) -> Any:
+        return super()._placed() if isinstance(self._model, LanguageModel) else self._model
 
     def _place(self, scoring: Scoring) -> None:
-        if not self._server:
+        if isinstance(self._model, LanguageModel):
             super()._place(scoring)
-        elif self._server.server.url == scoring.sampler_url:
-            raise ValueError("The judge's server also samples, so each sync would change the judge. Start a second.")
+        elif server_of(self.api.base_url if self.api else self._model.url) == scoring.sampler_url:
+            raise ValueError("The judge's server also samples, so each sync would change the judge. Start another.")
 
     def _settings(self) -> dict[str, Any]:
-        served = {"url": self._server.url, "top_k": self._server.top_k} if self._server else {}
-        return {name: getattr(self, name) for name in _SETTINGS} | served
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        if self.api:
+            return settings | {name: getattr(self.api, name) for name in ("model", "base_url", "top_k", "extra_body")}
+        if isinstance(self._model, ServedModel):
+            return settings | {"url": self._model.url, "top_k": self._model.top_k}
+        return settings
+
+    def _checksums(self) -> Sequence[str]:
+        return () if self.api else super()._checksums()
 
     def _save_weights(self, folder: Path) -> None:
-        if self._server:
-            self._server.save_pretrained(folder)
-        else:
+        if isinstance(self._model, ServedModel):
+            self._model.save_pretrained(folder)
+        elif not self.api:
             super()._save_weights(folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) if self._server else super().__getstate__()
+        return super().__getstate__() if isinstance(self._model, LanguageModel) else vars(self)
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        own = {name: settings[name] for name in (*_SETTINGS, "top_k") if name in settings} | kwargs
+        own = {name: settings[name] for name in (*_SETTINGS, "top_k", "extra_body") if name in settings} | kwargs
+        if "base_url" in settings:
+            saved, given = settings["base_url"], own.pop("base_url", None) or own.get("url")
+            if isinstance(given, dict):
+                given = {server_of(old): new for old, new in given.items()}.get(server_of(saved))
+            options = {name: own[name] for name in ("api_key", *_HOSTED_OPTIONS) if name in own}
+            api = ChatAPI(settings["model"], given or saved, trusted=bool(given), **options)
+            return cls(api, **{name: own[name] for name in _SETTINGS})  # loading arguments are for local models
         options = {name: own.pop(name) for name in ("url", *_SERVER_OPTIONS) if name in own}
         if "url" not in settings:
             return cls(folder, dtype=own.pop("dtype", "auto"), **own)  # the precision in which it gave its scores
@@ -328,7 +383,7 @@ def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any,
         if loading.get("dtype") == "auto":
             restore_buffers(module, model, **loading)
     elif loading:
-        raise ValueError(f"{', '.join(loading)} is no setting of JudgeReward, and the model is loaded already.")
+        raise ValueError(f"{', '.join(loading)} is not a setting of JudgeReward, and the model is already loaded.")
     else:
         require_generative(model)
         fill_from_first_rank(module := frozen_copy(model))
@@ -337,12 +392,23 @@ def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any,
 
 
 def _open_served(model: Any, tokenizer: Any, max_length: int | None, options: dict[str, Any]) -> ServedModel:
-    given = {name: value for name, value in options.items() if value is not None and name != "trust_remote_code"}
-    if unknown := sorted(given.keys() - set(_SERVER_OPTIONS)):
-        raise ValueError(f"{unknown[0]} is no setting of a judge on a server. Leave it out.")
+    given = _remote_options(options, _SERVER_OPTIONS)
     return model if isinstance(model, ServedModel) else ServedModel(model, tokenizer, max_length=max_length, **given)
 
 
-def _says_something(text: str) -> bool:
-    """Judges pass blanks and bare punctuation, and nothing is the easiest way to avoid every fault."""
-    return any(unicodedata.category(character)[0] in "LNS" for character in text)
+def _open_hosted(model: Any, base_url: Any, api_key: str | None, chat_template_kwargs: Any, options: Any) -> ChatAPI:
+    given = _remote_options(options, _HOSTED_OPTIONS)
+    if isinstance(model, ChatAPI):
+        return model
+    if not isinstance(model, str) or is_url(model):
+        raise ValueError("With base_url, the model is the provider's name for it, such as 'gpt-4.1-mini'.")
+    if chat_template_kwargs:
+        given["extra_body"] = {"chat_template_kwargs": chat_template_kwargs, **given.get("extra_body", {})}
+    return ChatAPI(model, base_url, api_key, **given)
+
+
+def _remote_options(options: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None and name != "trust_remote_code"}
+    if unknown := sorted(given.keys() - set(known)):
+        raise ValueError(f"{unknown[0]} is not a setting of a judge on a server. Leave it out.")
+    return given

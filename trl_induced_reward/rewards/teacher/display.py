@@ -28,6 +28,7 @@ class Judged(Protocol):
     credits: list[float]
     answers: dict[str, float | None]
     weights: dict[str, float]
+    is_graded: bool
 
     @property
     def score(self) -> float: ...
@@ -150,5 +151,5 @@ def _sentences(judged: Judged) -> Iterator[tuple[str, str, str]]:
 
 def _answers(judged: Judged) -> Iterator[str]:
     for question, yes in judged.answers.items():
-        answer = "no answer" if yes is None else f"{yes:.0%} yes"
+        answer = "no answer" if yes is None else f"grade {yes:.2f}" if judged.is_graded else f"{yes:.0%} yes"
         yield f"{answer}, weight {judged.weights[question]:g}: {printable(question)}"

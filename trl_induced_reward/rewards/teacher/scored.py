@@ -37,16 +37,23 @@ class JudgedCompletion(TokenCredit):
 
     Attributes:
         text: The completion's text, which `spans` index.
-        answers: For each question, the probability of yes. It is None where the completion says nothing or the judge
-            gives no answer, and the completion then gets nothing for that question.
+        answers: For each question, the probability of yes, or the expected value on a graded scale. It is None if the
+            completion says nothing, and the completion then gets the lowest score.
         weights: Each question's weight.
-        firm_credits: The credits with each answer pushed toward yes or no. `SyncedReinforceTrainer` learns from these.
+        firm_credits: The credits from the sharpened probabilities, on which `SyncedReinforceTrainer` trains.
+        is_graded: Whether the answers are on a graded scale.
     """
 
     text: str
     answers: dict[str, float | None]
     weights: dict[str, float]
     firm_credits: list[float]
+    is_graded: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the judge scored the text to its end."""
+        return self.spans[-1][1] == len(self.text)
 
     def _repr_html_(self) -> str:
         return html_fragment(self)
