@@ -1,7 +1,7 @@
 """The four interfaces through which the synced trainer meets its parts, and the records that they exchange."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -111,6 +111,16 @@ class Sampler(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
+@dataclass
+class Episode:
+    """What a rollout with tools holds besides its tokens."""
+
+    messages: Messages  # the model's replies and the tools' results, as TRL passes them to reward functions
+    failed_calls: list[bool] = field(default_factory=list)  # for each tool call that ran, whether it failed
+    environment: Any = None  # until the reward functions have read it
+    scores: dict[str, Any] = field(default_factory=dict)  # what the reward functions then gave
+
+
 class Rollout(NamedTuple):
     """A sample for a row of the data set."""
 
@@ -120,6 +130,7 @@ class Rollout(NamedTuple):
     text: str
     truncated: bool
     trainer_state: Any  # as it will be at the step that trains on this
+    episode: Episode | None = None
 
 
 class Share(NamedTuple):

@@ -14,7 +14,7 @@ loss, and `functional.py` has the equations. These settings depart from the thes
 import copy
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -34,18 +34,22 @@ from .compute.sampling import derive_seed
 from .induced_reward_model import InducedRewardModel
 from .models.copies import checksum
 from .models.loading import Model
-from .protocols import Controller, Rollout, Row, Sampler, Signals
+from .protocols import Controller, Rollout, Row, Sampler, Signals, Tokens
 from .rewards.kl import KL_PENALTY, KLScorer
 from .rewards.mixture import RewardMixture, listed
+from .rewards.routed import RoutedReward
 from .rewards.scoring import Scoring
 from .rollouts.batch import Batch
 from .rollouts.buffer import RolloutBuffer
+from .rollouts.episodes import Episodes, tool_metrics
 from .rollouts.local import LaggedCopy
 from .rollouts.teacher import GAP_ROWS, TeacherRows
+from .rollouts.tools import Factory, Toolbox, with_prompts
 from .rollouts.vllm import VLLMSampler
 from .rollouts.vllm_engines import ColocatedEngine, ServerEngine
 from .storage.files import PathLike
 from .trainers.base import TokenTrainer
+from .trainers.feed import checked_rows
 from .trainers.reinforce import reinforce_loss, with_returns
 from .trainers.settings import RunFacts
 from .trainers.synced_config import SyncedReinforceConfig
@@ -53,6 +57,7 @@ from .trainers.synced_config import SyncedReinforceConfig
 logger = logging.getLogger(__name__)
 
 _MOST_SAMPLED_ROWS = 8192
+_MOST_ENVIRONMENTS = 512  # in use at once over all processes, unless one step needs more
 _SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
 _LONGEST_WATCHED_PERIOD = 100  # samples that lag further say too little of the policy, so the guard probes
 
@@ -66,12 +71,18 @@ class SyncedReinforceTrainer(TokenTrainer):
         reward_processing_classes: The sequence classifiers' tokenizers, as in TRL.
         sampler: A `Sampler` in place of the lagged copy in this process.
         controllers: `Controller`s beside those that the config asks for.
+        teacher_model: A teacher, as in `DistillationTrainer`: a model or its name, or a dictionary of them from which
+            each row's `teacher_id` chooses. It uses the policy's tokenizer, and has weight 1 beside `reward_funcs`.
+        tools: Functions, synchronous or async, that the policy may call over several turns, as in `GRPOTrainer`.
+        environment_factory: Makes each episode's environment, as in `GRPOTrainer`. Its public methods are tools, and
+            its `get_reward`, if it has one, is a further reward with weight 1.
     """
 
     config_class = SyncedReinforceConfig
     sampler: Sampler
     rewards: RewardMixture
     buffer: RolloutBuffer
+    episodes: Episodes | None = None
     _latest: tuple[Sequence[Rollout], dict[str, Signals]] | None  # for `log_completions`
     _columns = ("prompt",)
     _remedy = REMEDIES
@@ -92,15 +103,30 @@ class SyncedReinforceTrainer(TokenTrainer):
         reward_processing_classes: Any = None,
         sampler: Sampler | None = None,
         controllers: Sequence[Controller] | None = None,
+        teacher_model: Any = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        environment_factory: Factory | Mapping[str, Factory] | None = None,
         **kwargs: Any,
     ) -> None:
+        if environment_factory is not None:
+            if train_dataset is None:  # the environment makes up the tasks
+                if not (args and args.max_steps > 0):
+                    raise ValueError("Without a train_dataset, max_steps must be set.")
+                train_dataset = [{}] * args.completions_per_step
+            train_dataset, eval_dataset = with_prompts(train_dataset), with_prompts(eval_dataset)
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
         if self.args.label_smoothing_factor and not self._labeled:
             logger.warning("label_smoothing_factor has no effect on this trainer without a labeled_dataset.")
         if sampler and self.args.use_vllm:
             raise ValueError("A sampler takes the place of use_vllm. Give one or the other.")
-        rewards = [self._own_reward() if reward is None else reward for reward in listed(reward_funcs)]
-        self.rewards = RewardMixture(rewards, self.args.reward_weights, self._scoring, reward_processing_classes)
+        if tools or environment_factory is not None:
+            self.episodes = Episodes(
+                Toolbox(tools, environment_factory, self.args),
+                self._policy.encoder,
+                self.args.max_tool_calling_iterations,
+                lambda rollouts: self.rewards.read_environments(rollouts),
+            )
+        self.rewards = self._make_rewards(reward_funcs, reward_processing_classes, teacher_model)
         self._given_controllers = [(each, copy.deepcopy(each.state_dict())) for each in controllers or ()]
         self._configure()
         self.sampler = sampler or self._make_sampler()
@@ -109,9 +135,13 @@ class SyncedReinforceTrainer(TokenTrainer):
         period = self._period.around(step, self.state.max_steps)
         if step == period.start:
             self.buffer.clear()
+            if self.episodes:
+                self.episodes.forget()
             self.sampler.sync(self.model)
         if self._teacher_writes(step, period):
-            return self._teacher_rows.batch(step, period, lambda step: [row for row, _ in self._requests(step)])
+            batch = self._teacher_rows.batch(step, period, self._requests)
+            self._meter.add(tool_metrics(batch.rollouts))
+            return batch
         rollouts = self.buffer.rollouts(self.state, period)  # samples the whole period at once
         if step == period.start:
             self._feedback.read_samples(step, self.buffer.waiting)
@@ -168,6 +198,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         self._meter.add([*self.rewards.columns(signals, rollouts), ("steps_since_sync", [since_sync])])
         self._meter.add({"completions/length": [len(rollout.tokens.completion) for rollout in rollouts]})
         self._meter.add({"completions/clipped_ratio": [rollout.truncated for rollout in rollouts]})
+        self._meter.add(tool_metrics(rollouts))
         if self.args.log_completions:
             self._latest = rollouts, {name: replace(each, alternatives=None) for name, each in signals.items()}
 
@@ -177,6 +208,28 @@ class SyncedReinforceTrainer(TokenTrainer):
         super().log(logs, start_time)
 
     # The parts.
+
+    def _make_rewards(self, reward_funcs: Any, tokenizers: Any, teacher_model: Any) -> RewardMixture:
+        """`reward_funcs`, followed by `teacher_model` and the environments' own rewards."""
+        more: list[Any] = [] if teacher_model is None else [self._as_teacher(teacher_model)]
+        more += self.episodes.toolbox.rewards() if self.episodes else []
+        given = [] if reward_funcs is None and more else listed(reward_funcs)
+        rewards, weights = [self._own_reward() if each is None else each for each in given], self.args.reward_weights
+        tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] * len(given)
+        if more and weights is not None and len(weights) != len(given):
+            raise ValueError(
+                f"There are {len(given)} reward_funcs and {len(weights)} reward_weights. teacher_model and an "
+                "environment's get_reward have weight 1, and take no entry in reward_weights."
+            )
+        weights = None if weights is None else [*weights, *[1.0] * len(more)]
+        return RewardMixture(rewards + more, weights, self._scoring, tokenizers + [None] * len(more))
+
+    def _as_teacher(self, model: Any) -> Any:
+        if isinstance(model, Mapping):
+            return RoutedReward({name: self._as_teacher(each) for name, each in model.items()}, "teacher_id")
+        if isinstance(model, InducedRewardModel):
+            return model
+        return InducedRewardModel(model, self.processing_class, **self.args.reading)
 
     def _facts(self) -> RunFacts:
         rows = self.rewards.possible
@@ -191,6 +244,12 @@ class SyncedReinforceTrainer(TokenTrainer):
         args, settings, rewards = self.args, self.settings, self.rewards
         # Fail early if the template leaves no room for a completion.
         self._policy.encoder.prompt({**self._feed.first(1)[0], "prompt": ""}, settings.max_completion_length)
+        if self.episodes:
+            for row in checked_rows(self.train_dataset):
+                self.episodes.with_tools(row)
+            self.episodes.forget()
+        elif args.max_tool_calling_iterations is not None:
+            logger.warning("max_tool_calling_iterations has no effect without the trainer's tools or an environment.")
         has_model = any(row.has_model or row.ratio_weight for row in rewards.possible)
         has_optimum = has_model and (settings.entropy_coef or settings.beta)
         if self._given.divergence not in (None, "reverse_kl") and not (has_optimum and args.exact_term):
@@ -205,7 +264,9 @@ class SyncedReinforceTrainer(TokenTrainer):
         rewards.penalty = KLScorer(self._initial, self._scoring, args.temperature) if settings.beta else None
         self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
         self.buffer, self._latest = self._make_buffer(), None
-        self._teacher_rows = TeacherRows(rewards.teachers, self._policy.model, settings.max_completion_length)
+        self._teacher_rows = TeacherRows(
+            rewards.teachers, self._policy.model, settings.max_completion_length, self.episodes
+        )
         self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
         self._watch(
             self._controllers(),
@@ -242,10 +303,15 @@ class SyncedReinforceTrainer(TokenTrainer):
             None if policy.copies_need_base else args.own_rollout_device or (args.device if args.vllm_url else None)
         )
         sampled = max(_MOST_SAMPLED_ROWS // rows, 1)
+        if self.episodes:  # tools may need the main thread, so episodes are not played during the update
+            most = _MOST_ENVIRONMENTS if self.episodes.toolbox.has_environments else _MOST_SAMPLED_ROWS
+            overlap_on, sampled = None, max(most // args.completions_per_step, 1)
         if args.steps_per_generation:
             sampled = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
         elif overlap_on and args.sync_steps:  # a period's first samples wait for the sync, so they cannot overlap
             sampled = min(sampled, math.ceil(args.sync_steps / 4))
+        if self.episodes:
+            self.episodes.at_once = rows * min(sampled, args.sync_steps or sampled)
         width = max(self.rewards.state_width, 1)
         scored = _SCORED_BYTES // (4 * rows * args.max_completion_length * width)
         return RolloutBuffer(
@@ -259,6 +325,8 @@ class SyncedReinforceTrainer(TokenTrainer):
             overlap_on,
             lambda: policy.gather_base() if policy.copies_need_base else None,
             self._feed.steps_per_epoch,
+            self.episodes,
+            in_lockstep=args.use_vllm and args.vllm_mode == "colocate" and args.vllm_tensor_parallel_size > 1,
         )
 
     def _workload(self) -> Workload:
@@ -267,6 +335,10 @@ class SyncedReinforceTrainer(TokenTrainer):
         width = self.rewards.state_width
         local = self.sampler.model if isinstance(self.sampler, LaggedCopy) else None
         sampler = local if local and local.device == work.policy.device else None
+        if self.episodes:  # the tools' schemas lengthen the prompts
+            [row], encoder = self._feed.first(1), self._policy.encoder
+            added = len(encoder.prompt(self.episodes.with_tools(row))) - len(encoder.prompt(row))
+            work = replace(work, longest_row=min(work.longest_row + added, encoder.max_length))
         return replace(
             work,
             sampler=sampler,
@@ -279,6 +351,10 @@ class SyncedReinforceTrainer(TokenTrainer):
     def _requests(self, step: int) -> list[tuple[Row, int]]:
         rows, args = self._feed.rows(step), self.args
         return [(rows[index // args.num_generations], derive_seed(args.seed, step, index)) for index in args.own_places]
+
+    def _references(self, rows: Sequence[Row]) -> list[Tokens]:
+        """With tools, the policy reads a demonstration's prompt as it reads an episode's."""
+        return super()._references([self.episodes.with_tools(row) for row in rows] if self.episodes else rows)
 
     def _make_sampler(self) -> Sampler:
         args, policy = self.args, self._policy
@@ -316,5 +392,6 @@ class SyncedReinforceTrainer(TokenTrainer):
             clip=args.reward_clip,
             initial=tuple(checksum(self.model, *way) for way in product((True, False), precisions)),
             sampler_url=args.vllm_url,
+            has_tools=self.episodes is not None,
             max_batch_tokens=args.max_batch_tokens,
         )

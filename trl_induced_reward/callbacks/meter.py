@@ -50,7 +50,7 @@ def _flat(column: Any) -> np.ndarray:
 
 
 def _summarise(columns: Mapping[str, list[np.ndarray]]) -> dict[str, float]:
-    logs: dict[str, Any] = {}
+    logs: dict[str, Any] = {"tools/failure_frequency": 0.0} if "tools/failure_frequency" in columns else {}
     for name, parts in columns.items():
         if not len(values := np.concatenate(parts)):
             continue

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from ..protocols import Rollout, Row, Scorer, Signals
 from ..text.messages import plain, printable
+from ..text.tool_calls import transcript
 from ..trl_internals import print_prompt_completions_sample
 from .adapters.calling import require_finite
+from .adapters.scorers import FunctionScorer
 from .base import fingerprint, name_of
 from .judges.classifier import ClassifierReward
 from .kl import KL_PENALTY
@@ -148,15 +150,31 @@ class RewardMixture:
         """Each term's signals by its key, for all the rollouts. A scorer reads only the rows that it applies to."""
         rows, lengths = [self.of(r.row) for r in rollouts], [len(r.tokens.completion) for r in rollouts]
 
-        def asked(scorer: Scorer, applies: list[bool]) -> Signals:
+        def asked(scorer: Scorer, applies: list[bool], key: str = "") -> Signals:
             own = [rollout for rollout, is_own in zip(rollouts, applies, strict=True) if is_own]
+            if kept := [r.episode.scores[key] for r in own if r.episode and key in r.episode.scores]:
+                return _from_kept(kept).spread(applies, lengths)
             return scorer.signals(own).spread(applies, lengths) if own else Signals()
 
         with self._scoring.precision(self._scoring.device):
-            signals = {t.key: self._bounded(t, asked(t.scorer, [t in row.terms for row in rows])) for t in self.terms}
+            signals = {
+                t.key: self._bounded(t, asked(t.scorer, [t in row.terms for row in rows], t.key)) for t in self.terms
+            }
             if self.penalty and penalties:
                 signals[KL_PENALTY] = asked(self.penalty, [self.is_penalised(row) for row in rows])
         return signals
+
+    def read_environments(self, rollouts: Sequence[Rollout]) -> None:
+        """Call the reward functions before the episodes' environments are reused. Each episode keeps its scores."""
+        for term in self.terms:
+            if type(term.scorer) is FunctionScorer and (own := [r for r in rollouts if term.applies_to(r.row)]):
+                with self._scoring.precision(self._scoring.device):
+                    signals = term.scorer.signals(own)
+                for place, rollout in enumerate(own):
+                    assert rollout.episode and signals.scores is not None
+                    metrics = {name: column[place] for name, column in signals.metrics}
+                    extras = {name: str(column[place]) for name, column in signals.extras}
+                    rollout.episode.scores[term.key] = [signals.scores[place].item(), metrics, extras]
 
     def _bounded(self, term: Term, signals: Signals) -> Signals:
         for rewards in (signals.scalars, signals.sampled, signals.taken):
@@ -207,12 +225,24 @@ class RewardMixture:
         total, shown = self.total(signals), rollouts[:count]
         print_prompt_completions_sample(
             [printable(plain(rollout.row["prompt"])) for rollout in shown],
-            [printable(rollout.text) for rollout in shown],
+            [printable(transcript(r.episode.messages) if r.episode else r.text) for r in shown],
             {name: column.tolist() for name, column in self.scores(signals).items()},
             [0.0] * len(rollouts) if total is None else (total - total.nanmean()).nan_to_num().tolist(),
             step,
             extra={n: [printable(str(value)) for value in column] for s in signals.values() for n, column in s.extras},
         )
+
+
+def _from_kept(kept: Sequence[Any]) -> Signals:
+    """A reward function's signals, from what `read_environments` left in each episode."""
+
+    def columns(rows: Sequence[Mapping[str, Any]], missing: Any) -> tuple[tuple[str, list[Any]], ...]:
+        names = dict.fromkeys(name for row in rows for name in row)
+        return tuple((name, [row.get(name, missing) for row in rows]) for name in names)
+
+    values, metrics, extras = zip(*kept, strict=True)
+    scores = torch.tensor(values, dtype=torch.float64)
+    return Signals(scores, scores, metrics=columns(metrics, []), extras=columns(extras, None))
 
 
 def _added(signals: Mapping[str, Signals], weights: Mapping[Term, float]) -> Tensor | None:

@@ -23,6 +23,7 @@ class Scoring:
     ranks: bool = False  # whether scores choose among completions, and are not only logged
     initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter and in each precision
     sampler_url: str | None = None
+    has_tools: bool = False  # whether the rollouts are episodes with tool calls
     max_batch_tokens: int | None = None  # the run's, for a reward that has no limit of its own
 
     def precision(self, device: torch.device) -> AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""Rollouts for many steps at once, which a fixed behavior policy allows."""
+"""Samples and scores many steps' rollouts at once, which is possible because the behavior policy stays fixed."""
 
 import copy
 import time
@@ -15,12 +15,13 @@ from ..compute.inference import on_every_process
 from ..protocols import Decoding, Ids, Rollout, Row, Sample, Signals, Tokens
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.encoding import Encoder
+from .episodes import Episodes
 
 T = TypeVar("T")
 Job = Callable[[], list[T]]  # gives a result for each step
 
 
-def rollout_of(encoder: Encoder, row: Row, prompt: Ids, sample: Sample, state: TrainerState) -> Rollout:
+def rollout_of(encoder: Encoder, row: Row, prompt: Ids, sample: Sample, state: TrainerState | None) -> Rollout:
     text, truncated = encoder.decode(sample.ids), encoder.is_truncated(sample.ids)
     if encoder.chat_settings:
         row = {**row, POLICY_SETTINGS: encoder.chat_settings}
@@ -33,14 +34,16 @@ class RolloutBuffer:
     All processes must make the same calls.
 
     Args:
-        requests: From a step to its rows and their seeds.
-        sample: As `Sampler.sample`.
-        score: From rollouts to each reward's signals.
+        requests: Gives a step's rows, each with its seed.
+        sample: Samples completions, as `Sampler.sample` does.
+        score: Gives each reward's signals for some rollouts.
         sampled_steps: The most steps that are sampled at once.
         scored_steps: The most steps that are scored at once.
         overlap_on: A device on which another thread prepares the next steps during the update.
         before_work: Called on every process before a frozen model is used.
-        steps_per_epoch: For the state that the rewards see.
+        steps_per_epoch: Sets the epoch in the `trainer_state` that reward functions get.
+        episodes: Plays episodes with tools, in place of single completions.
+        in_lockstep: Whether every process must call `sample` equally often.
     """
 
     def __init__(
@@ -55,7 +58,10 @@ class RolloutBuffer:
         overlap_on: torch.device | None = None,
         before_work: Callable[[], None] = lambda: None,
         steps_per_epoch: int | None = None,
+        episodes: Episodes | None = None,
+        in_lockstep: bool = False,
     ) -> None:
+        self._episodes, self._in_lockstep = episodes, in_lockstep
         self._requests, self._sample, self._score, self._decoding = requests, sample, score, decoding
         self._encoder, self._decoder = encoder, copy.deepcopy(encoder)  # a tokenizer must not be used by two threads
         self._sampled = _Window[list[Rollout]](sampled_steps, overlap_on)
@@ -70,21 +76,22 @@ class RolloutBuffer:
         return [rollout for rollouts in self._sampled.results.values() for rollout in rollouts]
 
     def rollouts(self, state: TrainerState, period: range) -> list[Rollout]:
-        """The current step's. Nothing is sampled past the `period` in which the behavior policy stays as it is."""
+        """The current step's rollouts. Nothing is sampled past the end of `period`, when the next sync is due."""
 
         def prepare(steps: range) -> Job[list[Rollout]]:
             self._before_work()
             states = [self._state_at(state, step) for step in steps]
             asked = [(later, *request) for later in states for request in self._requests(later.global_step)]
-            prompts = [self._encoder.prompt(row, self._decoding.max_new_tokens) for _, row, _ in asked]
+            laters, rows, seeds = zip(*asked, strict=True)
+            prompts = [self._encoder.prompt(row, self._decoding.max_new_tokens) for row in rows if not self._episodes]
 
             def job() -> list[list[Rollout]]:
                 started = time.perf_counter()
-                samples = self._sample(prompts, self._decoding, [seed for _, _, seed in asked])
-                rollouts = [
-                    rollout_of(self._decoder, row, prompt, sample, later)
-                    for (later, row, _), prompt, sample in zip(asked, prompts, samples, strict=True)
-                ]
+                if self._episodes:
+                    rollouts = self._played(self._episodes, rows, seeds, laters)
+                else:
+                    samples = zip(rows, prompts, self._sample(prompts, self._decoding, seeds), laters, strict=True)
+                    rollouts = [rollout_of(self._decoder, *each) for each in samples]
                 self.seconds["sampling"] += time.perf_counter() - started
                 size = len(rollouts) // len(steps)
                 return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
@@ -94,7 +101,7 @@ class RolloutBuffer:
         return on_every_process(lambda: self._sampled.get(state.global_step, period, prepare))
 
     def signals(self, step: int) -> dict[str, Signals]:
-        """Each reward's, for the step's `rollouts`."""
+        """Each reward's signals for the step's rollouts."""
 
         def prepare(steps: range) -> Job[dict[str, Signals]]:
             self._before_work()
@@ -120,6 +127,24 @@ class RolloutBuffer:
         self._sampled.clear()
         self._scored.clear()
 
+    def _played(
+        self, episodes: Episodes, rows: Sequence[Row], seeds: Sequence[int], states: Sequence[TrainerState]
+    ) -> list[Rollout]:
+        def play(places: list[int]) -> list[Rollout]:
+            own_rows, own_seeds, own_states = ([column[i] for i in places] for column in (rows, seeds, states))
+            return episodes.play(
+                self._encoder,
+                self._sample,
+                own_rows,
+                own_seeds,
+                self._decoding,
+                own_states,
+                in_lockstep=self._in_lockstep,
+            )
+
+        played = zip(episodes.once(rows, seeds, play), states, strict=True)
+        return [rollout._replace(trainer_state=state) for rollout, state in played]
+
     def _state_at(self, state: TrainerState, step: int) -> TrainerState:
         later = copy.copy(state)
         later.global_step, later.epoch = step, step / (self._steps_per_epoch or state.max_steps)
@@ -127,7 +152,7 @@ class RolloutBuffer:
 
 
 class _Window(Generic[T]):
-    """Results for at most `size` steps. Windows depend on the step alone, so a resumed run makes the same batches."""
+    """Results for at most `size` steps. Its bounds depend only on the step, so a resumed run makes the same batches."""
 
     steps: range
     results: dict[int, T]
@@ -161,6 +186,6 @@ class _Window(Generic[T]):
 
 
 def _use(device: torch.device) -> None:
-    """A new thread's current device is the first one, whatever its process's is."""
+    """Select the device in a new thread, which would otherwise use the first GPU."""
     if device.type != "cpu" and device.index is not None:
         torch.accelerator.set_device_index(device.index)

@@ -1,6 +1,8 @@
 """Rows that a teacher writes for the policy to learn from."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +13,15 @@ from ..compute.sampling import derive_seed, sample
 from ..compute.statistics import token_statistics
 from ..evaluation.degeneration import is_loop
 from ..models.served import ServedModel
-from ..protocols import Controller, Decoding, Ids, Probe, Row, Tokens
+from ..protocols import Controller, Decoding, Ids, Probe, Rollout, Row, Tokens
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.encoding import Encoder
-from ..text.messages import request
+from ..text.messages import replies, request
+from ..text.tool_calls import lead_in_ids, read_episode, reply_ids, shared_vocabulary
 from ..text.vocabularies import SharedVocabulary
 from .batch import Batch
+from .buffer import rollout_of
+from .episodes import Draw, Episodes
 
 Teachers = Callable[[Row], Sequence[Any]]  # the models that teach a row
 
@@ -34,8 +39,8 @@ class TeacherRows(Controller):
 
     stored_as = "TeacherRows"
 
-    def __init__(self, teachers: Teachers, policy: LanguageModel, limit: int) -> None:
-        self._teachers, self._policy, self._limit = teachers, policy, limit
+    def __init__(self, teachers: Teachers, policy: LanguageModel, limit: int, episodes: Episodes | None = None) -> None:
+        self._teachers, self._policy, self._limit, self._episodes = teachers, policy, limit, episodes
         self._vocabularies: dict[tuple[Encoder, Encoder], SharedVocabulary | None] = {}
         self._batches: dict[int, Batch] = {}
         self.writes = True
@@ -46,59 +51,104 @@ class TeacherRows(Controller):
 
         def gaps(part: slice) -> list[tuple[float, int]]:
             own, seeds = self._as_read(rows[part]), [derive_seed(seed, i) for i in range(len(rows))[part]]
-            samples, results = sample(policy, [encoder.prompt(row, self._limit) for row in own], decoding, seeds), []
+            if self._episodes:  # a whole reply, since a part of a tool call cannot be rewritten for the teacher
+                whole = replace(decoding, max_new_tokens=self._limit)
+                samples = self._episodes.play(encoder, draw_of(policy), own, seeds, whole, first_reply_only=True)
+            else:
+                prompts = [encoder.prompt(row, self._limit) for row in own]
+                drawn = zip(own, prompts, sample(policy, prompts, decoding, seeds), strict=True)
+                samples = [rollout_of(encoder, *each, None) for each in drawn]
+            results = []
             for teacher, indices in by_teacher(self._teachers, own):
-                vocabulary = self._vocabulary(teacher.encoder, encoder)
-                read = [retokenised(teacher, vocabulary, encoder, own[i], samples[i].ids) for i in indices]
+                read = [self._read_by(teacher, encoder, samples[i]) for i in indices]
                 scored = (
                     teacher.statistics(read) if isinstance(teacher, ServedModel) else token_statistics(teacher, read)
                 )
                 for i, row in zip(indices, scored, strict=True):
-                    results.append(((samples[i].log_probs.sum() - row.advantages.sum()).item(), len(samples[i].ids)))
+                    results.append(
+                        ((samples[i].log_probs.sum() - row.advantages.sum()).item(), len(samples[i].log_probs))
+                    )
             return results
 
         nats, tokens = map(sum, zip(*map_over_ranks(len(rows), gaps), strict=True))
         self.writes = nats / tokens > (CAUGHT_UP_GAP if step else MAX_GAP)
         return nats / tokens
 
-    def batch(self, step: int, period: range, rows_of: Callable[[int], Sequence[Row]]) -> Batch:
+    def batch(self, step: int, period: range, requests: Callable[[int], Sequence[tuple[Row, int]]]) -> Batch:
         """The teacher's greedy outputs for this process's rows. It writes a period's at once."""
         if step not in self._batches:
-            rows = [row for each in period for row in rows_of(each)]
-            whole, size = on_every_process(lambda: self._written(self._as_read(rows))), len(rows) // len(period)
+            rows, seeds = zip(*(request for each in period for request in requests(each)), strict=True)
+            whole, size = on_every_process(lambda: self._written(self._as_read(rows), seeds)), len(rows) // len(period)
             self._batches = {each: whole.select(range(i * size, (i + 1) * size)) for i, each in enumerate(period)}
         return self._batches.pop(step)
 
     def state_dict(self) -> dict[str, Any]:
         return {"writes": self.writes}
 
-    def _written(self, rows: Sequence[Row]) -> Batch:
+    def _written(self, rows: Sequence[Row], seeds: Sequence[int]) -> Batch:
         """A row that loops, or that has no teacher, is masked."""
-        policy, written = self._policy, {}
-        for teacher, indices in by_teacher(self._teachers, rows):
-            decoding, reader = _greedy(teacher, self._limit), teacher.encoder
-            prompts = {i: reader.prompt(rows[i], decoding.max_new_tokens) for i in indices}
-            distinct = list(dict.fromkeys(prompts.values()))
-            seeds = range(len(distinct))
-            is_served = isinstance(teacher, ServedModel)
-            samples = teacher.sample(distinct, decoding, seeds) if is_served else sample(teacher, distinct, decoding)
-            outputs, vocabulary = dict(zip(distinct, samples, strict=True)), self._vocabulary(policy.encoder, reader)
-            for i in indices:
-                ids = outputs[prompts[i]].ids
-                if not is_loop(reader.decode(ids), reader.is_truncated(ids)):
-                    written[i] = retokenised(policy, vocabulary, reader, rows[i], ids)
-        filler = Tokens(policy.encoder.stop_ids[:1], policy.encoder.stop_ids[:1])
+        groups = by_teacher(self._teachers, rows)
+        teacher_of = {i: teacher for teacher, indices in groups for i in indices}
+        taught_rows, taught_seeds = ([column[i] for i in teacher_of] for column in (rows, seeds))
+
+        def write(places: Sequence[int]) -> list[Rollout]:
+            own_rows, own_seeds, outputs = [taught_rows[i] for i in places], [taught_seeds[i] for i in places], {}
+            for teacher, indices in by_teacher(self._teachers, own_rows):
+                own = self._write(teacher, [own_rows[i] for i in indices], [own_seeds[i] for i in indices])
+                outputs.update(zip(indices, own, strict=True))
+            return [outputs[i] for i in range(len(places))]
+
+        episodes, written = self._episodes, {}
+        outputs = episodes.once(taught_rows, taught_seeds, write) if episodes else write(range(len(taught_rows)))
+        for (i, teacher), output in zip(teacher_of.items(), outputs, strict=True):
+            if not is_loop(output.text, output.truncated):
+                written[i] = self._read_by(self._policy, teacher.encoder, output)
+        filler = Tokens(self._policy.encoder.stop_ids[:1], self._policy.encoder.stop_ids[:1])
         tokens = [written.get(i, filler) for i in range(len(rows))]
         weights = torch.cat([torch.full((len(row.completion),), float(i in written)) for i, row in enumerate(tokens)])
-        return Batch(tokens, weights, [len(row.completion) if i in written else 0 for i, row in enumerate(tokens)])
+        batch = Batch(tokens, weights, [len(row.completion) if i in written else 0 for i, row in enumerate(tokens)])
+        return (
+            replace(batch, rollouts=[output for _, output in sorted(zip(teacher_of, outputs, strict=True))])
+            if episodes and len(outputs) == len(rows)
+            else batch
+        )
+
+    def _write(self, teacher: Any, rows: Sequence[Row], seeds: Sequence[int]) -> list[Rollout]:
+        """The teacher's greedy outputs, in its own tokens."""
+        encoder, decoding = teacher.encoder, _greedy(teacher, self._limit)
+        if self._episodes:
+            return self._episodes.play(encoder, draw_of(teacher), rows, seeds, decoding)
+        prompts = [encoder.prompt(row, decoding.max_new_tokens) for row in rows]
+        distinct = list(dict.fromkeys(prompts))
+        samples = dict(zip(distinct, draw_of(teacher)(distinct, decoding, range(len(distinct))), strict=True))
+        outputs = (rollout_of(encoder, row, ids, samples[ids], None) for row, ids in zip(rows, prompts, strict=True))
+        return [output._replace(row=row) for output, row in zip(outputs, rows, strict=True)]
+
+    def _read_by(self, reader: Any, writer: Encoder, output: Rollout) -> Tokens:
+        """What one model wrote, in another's tokens."""
+        row, encoder, vocabulary = output.row, reader.encoder, self._vocabulary(reader.encoder, writer)
+        if output.episode is None:
+            return retokenised(reader, vocabulary, writer, row, output.tokens.completion)
+        read = [
+            vocabulary.read(row, ids, reader.vocabulary_size)
+            if vocabulary
+            else lead_in_ids(encoder, writer, row)
+            + reply_ids(encoder, writer, row, message, ids, not writer.is_truncated(ids))
+            for message, (_, ids) in zip(replies(output.episode.messages), output.tokens.turns, strict=True)
+        ]
+        return read_episode(encoder, row, output.episode.messages, read)
 
     def _as_read(self, rows: Sequence[Row]) -> list[Row]:
         return [{**row, POLICY_SETTINGS: self._policy.encoder.chat_settings} for row in rows]
 
     def _vocabulary(self, reader: Encoder, writer: Encoder) -> SharedVocabulary | None:
         if (key := (reader, writer)) not in self._vocabularies:
-            self._vocabularies[key] = SharedVocabulary.of(reader, writer)
+            self._vocabularies[key] = (shared_vocabulary if self._episodes else SharedVocabulary.of)(reader, writer)
         return self._vocabularies[key]
+
+
+def draw_of(model: Any) -> Draw:
+    return model.sample if isinstance(model, ServedModel) else partial(sample, model)
 
 
 def retokenised(reader: Any, vocabulary: SharedVocabulary | None, writer: Encoder, row: Row, ids: Ids) -> Tokens:

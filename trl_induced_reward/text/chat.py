@@ -1,4 +1,4 @@
-"""A conversation as its chat template writes it: what the model reads before a reply, and what it then writes."""
+"""Renders conversations with a chat template, and splits the text into what a model reads and what it writes."""
 
 import json
 import re
@@ -19,6 +19,7 @@ Message = Mapping[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
+# Made-up messages. Rendering them shows how a template writes a reply, a tool call and a result.
 _MARK = "MARKED"
 _QUESTION = {"role": "user", "content": "ASKED"}
 _REPLY = {"role": "assistant", "content": _MARK}
@@ -28,20 +29,22 @@ _RESULT = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": 
 
 
 class _Dialect(NamedTuple):
-    """The form in which a template wants its messages."""
+    """The form in which a chat template accepts messages."""
 
-    parts: bool = False  # content as a list of parts
-    no_content: str | None = ""
-    json_arguments: bool = False
+    parts: bool = False  # whether content must be a list of parts
+    no_content: str | None = ""  # the content of a message that only calls tools
+    json_arguments: bool = False  # whether a call's arguments must be JSON text
     calls: bool = False  # whether it writes tool calls at all
 
 
 class Chat:
+    """One tokenizer's chat template. A tag is an added token, such as `<|im_end|>` or `<think>`."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, warn: Callable[[str], None]) -> None:
         self._tokenizer, self._warn, self._added = tokenizer, warn, tokenizer.added_tokens_decoder
 
     def opening(self, messages: Messages, settings: ChatSettings) -> str:
-        """All that the model reads before it writes."""
+        """The text that the model reads before it writes its reply."""
         begun = self.continues(messages, settings)
         options = {**settings, "add_generation_prompt": not begun, "continue_final_message": begun}
         text = self._render(messages, options)
@@ -51,15 +54,15 @@ class Chat:
 
     @staticmethod
     def continues(messages: Messages, settings: ChatSettings) -> bool:
-        """Whether the last message is a reply that the model is to go on with."""
+        """Whether the last message is an unfinished reply that the model should continue."""
         return messages[-1]["role"] == "assistant" and not settings.get("add_generation_prompt")
 
     def turn(self, messages: Messages, reply: Message, settings: ChatSettings) -> tuple[str, str]:
-        """What the model reads, and what it writes for this reply, with whatever the template puts after it."""
+        """The text that the model reads, and the text that it writes for this reply, including the end of the turn."""
         opening, content = self.opening(messages, settings), plain([dict(reply)])
         if self.continues(messages, settings):
             if reply.get("tool_calls") or reasoning_of(reply):
-                raise ValueError("The prompt ends in a begun reply, which only text can continue.")
+                raise ValueError("The prompt ends in an unfinished reply, so the completion must be plain text.")
             return opening, content + self.closing
         whole = self._render([*messages, reply], {**settings, "add_generation_prompt": False})
         if whole.startswith(opening):
@@ -67,7 +70,7 @@ class Chat:
         else:
             opening, written = self._reconciled(opening, reply, settings)
         if (tag := re.match(r"\s*(<[^<>]+>)", content)) and written.count(tag[1]) > content.count(tag[1]):
-            written = content + self.closing  # a think block that was cut short, before which the template put another
+            written = content + self.closing  # the reply's think block is unclosed, so the template added a second
         if _thought(reply) not in written:
             self._warn("The chat template leaves out a reply's reasoning, so it is not scored or trained on.")
         return opening, written
@@ -76,14 +79,38 @@ class Chat:
         """What the model writes before a plain answer, such as an empty think block or a channel's name."""
         return self.turn([_QUESTION], _REPLY, settings)[1].partition(_MARK)[0]
 
+    def after_call(self, results: Messages, settings: ChatSettings, stop: str) -> str:
+        """What the model reads between the `stop` token of a tool call and its next reply.
+
+        It is cut from a short made-up conversation, so the real one is never rendered or tokenised again.
+        """
+        call = {**_CALL, "id": f"{0:09}", "function": {**_CALL["function"], "name": results[0]["name"]}}
+        numbered = [{**result, "tool_call_id": f"{number:09}"} for number, result in enumerate(results)]
+        options = {name: value for name, value in settings.items() if name != "tools"} | {"add_generation_prompt": True}
+        text = self._render([_QUESTION, {**_CALLING, "tool_calls": [call]}, *numbered], options)
+        return text.partition(_MARK)[2].partition(stop)[2]
+
+    @cached_property
+    def example_call(self) -> tuple[str, str]:
+        """What the model reads before a made-up tool call, and the call as it would write it."""
+        return self.turn([_QUESTION], _CALLING, {})
+
+    @cached_property
+    def call_syntax(self) -> str | None:
+        """`example_call` without spaces and stop token, to compare two templates. None if it cannot be written."""
+        if (closer := self.closers[1]) is None:
+            return None
+        call = self.example_call[1].removeprefix(self.lead_in({})).partition(self._added[closer].content)[0]
+        return "".join(call.split())
+
     @cached_property
     def closing(self) -> str:
-        """What follows a plain answer."""
+        """The text that the template puts after a plain answer."""
         return self._tried([_QUESTION, _REPLY]).rpartition(_MARK)[2]
 
     @cached_property
     def closers(self) -> tuple[int | None, int | None]:
-        """The tokens that end a plain reply and a tool call, where the template has such."""
+        """The token that ends a plain reply, and the token that ends a tool call. None if the template has none."""
         opener = self.tags(self._tried([_QUESTION]).removeprefix(self._tokenizer.bos_token or ""))[:1]
 
         def closer(reply: Message, following: Message) -> int | None:
@@ -99,18 +126,18 @@ class Chat:
 
     @cached_property
     def role_tags(self) -> list[int]:
-        """The tokens that frame a user's message."""
+        """The tags that the template puts around a user's message."""
         return self.tags(self._tried([_QUESTION]))
 
     @cached_property
     def turn_tags(self) -> list[int]:
-        """The tokens that frame messages. Those of a think block are the model's own, and a preamble's are prose."""
+        """The tags between messages. They leave out think tags, which the model writes, and a system prompt's tags."""
         text = self._tried([_QUESTION, _REPLY, _QUESTION]).partition(_QUESTION["content"])[2]
         tags = self.tags(text) if text else self.role_tags
         return [tag for tag in tags if "think" not in self._added[tag].content.lower()]
 
     def is_rendered(self, text: str) -> bool:
-        """Whether a text has been through the template already."""
+        """Whether the chat template has already been applied to this text."""
         return any(self._added[tag].content in text for tag in self.role_tags)
 
     def tags(self, text: str) -> list[int]:
@@ -124,7 +151,7 @@ class Chat:
         ]
 
     def _reconciled(self, opening: str, reply: Message, settings: ChatSettings) -> tuple[str, str]:
-        """For a template that writes a past turn otherwise than it asks for a new one."""
+        """`turn` for a template whose generation prompt differs from how it starts a finished reply."""
         asked = self.opening([_QUESTION], settings)
         whole = self._render([_QUESTION, reply], {**settings, "add_generation_prompt": False})
         shared = re.sub(r"<[^<>\s]*$", "", commonprefix([asked, whole]))
@@ -151,7 +178,7 @@ class Chat:
 
     def _render(self, messages: list[Any], options: ChatSettings, dialect: _Dialect | None = None) -> str:
         spoken = [_in_dialect(message, dialect or self._dialect) for message in messages]
-        if isinstance(stand_ins := options.get("chat_template"), Mapping):  # a trainer's, for its policy's template
+        if isinstance(stand_ins := options.get("chat_template"), Mapping):  # a trainer's replacement templates
             options = {**options, "chat_template": stand_ins.get(str(self._tokenizer.chat_template))}
         try:
             return self._tokenizer.apply_chat_template(spoken, tokenize=False, **options)
@@ -169,7 +196,7 @@ def _thought(reply: Message) -> str:
 
 
 def _in_dialect(message: Message, dialect: _Dialect) -> dict[str, Any]:
-    """Templates test for a key's presence, so those that Arrow filled with None must go."""
+    """The message in this dialect. Keys that Arrow filled with None are dropped, since templates test for keys."""
     spoken = {name: value for name, value in message.items() if value is not None and value != []}
     content: Any = plain([spoken])
     if calls := spoken.get("tool_calls"):

@@ -1,4 +1,4 @@
-"""`chat_template_kwargs` and `tools`, from a model's settings, from a row, and from the policy that read the row."""
+"""Merges the `chat_template_kwargs` and `tools` of a row, a model and the policy into a chat template's keywords."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _OURS = ("conversation", "tokenize", "return_dict", "return_tensors", "continue_
 
 
 def chat_settings(chat_template_kwargs: Any = None, tools: Any = None) -> ChatSettings:
-    """Either may be JSON text, and a tool may be a function. None is no value: Arrow fills absent keys with it."""
+    """Either argument may be JSON text, and a tool may be a function. None counts as absent, as it does in Arrow."""
     kwargs = _parsed(chat_template_kwargs, "chat_template_kwargs", Mapping, '{"enable_thinking": false}') or {}
     settings = {name: value for name, value in kwargs.items() if value is not None}
     if reserved := sorted(settings.keys() & _OURS):
@@ -24,11 +24,11 @@ def chat_settings(chat_template_kwargs: Any = None, tools: Any = None) -> ChatSe
 
 
 def settings_for(row: Row, own: ChatSettings) -> ChatSettings:
-    """A row's settings come first, then the model's own, and then the policy's."""
+    """The row's settings override the model's own, which override the policy's."""
     tools = row.get("tools")
     first = tools[0] if tools and isinstance(tools, list) else tools
     if not isinstance(first, Mapping) and not callable(first) and not str(first).lstrip().startswith(("[", "{")):
-        tools = None  # an ordinary column of that name
+        tools = None  # the column is named `tools`, but holds no schemas
     return {**(row.get(POLICY_SETTINGS) or {}), **own, **chat_settings(row.get("chat_template_kwargs"), tools)}
 
 

@@ -1,4 +1,4 @@
-"""The one way from prompts and completions to token ids, and back."""
+"""Turns prompts and completions into token ids, and back. All tokenising in the package goes through here."""
 
 import copy
 import hashlib
@@ -22,8 +22,9 @@ logger = logging.getLogger(__name__)
 # For models without a table of positions, such as T5 and Mamba.
 DEFAULT_MAX_LENGTH = 4096
 _LONGEST_LEAD_IN = 24  # in tokens
-_ALWAYS_READ, _START_CHARACTERS = 20_000, 64  # characters never cut before tokenising; those kept for a start token
-_MOST_UNKNOWN = 0.3  # of a completion's characters
+_ALWAYS_READ = 20_000  # a text of up to this many characters is never cut before it is tokenised
+_START_CHARACTERS = 64  # kept from the start of a text that is cut, since they may hold a start token
+_MOST_UNKNOWN = 0.3  # the share of a completion's characters that may be unknown without a warning
 
 
 class _WarnOnce:
@@ -49,7 +50,7 @@ def tokenizer_checksum(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 class Encoder:
-    """Tokenises for one model exactly what it would have seen and written, with its own view of the prompt."""
+    """Tokenises a row for one model, exactly as that model would read the prompt and write the completion."""
 
     def __init__(
         self,
@@ -91,7 +92,7 @@ class Encoder:
         return other
 
     def _read_target_format(self, model: Any) -> None:
-        """A language token is given to the decoder; BART's `<s>` is predicted, as it is in teacher forcing."""
+        """Find how a target begins. A language token is given to the decoder, while BART must predict its `<s>`."""
         tokenizer, generation = self.tokenizer, model.generation_config
         multilingual = hasattr(tokenizer, "tgt_lang") and hasattr(tokenizer, "src_lang")
         if multilingual and tokenizer.tgt_lang is None:
@@ -109,14 +110,14 @@ class Encoder:
         self.decoder_prefix = (start, *before) if multilingual else (start,)
 
     def prompt(self, row: Row, room: int = 1) -> Ids:
-        """The ids of what the view reads of the row, leaving `room` positions for a completion."""
+        """The ids of the row's prompt, cut if necessary to leave `room` positions for a completion."""
         return self._fit(self._prompt_ids(*self._opened(row)), room)
 
     def pair(self, row: Row, completion: Text) -> Tokens:
         return self.located_pair(row, completion)[0]
 
     def located_pair(self, row: Row, completion: Text, stop: bool = True) -> tuple[Tokens, list[Span]]:
-        """A prompt and the assistant's tokens in a whole completion, with their places in its `answer`."""
+        """The tokens of the prompt and of the assistant's replies, and each reply token's span in the `answer` text."""
         prompt, messages = self._read(row), as_messages(completion or "", "assistant")
         said = replies(messages)
         if isinstance(prompt, str):
@@ -132,7 +133,7 @@ class Encoder:
         return Turns.of(turns), spans
 
     def continued(self, row: Row, text: str, stop: bool = True, lead_in: str = "") -> tuple[Tokens, list[Span]]:
-        """A completion exactly as a model wrote it after the prompt: no chat template is applied to it."""
+        """As `located_pair`, for text that a model sampled. The chat template is applied only to the prompt."""
         opened, is_chat = self._opened(row)
         before, written = opened + lead_in, self.spelling.as_typed(text)
         return self._joined(before, is_chat, written, text, self.stop_for(row) if stop else None)
@@ -154,7 +155,7 @@ class Encoder:
         return self.spelling.after("", self.spelling.as_typed(text))[0]
 
     def shortened(self, text: str) -> str:
-        """The text, or a part that is already too long for the model. Tokenising costs 300 bytes a character."""
+        """Cut a huge text to a part that still exceeds the model's limit. Tokenising takes 300 bytes a character."""
         size = max(8 * self.max_length, _ALWAYS_READ)
         while size < len(text):
             part = text[:size] if self.is_encoder_decoder else text[:_START_CHARACTERS] + text[-size:]
@@ -173,7 +174,7 @@ class Encoder:
         return self.tokenizer.decode(known, skip_special_tokens=not special)
 
     def says_nothing(self, row: Row, ids: Ids) -> bool:
-        """Whether a completion has no text but special tokens and what the template puts before every answer."""
+        """Whether a completion is empty, apart from special tokens and what the template puts before every answer."""
         text = "".join(self.decode(ids, special=False).split())
         if not text or not self.chat or len(ids) > _LONGEST_LEAD_IN:
             return not text
@@ -181,7 +182,7 @@ class Encoder:
         return text == "".join(self.decode(lead_in, special=False).split())
 
     def spans(self, ids: Sequence[int], text: str) -> list[Span]:
-        """Where each of these tokens stands in `text`, which is what they decode to, a part of that, or close to it."""
+        """Each token's span in `text`. The text may be a part of what the tokens decode to, or differ slightly."""
         shown = {token for token in self.spelling.special.intersection(ids) if self.spelling.piece(token) in text}
         spans = self.spelling.spans(ids, text, self.spelling.special - shown | set(self.stop_ids))
         return spans if self.is_truncated(ids) else [*spans[:-1], (len(text), len(text))]
@@ -199,8 +200,15 @@ class Encoder:
         return len(self.tokenizer)
 
     @cached_property
+    def control_ids(self) -> set[int]:
+        """The special tokens, and the other added tokens that the chat template writes, such as `<tool_response>`."""
+        template, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder
+        written = {token for token, entry in added.items() if entry.content.strip() and entry.content in template}
+        return (self.spelling.special | written) - {self.tokenizer.unk_token_id} | set(self.stop_ids)
+
+    @cached_property
     def _markup(self) -> set[int]:
-        """The tokens that are no part of a completion's text."""
+        """The tokens that `decode` leaves out."""
         own, framing = self.tokenizer, self.chat.turn_tags if self.chat else []
         named = (own.bos_token_id, own.pad_token_id, own.unk_token_id)
         return {*self.stop_ids, *self.opening, *named, *self.spelling.special.intersection(framing)} - {None}
@@ -211,7 +219,7 @@ class Encoder:
         return f"{tokenizer_checksum(self.tokenizer)} {self.decoder_prefix} {self.stop_ids}"
 
     def _read(self, row: Row) -> Text:
-        """Messages if a chat template is to write them, and otherwise text."""
+        """The row's prompt: messages if the chat template will be applied, and otherwise text."""
         for name in {"image", "images"} & row.keys():
             items = row[name] if isinstance(row[name], list) else [row[name]]
             if any(hasattr(item, "getpixel") for item in items):  # and not only their files' names
@@ -224,7 +232,7 @@ class Encoder:
             raise ValueError("A prompt holds a tool call, and the model has no chat template to write it.")
         if self.chat and text and not self.chat.is_rendered(text):
             self.warn(
-                "The model has a chat template, and a prompt is plain text, which it reads as it stands. "
+                "The model has a chat template, but a prompt is plain text, so the template is not applied. "
                 "For a chat model, give prompts as messages, or pass --chat."
             )
         elif not self.chat and (self.chat_settings or row.get("chat_template_kwargs")):
@@ -261,7 +269,7 @@ class Encoder:
     def _joined(
         self, opened: str, is_chat: bool, written: str, text: str, stop: int | None
     ) -> tuple[Tokens, list[Span]]:
-        """`written` ends at its own stop token, or else with `stop`. Spans index `text`, which it holds."""
+        """Tokenise `written` up to its stop token, or else add `stop`. The spans refer to `text`, a part of it."""
         if len(self.shortened(written)) < len(written):
             limit = f"does not fit the model's limit of {self.max_length} tokens"
             raise ValueError(f"A completion of {len(text):,} characters {limit}. It begins {text[:60]!r}.")
@@ -271,7 +279,7 @@ class Encoder:
         unknown = sum(b - a for token, (a, b) in zip(ids, spans, strict=True) if token == self.tokenizer.unk_token_id)
         if self.tokenizer.unk_token_id not in self.stop_ids and unknown > _MOST_UNKNOWN * len(text):
             self.warn(
-                "A completion is largely characters that the tokenizer does not know, so all such look alike.", text
+                "The tokenizer does not know much of a completion's text, so such completions all look alike.", text
             )
         if stopped:
             stop, ids, written, spans = ids[-1], ids[:-1], unmarked(written)[: spans[-1][0]], spans[:-1]
@@ -290,13 +298,13 @@ class Encoder:
         encoded = self.tokenizer(text, add_special_tokens=not is_chat, return_special_tokens_mask=True, verbose=False)
         ids, added, start = encoded.input_ids, encoded.special_tokens_mask, self.tokenizer.bos_token_id
         if not (is_chat or self.is_encoder_decoder) and ids and added[-1] and ids[-1] in self.stop_ids:
-            ids = ids[:-1]  # the tokenizer closed the text, which a causal model is to continue
+            ids = ids[:-1]  # the tokenizer added a stop token, but a causal model must continue the text
         if not is_chat and ids[:2] == [start, start]:
-            ids = ids[1:]  # a prompt that was rendered beforehand brought its own
+            ids = ids[1:]  # a prompt that was rendered beforehand already has a start token
         return tuple(ids) or (self.stop_ids[0] if start is None else start,)
 
     def _fit(self, prompt: Ids, room: int) -> Ids:
-        """Cut a long prompt: a causal model keeps its start token and its end, an encoder its start."""
+        """Cut a long prompt. A causal model keeps the start token and the end, and an encoder keeps the start."""
         if room + max(len(self.decoder_prefix) - 1, not self.is_encoder_decoder) > self.max_length:
             raise ValueError(f"A completion of {room} tokens does not fit the model's limit of {self.max_length}.")
         limit = self.max_length if self.is_encoder_decoder else self.max_length - room
@@ -304,7 +312,7 @@ class Encoder:
             return prompt
         if not self.truncated_prompts:
             lost = "end" if self.is_encoder_decoder else "start"
-            logger.warning(f"A prompt lost its {lost} to fit {limit} tokens. Further ones are counted.")
+            logger.warning(f"A prompt lost its {lost} to fit {limit} tokens. Later cuts are only counted.")
         self.truncated_prompts += 1
         if self.is_encoder_decoder:
             return prompt[: limit - 1] + prompt[-1:]

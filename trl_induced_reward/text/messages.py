@@ -45,7 +45,7 @@ def replies(completion: Text) -> Messages:
 
 
 def answer(completion: Text) -> str:
-    """What the assistant says in a completion. Spans index this text."""
+    """The contents of the assistant's messages in a completion. Spans refer to this text."""
     plain(completion)
     return plain(replies(completion))
 
@@ -61,7 +61,7 @@ def request(prompt: Text) -> str:
 
 @contextmanager
 def naming_row(index: int, prompts: Sequence[Text]) -> Iterator[None]:
-    """Adds to a ValueError which row it is about."""
+    """Add the row's number and prompt to any ValueError that is raised inside."""
     try:
         yield
     except ValueError as error:
@@ -88,7 +88,7 @@ def template_fields(template: str) -> list[str]:
 
 
 def fill(template: str, row: Row) -> str:
-    """Fill the template once, so that braces in the values stay text.
+    """Fill the template with the row's columns. Braces inside a column's value stay as they are.
 
     `{reference}` is the row's `reference`, or else its `completion`. `{reference_completion}` prefers the `completion`.
     """

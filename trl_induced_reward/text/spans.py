@@ -1,4 +1,4 @@
-"""Spans carried from one text to another that is nearly the same, in time linear in their lengths."""
+"""Moves character spans from one text to a nearly identical one, in linear time."""
 
 from ..protocols import Span
 
@@ -6,7 +6,7 @@ _MATCH, _REACH = 3, 32  # characters that must agree again after a difference, a
 
 
 def moved_spans(spans: list[Span], source: str, target: str) -> list[Span]:
-    """Spans in `source` as spans in `target`, which is a part of it or differs from it by normalisation."""
+    """Move spans from `source` to `target`. The target is a part of the source, or a normalised form of it."""
     if source == target:
         return spans
     if (start := source.rfind(target.strip())) >= 0:
@@ -31,7 +31,7 @@ def _folded(text: str) -> str:
 
 
 def _difference(ours: str, theirs: str) -> tuple[int, int]:
-    """The fewest characters to pass over on each side for the two to agree again."""
+    """The fewest characters to skip in each text before the two agree again."""
     best, cost = (1, min(len(theirs), 1)), 2 * _REACH
     for skipped in range(len(ours)):
         if skipped >= cost:

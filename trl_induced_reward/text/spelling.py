@@ -19,7 +19,10 @@ _LONGEST_CHARACTER = 8  # in tokens, which may each end one character and begin 
 
 
 class Spelling:
-    """`reserved` tokens, such as stop tokens, are text where a user typed them. Other special tokens stay whole."""
+    """Converts between text and tokens, with offsets.
+
+    A `reserved` token, such as a stop token, is ordinary text when a user types it. Other special tokens stay whole.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Collection[int], as_target: bool) -> None:
         self._tokenizer, self._reserved, self._as_target = tokenizer, set(reserved), as_target
@@ -39,7 +42,7 @@ class Spelling:
         return self._typed.sub(lambda name: name[0][0] + _TYPED + name[0][1:], text)
 
     def after(self, before: str, text: str) -> tuple[Ids, list[Span]]:
-        """The tokens with which `text` goes on from `before`. Their spans index it without its marks."""
+        """The tokens of `text` when it follows `before`, and their spans in `text` without the marks of `as_typed`."""
         if _TYPED not in text:
             return self._continuation(before, text, literal=False)
         ids: Ids = ()
@@ -52,7 +55,7 @@ class Spelling:
         return ids, spans
 
     def piece(self, *ids: int) -> str:
-        """What these tokens add to a text, with the space before them."""
+        """The text that these tokens add in the middle of a text, including any leading space."""
         if (known := self._pieces.get(ids)) is None:
             known = self._decode([self._anchor, *ids])[self._anchor_length :]
             if len(ids) == 1:
@@ -60,7 +63,7 @@ class Spelling:
         return known
 
     def spans(self, ids: Sequence[int], text: str, silent: Collection[int]) -> list[Span]:
-        """Each token's offsets in `text`, which they decode to, or nearly. `silent` ones stand for no text."""
+        """Each token's span in `text`, which is roughly what they decode to. A `silent` token has an empty span."""
         run: list[int] = []  # the tokens of a character that is not yet whole
         pieces, spans, end = [], [], 0
         for place, token in enumerate(ids, 1):
@@ -80,7 +83,10 @@ class Spelling:
         return moved_spans(spans, "".join(pieces), text)
 
     def _continuation(self, before: str, text: str, literal: bool) -> tuple[Ids, list[Span]]:
-        """If a token would straddle the two, a neutral boundary stands in: alone, some tokenizers add a space."""
+        """Tokenise `text` after some context, because some tokenizers add a space to a text that stands alone.
+
+        If a token would span the end of `before` and the start of `text`, another context is tried.
+        """
         if not (before and text):
             return self._tokenise(text, literal)
         for attempt, boundary in enumerate((before[-_BOUNDARY_CHARACTERS:], *_OTHER_BOUNDARIES)):
@@ -121,7 +127,7 @@ class Spelling:
 
     @cached_property
     def _anchor(self) -> int:
-        """A token to decode others after, since a text's first token loses its space."""
+        """A token to put before others when decoding them, since a text's first token loses its leading space."""
         return next(reversed(self._tokenizer("a", add_special_tokens=False).input_ids), 0)
 
     @cached_property

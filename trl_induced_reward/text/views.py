@@ -1,4 +1,4 @@
-"""What a model reads of a row."""
+"""Views: functions that turn a data set's row into the prompt that one model reads."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from .messages import as_messages, fill, plain, template_fields
 
 @dataclass(frozen=True)
 class TemplateView:
-    """The prompt in a template, under a system prompt. In a conversation, the template rewrites the last request."""
+    """Applies a template and a system prompt. In a conversation, the template rewrites the last user message."""
 
     template: str | None = None
     system_prompt: str | None = None
@@ -39,7 +39,7 @@ class TemplateView:
 
 @dataclass(frozen=True)
 class WithoutPrompt:
-    """An empty request in place of all that `view` reads, but for its system message."""
+    """Replaces the prompt that `view` gives with an empty user message. Only the system message stays."""
 
     view: View
 
@@ -50,7 +50,7 @@ class WithoutPrompt:
 
 @dataclass(frozen=True)
 class Unfilled:
-    """What `view` reads when the row's texts are empty: a template's own words stay."""
+    """The prompt that `view` gives when the row's texts are empty. A template's own words stay."""
 
     view: View
 

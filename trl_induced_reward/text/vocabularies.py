@@ -1,4 +1,4 @@
-"""Whether two models share a vocabulary, and what each of the policy's ids is to the other model."""
+"""Maps the policy's token ids to those of another model, the reader, when the two share a vocabulary."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class SharedVocabulary(NamedTuple):
 
     reader: Encoder
     policy: Encoder
-    renamed: dict[int, int | None]  # the reader's id, if it has one, wherever that is not the policy's
+    renamed: dict[int, int | None]  # for each policy id that differs: the reader's id, or None if it has none
 
     @staticmethod
     def of(reader: Encoder, policy: Encoder) -> "SharedVocabulary | None":
@@ -32,14 +32,14 @@ class SharedVocabulary(NamedTuple):
         return self.reader.stop_ids == self.policy.stop_ids and not self.renamed.keys() & self.policy.stop_ids
 
     def read(self, row: Row, ids: Ids, size: int) -> Ids:
-        """A sample for the reader, whose head has `size` rows. Its last row stands in for a token that it lacks."""
+        """The policy's ids as the reader's. A token that the reader lacks becomes the last of its `size` tokens."""
         read = [size - 1 if (own := self.renamed.get(token, token)) is None else min(own, size - 1) for token in ids]
         if not (self.stop_alike or self.policy.is_truncated(ids)):
             read[-1] = self.reader.stop_for(row)
         return tuple(read)
 
     def table(self, values: Tensor, log_probs: Tensor) -> Tensor:
-        """The reader's logits as the policy's columns. A token that it lacks gets the least of them."""
+        """The reader's logits, indexed by the policy's ids. A token that the reader lacks gets the lowest logit."""
         width = log_probs.shape[-1]
         if not self.renamed and self.stop_alike and values.shape[-1] >= width:
             return values[:, :width]
@@ -50,7 +50,7 @@ class SharedVocabulary(NamedTuple):
         kept = {token: own for token, own in moved.items() if own is not None and own not in ends}
         table[:, list(moved)] = least
         table[:, list(kept)] = values[:, list(kept.values())]
-        if not self.stop_alike:  # the reader says whether to stop, and the policy with which token
+        if not self.stop_alike:  # the reader decides whether to stop, and the policy decides with which token
             stopping = values[:, list(self.reader.stop_ids)].logsumexp(-1, True)
             table[:, stops] = stopping + log_probs[:, stops].log_softmax(-1)
         return table

@@ -51,6 +51,13 @@ class SyncedReinforceConfig(GuardedConfig):
     rollout_device: str | None = setting(None, "A device that samples and scores during the update, such as cuda:1.")
     mask_truncated_completions: bool = setting(False, "Do not train on samples that reached no stop token.")
 
+    max_tool_calling_iterations: int | None = setting(None, "The most rounds of tool calls in one episode.")
+    tool_timeout: float | None = setting(300.0, "Seconds after which a tool call fails. None means no limit.")
+    threaded_tools: str = setting(
+        "environments", "Which synchronous tools run side by side in threads: 'environments', 'all' or 'none'."
+    )
+    max_concurrent_tool_calls: int = setting(64, "The most tool calls that one process runs at the same time.")
+
     use_vllm: bool = setting(False, "Sample with vLLM. The `vllm_` settings are TRL's.")
     vllm_mode: str = setting("colocate", "'colocate' runs it in each training process; 'server' uses `vllm serve`.")
     vllm_server_base_url: str | None = setting(None, "The server's address, in place of its host and port.")
@@ -108,6 +115,10 @@ class SyncedReinforceConfig(GuardedConfig):
         self._require("at least 1", lambda x: x >= 1, "num_generations", "steps_per_generation")
         self._require("above 0", lambda x: x > 0, "temperature", "reward_scale", "reward_clip", "ratio_cap")
         self._require("in [0, 1]", lambda x: 0 <= x <= 1, "discount", "min_effective_sample_size")
+        self._require("0 or more", lambda x: x >= 0, "max_tool_calling_iterations")
+        self._require("at least 1", lambda x: x >= 1, "max_concurrent_tool_calls")
+        self._require("above 0 and finite", lambda x: 0 < x < float("inf"), "tool_timeout")
+        self._choose("threaded_tools", "environments", "all", "none")
         self._choose("baseline", "centred", "none")
         self._choose("score_objective", None, "log_mean", "mean")
         if self.beta == 0 and self.target_kl:

@@ -7,8 +7,8 @@ drawn share that chunk's log-probability, as they share the behavior policy's.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,12 @@ from torch import Tensor
 
 from ...compute.language_model import LanguageModel
 from ...functional import LEAST_LOG_PROB, with_tail
-from ...protocols import Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
+from ...protocols import Episode, Ids, Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
+from ...text.messages import replies
+from ...text.tool_calls import call_syntax, is_rewritten, lead_in_ids, read_episode, reply_ids
 from ..scoring import Scoring
 from .bridge import ENDS_HERE, Bridge
-from .chunks import Aligner, State
+from .chunks import MAX_LOG_RATIO, Aligner, State
 from .full_vocabulary import HeadLogits, Tables, TopLogProbs
 
 _TINY = 1e-30
@@ -62,34 +64,64 @@ class BridgedScorer(Scorer):
     ) -> None:
         self._model, self._teacher, self._policy = model, model.encoder, scoring.encoder
         self._statistics, self._credits, self._table = statistics, credits, Tables(model, scoring)
-        self._aligner = Aligner(self._teacher, self._policy)
+        self._aligner, self._exact = Aligner(self._teacher, self._policy), scoring.exact
         self.state_width = 2 * self._table.state_width  # the teacher may need more tokens
 
     def teachers(self, row: Row | None = None) -> list[Any]:
         return [self._model]
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        tokens, aligner = [self._read(rollout) for rollout in rollouts], self._aligner
+        tokens = [self._read(rollout) for rollout in rollouts]
         rows = self._statistics(tokens, keep_states=True, log_probs=True)
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
         states, offset = [], 0
-        for rollout, (_, ids), row in zip(rollouts, tokens, rows, strict=True):
+        for rollout, read, row in zip(rollouts, tokens, rows, strict=True):
             assert row.log_probs is not None
-            states += aligner.states(rollout, ids, row.log_probs.tolist(), offset)
-            offset += len(ids)
+            by_turn = row.log_probs.split([len(ids) for _, ids in read.turns])
+            for reply, (_, ids), log_probs in zip(self._replies(rollout), read.turns, by_turn, strict=True):
+                states += self._states(reply, ids, log_probs.tolist(), offset)
+                offset += len(ids)
         scores = [sum(shares[:-1] if r.truncated else shares) for shares, r in zip(credits, rollouts, strict=True)]
         taken = torch.tensor([state.log_prob for state in states])
         gaps = torch.cat([r.log_probs for r in rollouts]) - taken
         metrics = (("kl/teacher", gaps.split([len(r.log_probs) for r in rollouts])),)
-        return Signals(
-            torch.tensor(scores, dtype=torch.float64),
-            alternatives=BridgedLogits(states, self._table.of(rows), aligner),
-            taken=taken,
-            metrics=metrics,
-        )
+        signals = Signals(torch.tensor(scores, dtype=torch.float64), metrics=metrics)
+        if not self._exact:
+            return replace(signals, sampled=taken)
+        return replace(signals, alternatives=BridgedLogits(states, self._table.of(rows), self._aligner), taken=taken)
+
+    def _replies(self, rollout: Rollout) -> Iterator[Rollout]:
+        """Each of an episode's replies as a rollout of its own."""
+        if rollout.episode is None:
+            yield rollout
+            return
+        turns, policy = rollout.tokens.turns, self._policy
+        by_turn = rollout.log_probs.split([len(ids) for _, ids in turns])
+        for turn, log_probs, message in zip(turns, by_turn, replies(rollout.episode.messages), strict=True):
+            text, truncated = policy.decode(turn.completion), policy.is_truncated(turn.completion)
+            yield Rollout(rollout.row, turn, log_probs, text, truncated, None, Episode([message]))
+
+    def _states(self, reply: Rollout, ids: Ids, log_probs: list[float], offset: int) -> list[State]:
+        """A teacher that writes tool calls in another syntax must not teach the policy that syntax."""
+        if reply.episode is None or call_syntax(self._teacher) == call_syntax(self._policy):
+            return self._aligner.states(reply, ids, log_probs, offset)
+        drawn, behavior = reply.tokens.completion, reply.log_probs
+        if is_rewritten(self._teacher, self._policy, reply.episode.messages[0], drawn):
+            # The whole call is one chunk, whose tokens share the teacher's log-probability of it.
+            shares = sum(log_probs) * (1e-3 - behavior) / (1e-3 - behavior).sum()
+            shares = shares.clamp(behavior - MAX_LOG_RATIO, behavior + MAX_LOG_RATIO).tolist()
+            return [State(token, share, True, False, [], []) for token, share in zip(drawn, shares, strict=True)]
+        # Where a call could begin, the teacher judges only the token that was drawn.
+        first, *rest = self._aligner.states(reply, ids, log_probs, offset)
+        return [first._replace(corrected=True, paths=[], splits=[]), *rest]
 
     def _read(self, rollout: Rollout) -> Tokens:
         """Always with a stop token, for the state at the text's end. A policy that cannot think skips thinking."""
+        if rollout.episode:
+            pair, messages = (self._teacher, self._policy, rollout.row), rollout.episode.messages
+            said = zip(replies(messages), rollout.tokens.turns, strict=True)
+            read = [reply_ids(*pair, message, turn.completion, stop=True) for message, turn in said]
+            return read_episode(self._teacher, rollout.row, messages, read, lead_in_ids(*pair))
         lead_in = "" if self._policy.lead_in(rollout.row) else self._teacher.lead_in(rollout.row)
         return self._teacher.continued(rollout.row, rollout.text, lead_in=lead_in)[0]
 

@@ -8,6 +8,7 @@ import torch
 from ...compute.language_model import LanguageModel
 from ...functional import induced_rewards
 from ...protocols import Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
+from ...text.tool_calls import read_episode
 from ...text.vocabularies import SharedVocabulary
 from ..adapters.scorers import DenseScorer
 from ..scoring import Scoring
@@ -50,9 +51,7 @@ class InducedScorer(Scorer):
         return [self._model]
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
-        size = self._model.vocabulary_size
-        drawn = [self._vocabulary.read(rollout.row, rollout.tokens.completion, size) for rollout in rollouts]
-        tokens = [Tokens(self._model.encoder.prompt(r.row, len(c)), c) for r, c in zip(rollouts, drawn, strict=True)]
+        tokens = [self._read(rollout) for rollout in rollouts]
         rows = self._statistics(tokens, keep_states=bool(self._table), log_probs=True)
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
         scores = torch.tensor([sum(shares) for shares in credits], dtype=torch.float64)
@@ -62,3 +61,9 @@ class InducedScorer(Scorer):
         if self._table is None:
             return Signals(scores, sampled=rewards, metrics=metrics)
         return Signals(scores, alternatives=self._table.of(rows, self._vocabulary), taken=rewards, metrics=metrics)
+
+    def _read(self, rollout: Rollout) -> Tokens:
+        """The sampled ids, after this model's own rendering of the prompt and of any tools' results."""
+        row, size = rollout.row, self._model.vocabulary_size
+        replies = [self._vocabulary.read(row, turn.completion, size) for turn in rollout.tokens.turns]
+        return read_episode(self._model.encoder, row, rollout.episode.messages if rollout.episode else [], replies)
