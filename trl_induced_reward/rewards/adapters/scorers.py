@@ -13,7 +13,7 @@ from ...protocols import Rollout, Scorer, Signals
 from ...text.messages import naming_row
 from ..scoring import Scoring
 from .alignment import align
-from .calling import call, call_dense, keywords, require_finite
+from .calling import call, call_dense, keywords, require_finite, token_spans
 
 
 class StepCalls:
@@ -74,7 +74,7 @@ class DenseScorer(FunctionScorer):
             if row is None:
                 sampled += [math.nan] * len(rollout.tokens.completion)
                 continue
-            spans = self._scoring.encoder.spans(rollout.tokens.completion, rollout.text)
+            spans = token_spans(self._scoring.encoder, rollout)
             sampled += align(getattr(row, self.field), row.spans, spans)
         scores = torch.tensor([math.nan if row is None else row.score for row in rows], dtype=torch.float64)
         return steps.signals(scores=scores, sampled=torch.tensor(sampled))

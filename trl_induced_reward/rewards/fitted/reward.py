@@ -20,7 +20,7 @@ from ...protocols import Rollout, Scorer, Signals, Span, Text
 from ...text.messages import answer
 from ...text.views import TemplateView
 from ..adapters.alignment import align
-from ..adapters.calling import keywords
+from ..adapters.calling import keywords, token_spans
 from ..base import Reward
 from ..model_reward import ModelReward
 from ..scoring import Scoring
@@ -198,9 +198,7 @@ class RefittingScorer(Scorer):
             refitted[i] = running_score(self._fitted, reading)[-1]
             credits = local_credits(self._reward.classifiers | self._fitted, reading)
             local[i] = credits.sum()
-            sampled += align(
-                credits.tolist(), spans, self._scoring.encoder.spans(rollout.tokens.completion, rollout.text)
-            )
+            sampled += align(credits.tolist(), spans, token_spans(self._scoring.encoder, rollout))
         return Signals(
             scores=scores,
             scalars=(scores + refitted - local).float(),

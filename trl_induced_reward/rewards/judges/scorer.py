@@ -53,6 +53,8 @@ class JudgeScorer(Scorer):
 
     def _with_reasoning(self, rollout: Rollout) -> Rollout:
         """The rollout with what the judge needs to find its reasoning: the prompt's ending, and every tag."""
+        if rollout.episode:  # its messages are parsed, so their reasoning is already in a field of its own
+            return rollout._replace(row={**rollout.row, IN_REASONING: False})
         (prompt, completion), decode = rollout.tokens, self._policy.tokenizer.decode
         written = decode(
             [token for token in completion if token not in self._policy.stop_ids and token < self._policy.size]
