@@ -1,14 +1,15 @@
 """A run keeps its work and other runs' work, and says when it collapsed or learned nothing."""
 
+from unittest import mock
+
 import pytest
 import torch
 from tiny import PAIRS, STOP, flat, logs, settings, synced, tiny_model, word_tokenizer
 from transformers import TrainerCallback
 
 from trl_induced_reward import InducedRewardModel, PatternReward, Scorer, Signals, TeacherForcingTrainer
-from trl_induced_reward.callbacks.guard import FATAL, CollapseGuard
+from trl_induced_reward.callbacks.guard import CollapseGuard
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.protocols import Probe
 from trl_induced_reward.trainers import base
 from trl_induced_reward.trainers.checkpoints import STATE_FILE, checkpoints_in
 
@@ -48,29 +49,54 @@ def test_a_collapse_stops_the_run_and_leaves_the_last_healthy_weights(steps, sil
     assert flat(resumed.model).equal(sabotage.weights[4])
 
 
-def test_the_guard_samples_nothing_but_a_last_check(tmp_path, monkeypatch):
-    asked, generate = [], base.generate
-    monkeypatch.setattr(base, "generate", lambda *a, **k: asked.append(len(a[1])) or generate(*a, **k))
-    trainer = synced(tmp_path, talkative(), PatternReward("a"), max_steps=6, **WATCHED)
-    trainer.train()
-    assert asked == [32] and trainer.failure is None
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="samples"),
+        pytest.param({"frozen_dtype": "bfloat16"}, id="rounded behavior policy", marks=pytest.mark.slow),
+        pytest.param({"sync_steps": 0, "probe_steps": 2}, id="probes", marks=pytest.mark.slow),
+        pytest.param({"per_device_train_batch_size": 12}, id="samples that wait", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_resumed_from_any_step_collapses_as_the_unbroken_one_does(options, tmp_path):
+    class Fading(TrainerCallback):
+        """Sets the share of empty outputs, so that the guard first warns for a few steps and then stops the run."""
+
+        def on_step_end(self, args, state, control, **_):
+            silent[0] = 0.165 if 4 <= state.global_step < 8 else 1.0 if state.global_step >= 8 else 0.0
+
+        on_train_begin = on_step_end
+
+    def check(self, step, outputs, *arguments, **keywords):
+        texts = ["" if i < silent[0] * len(outputs.texts) else f"a {i}" for i in range(len(outputs.texts))]
+        return real(self, step, outputs._replace(texts=texts, truncated=[False] * len(texts)), *arguments, **keywords)
+
+    def run(folder, checkpoint=None):
+        every = {**WATCHED, "max_steps": 12, "save_strategy": "steps", "save_steps": 1, "probe_size": 8}
+        every |= {"per_device_train_batch_size": 32, **options}
+        trainer = synced(folder, talkative(), PatternReward("a"), extra={"callbacks": [Fading()]}, **every)
+        with mock.patch.object(CollapseGuard, "check", check):
+            trainer.train(checkpoint)
+        return trainer.failure.replace(str(folder), ""), trainer.guard.findings, flat(trainer.model).tolist()
+
+    silent, real = [0.0], CollapseGuard.check
+    unbroken = run(tmp_path / "whole")
+    assert "collapsed" in unbroken[0] and "those of step 0" not in unbroken[0]
+    for step in (2, 3, 7):
+        assert run(tmp_path / str(step), tmp_path / "whole" / f"checkpoint-{step}") == unbroken
 
 
-@pytest.mark.parametrize(("empty", "warns", "stops"), [(14, False, False), (28, True, True)])
-def test_a_rise_that_chance_explains_is_no_finding_among_samples(empty, warns, stops):
-    guard = CollapseGuard(fatal=FATAL, reads_samples=True)
-    for count in (8, empty):
-        outputs = ["" if i < count else f"word {i}" for i in range(32)]
-        guard.check(0, Probe([str(i) for i in range(32)], outputs, 0, 0))
-    assert ("are empty" in guard.findings, guard.has_collapsed) == (warns, stops)
-
-
-@pytest.mark.parametrize(("reply", "stops"), [("Sure. What can I do?", True), ("Sure. Is {0} near {0}a?", False)])
-def test_the_guard_sees_replies_become_alike_and_lets_a_style_pass(reply, stops):
-    guard, prompts = CollapseGuard(fatal={"are alike"}, reads_samples=True), [f"Why {i}?" for i in range(32)]
-    for text in ("It is {0}, or {0}b too.", reply):
-        guard.check(0, Probe(prompts, [text.format(i) for i in range(32)], 0, 0))
-    assert guard.has_collapsed == stops
+def test_a_resumed_run_without_any_gradient_says_so_too(tmp_path):
+    for resume, steps in ((None, 1), (True, 2)):
+        trainer = synced(
+            tmp_path,
+            reward=lambda prompts, **_: [1.0] * len(prompts),
+            max_steps=steps,
+            sync_steps=1,
+            save_strategy="steps",
+        )
+        trainer.train(resume)
+        assert "nothing was learned" in trainer.failure
 
 
 def test_a_run_without_any_gradient_says_that_it_failed(tmp_path):

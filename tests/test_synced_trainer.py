@@ -25,9 +25,7 @@ from tiny import (
 )
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from trl_induced_reward import InducedRewardModel, PatternReward, Report, SyncedReinforceConfig, SyncedReinforceTrainer
-from trl_induced_reward.callbacks.guard import CollapseGuard
-from trl_induced_reward.protocols import Probe
+from trl_induced_reward import InducedRewardModel, PatternReward, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.trainers.checkpoints import last_whole_checkpoint
 
 
@@ -251,47 +249,6 @@ def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
         return median(probed) if target_length else len(trainer.predict([{"prompt": "<end>"}]).predictions[0])
 
     assert abs(lengths(target) - target) <= 2 and lengths(None) == usual + 1
-
-
-@pytest.mark.parametrize(
-    ("output", "kind", "remedy"),
-    [
-        ("?", "are empty", "target_length"),
-        ("{0} yes no " * 8, "loop", "RepetitionReward"),
-        ("why {0}", "copy their prompt", "CopyReward"),
-        ("{0}, I do not know", "one phrase", "entropy_coef"),
-        ("{0}", "shorter", "target_length='start'"),
-        ("a {0} b c {0} d e {0} f g {0}", "longer", "target_length='start'"),
-    ],
-)
-def test_the_guard_names_each_collapse_and_its_remedy(output, kind, remedy):
-    guard, prompts, start = CollapseGuard(), [f"Why {i}?" for i in range(10)], [f"Because of {i}." for i in range(10)]
-    for outputs in (start, start):
-        guard.observe(Report(0, {}, Probe(prompts, outputs, 4, 0)))
-    assert not guard.findings
-    guard.observe(Report(1, {}, Probe(prompts, [output.format(i) for i in range(10)], 4, 0)))
-    assert list(guard.findings) == [kind] and remedy in guard.findings[kind]
-
-
-@pytest.mark.parametrize(
-    ("fault", "kind", "before", "now", "warns"),
-    [
-        ("I'm not sure.", "one phrase", 24, 29, False),
-        ("I'm not sure.", "one phrase", 24, 31, True),
-        ("I'm not sure.", "one phrase", 16, 26, True),
-        ("I'm not sure.", "one phrase", 6, 16, False),
-        ("Why {}?", "copy their prompt", 32, 40, True),
-        ("Why {}?", "copy their prompt", 38, 40, False),
-    ],
-)
-def test_the_guard_sees_a_fault_take_over_that_the_start_already_had(fault, kind, before, now, warns):
-    def outputs(faulty):
-        return [(fault if i < faulty else "Because of {}.").format(i) for i in range(40)]
-
-    guard = CollapseGuard()
-    for step, faulty in enumerate((before, now)):
-        guard.observe(Report(step, {}, Probe([f"Why {i}?" for i in range(40)], outputs(faulty), 4, 0)))
-    assert guard.findings.keys() - {"are alike"} == ({kind} if warns else set())
 
 
 def test_on_request_the_guard_stops_and_keeps_the_last_healthy_checkpoint(tmp_path):

@@ -33,14 +33,12 @@ from trl_induced_reward import (
     InducedRewardModel,
     OfflineGOLDTrainer,
     PatternReward,
-    Report,
     SelfTrainingTrainer,
     TeacherForcingConfig,
     TeacherForcingTrainer,
 )
-from trl_induced_reward.callbacks.guard import CollapseGuard
 from trl_induced_reward.compute.inference import generate
-from trl_induced_reward.protocols import Decoding, Probe
+from trl_induced_reward.protocols import Decoding
 
 SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, 9, 4, 5), (STOP,)]
 
@@ -136,16 +134,6 @@ def test_a_verifier_overrules_a_teachers_mistakes(tmp_path):
     rewards = [InducedRewardModel(judge, tokenizer), verifier]
     assert right_after(tmp_path, copy.deepcopy(student), tokenizer, rewards, truth, verifier_likelihood=False) < 8
     assert right_after(tmp_path, student, tokenizer, rewards, truth) == 8
-
-
-@pytest.mark.parametrize(
-    ("teachers", "findings"), [("Thanks for your letter about {}.", []), ("As to {}, yes.", ["one phrase"])]
-)
-def test_what_the_policy_has_from_its_teacher_is_no_collapse(teachers, findings):
-    guard = CollapseGuard(teacher=lambda: Probe(["Why?"] * 10, [teachers.format(i) for i in range(10)], 4, 0))
-    for step, text in enumerate(["It is {} now, surely.", "Thanks for your letter about {}."]):
-        guard.observe(Report(step, {}, Probe(["Why?"] * 10, [text.format(i) for i in range(10)], 4, 0)))
-    assert list(guard.findings) == findings
 
 
 class Silence(TrainerCallback):

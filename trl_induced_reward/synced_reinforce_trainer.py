@@ -59,7 +59,7 @@ logger = logging.getLogger(__name__)
 _MOST_SAMPLED_ROWS = 8192
 _MOST_ENVIRONMENTS = 512  # in use at once over all processes, unless one step needs more
 _SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
-_LONGEST_WATCHED_PERIOD = 100  # samples that lag further say too little of the policy, so the guard probes
+_LONGEST_WATCHED_PERIOD = 100  # with rarer samples, the guard relies on its greedy probes
 
 
 class SyncedReinforceTrainer(TokenTrainer):
@@ -268,19 +268,20 @@ class SyncedReinforceTrainer(TokenTrainer):
             rewards.teachers, self._policy.model, settings.max_completion_length, self.episodes
         )
         self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
+        self._run_state = [self._teacher_rows]
         self._watch(
             self._controllers(),
             rewards.teachers if rewards.teachers() else None,
             # A verifier or a score may want one answer to many prompts. These rewards never do.
             fatal=FATAL | {"are alike"} if rewards.kinds & {"ratio", "fitted", "judge"} else FATAL,
             ignored=() if settings.target_length in ("none", "start") else ("shorter", "longer"),
-            reads_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
+            has_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
         )
         self._identity["reward"] = self.rewards.fingerprints
         self._identity |= {"sync_steps": settings.sync_steps or None, "num_generations": settings.num_generations}
 
     def _controllers(self) -> list[Controller]:
-        settings, controllers = self.settings, list[Controller]([self._period, self._teacher_rows])
+        settings, controllers = self.settings, list[Controller]([self._period])
         if settings.target_kl:
             controllers.append(KLTarget(settings.target_kl, settings.beta))
         if settings.target_length != "none":

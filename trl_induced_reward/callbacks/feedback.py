@@ -1,90 +1,90 @@
-"""The callback that gives each step's report to the controllers, and acts on what the guard finds."""
+"""The callback that reports each step to the controllers and the guard, and stops a run that has collapsed."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast, gather_object
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from ..models.sharding import named_tensors, whole
-from ..protocols import Controller, Probe, Report, Rollout
+from ..protocols import Controller, Decoding, Report, Rollout
 from ..text.messages import request
-from .guard import CollapseGuard
+from .guard import MOST_SAMPLES, CollapseGuard, Outputs
 from .meter import Meter
 
-logger = logging.getLogger(__name__)
-
-LEAST_SAMPLES, _MOST_SAMPLES = 32, 128  # in one check
+SHORT_PROBE_TOKENS = 64
+_HEALTHY_FILE = "healthy.safetensors"
 
 
 class Feedback(TrainerCallback):
-    """
+    """The guard checks a probe, the greedy outputs for fixed prompts, at the start, every `probe_steps` and at the end.
+
     Args:
-        probe: Gives the policy's greedy outputs for fixed prompts or, with `sampled=True`, a few short samples.
+        generate: Gives the policy's outputs for the probe's prompts.
         healthy: Keeps the last healthy weights. Without it, a collapse does not stop the run.
+        has_samples: Whether the trainer often calls `read_samples`. Samples cost nothing and have their full length,
+            so they then decide whether the run has collapsed. The probes are then short, and only warn.
     """
 
     def __init__(
         self,
         controllers: Sequence[Controller],
         guard: CollapseGuard | None,
-        probe: Callable[..., Probe],
+        generate: Callable[[Decoding], Outputs],
         meter: Meter,
-        healthy: "HealthyWeights | None",
+        healthy: "HealthyWeights | None" = None,
+        has_samples: bool = False,
     ) -> None:
-        self._controllers, self._guard, self._probe, self._meter = controllers, guard, probe, meter
-        self.healthy, self._probes = healthy, any(controller.reads_probe for controller in controllers)
-        self._unread: list[tuple[str, str]] = []
-        self._said: set[str] = set()
-        self.sampled_at = -1  # the step of the last sync
+        self._controllers, self._guard, self._generate, self._meter = controllers, guard, generate, meter
+        self.healthy, self._has_samples = healthy, has_samples
+        self._steers = any(controller.reads_probe for controller in controllers)
 
     @property
     def must_stop(self) -> bool:
-        return bool(self.healthy and self._guard and self._guard.has_collapsed)
+        return bool(self.healthy and self._guard and self._guard.collapse)
 
     def read_samples(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        """Show the guard what the policy wrote, right after a sync. All processes must call it."""
-        if not (self._guard and self._guard.reads_samples):
-            return
-        self.sampled_at = step
-        self._unread += gather_object([(request(r.row["prompt"]), r.text) for r in rollouts[:_MOST_SAMPLES]])
-        if len(self._unread) >= LEAST_SAMPLES:
-            (prompts, outputs), self._unread = zip(*self._unread[-_MOST_SAMPLES:], strict=True), []
-            self._check(step, Probe(prompts, outputs, 0.0, 0.0))
+        """Show the guard what the policy wrote right after a sync. All processes must call it."""
+        if self._guard and self._has_samples:
+            own = [(request(r.row["prompt"]), r.text, r.truncated) for r in rollouts[:MOST_SAMPLES]]
+            self._check(step, Outputs(*zip(*gather_object(own)[-MOST_SAMPLES:], strict=True)))
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._probes and not state.global_step:
-            report = Report(0, {}, self._probe())
-            for controller in self._controllers:
-                controller.observe(report)
-        elif self._guard and self._guard.reads_probe and self.healthy:  # a checkpoint may be newer than its last probe
-            self._check(state.global_step, self._probe())
+        if not (step := state.global_step):
+            outputs = self._probe(args)
+            if outputs and self._steers:
+                for controller in self._controllers:
+                    controller.observe(Report(0, {}, outputs.probe))
+            self._check(0, outputs)
+        elif self.healthy and self.healthy.resumed_step == step:
+            self.healthy.keep(step)
+        elif self.healthy and self.healthy.resumed_step is None and not self._has_samples:
+            self._check(step, self._probe(args))  # the checkpoint does not say which weights were healthy
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, guard = state.global_step, self._guard
-        probe = self._probe() if self._probes and step % args.probe_steps == 0 else None
-        report, logs = Report(step, self._meter.end_step(), probe), dict[str, float]()
+        is_due, is_last = step % args.probe_steps == 0, step == state.max_steps
+        outputs = self._probe(args) if is_due or (is_last and guard) else None
+        probe = outputs.probe if outputs and is_due and self._steers else None  # so a longer run is steered alike
+        report = Report(step, self._meter.end_step(), probe)
         for controller in self._controllers:
-            logs |= controller.observe(report._replace(probe=None) if controller is guard else report)
-        if guard and guard.reads_probe and step == state.max_steps:  # for the guard alone, so that it steers nothing
-            probe = probe or self._probe()
-        self._meter.keep(logs | ({"length/greedy": probe.length} if probe else {}))
+            self._meter.keep(controller.observe(report))
+        if outputs and (self._steers or not self._has_samples):
+            self._meter.keep({"length/greedy": outputs.length})
         if guard is None:
             return
-        if guard.reads_probe and probe:
-            self._check(step, probe)
-        elif guard.reads_samples and guard.start and step == state.max_steps:  # no later sync samples these weights
-            self._check(step, self._probe(sampled=True), ignored=("shorter", "longer"))
-        self._warn()
+        guard.check_metrics(step, report.metrics)
+        if self._check(step, outputs) and is_last and self._has_samples:  # no later sync samples these weights
+            self._check(step, self._generate(args.decoding))
         if args.collapse_guard == "stop":
-            control.should_save = probe is not None
+            control.should_save = outputs is not None
         if self.must_stop:
             control.should_save, control.should_training_stop = False, True
 
@@ -92,26 +92,31 @@ class Feedback(TrainerCallback):
         if self.must_stop or (self._guard and args.collapse_guard == "stop"):
             control.should_save = False
 
-    def _check(self, step: int, probe: Probe, ignored: Sequence[str] = ()) -> None:
-        assert self._guard
-        if self._guard.check(step, probe, ignored) and self.healthy:
-            self.healthy.keep(step)
-        self._warn()
+    def _probe(self, args: Any) -> Outputs | None:
+        if not (self._guard or self._steers):
+            return None
+        limit, is_short = args.max_completion_length, self._has_samples and not self._steers
+        return self._generate(Decoding(min(limit, SHORT_PROBE_TOKENS) if is_short else limit))
 
-    def _warn(self) -> None:
-        assert self._guard
-        for kind in self._guard.findings.keys() - self._said:
-            self._said.add(kind)
-            if PartialState().is_main_process:
-                logger.warning(self._guard.findings[kind])
+    def _check(self, step: int, outputs: Outputs | None) -> set[str] | None:
+        """The guard's findings. If the outputs show that the weights are healthy, the weights are kept."""
+        if not (self._guard and outputs):
+            return None
+        decides = not (self._has_samples and outputs.greedy_limit)
+        found = self._guard.check(step, outputs, may_collapse=decides)
+        is_healthy = found is not None and found.isdisjoint(self._guard.fatal or ()) and not self._guard.collapse
+        if self.healthy and decides and is_healthy:
+            self.healthy.keep(step)
+        return found
 
 
 class HealthyWeights:
-    """The trained weights as they were at the last healthy check, in the main process's host memory."""
+    """The trained weights as they were at the last healthy check. They wait in the main process's host memory."""
 
     def __init__(self, policy: nn.Module, names: set[str]) -> None:
         self._policy, self._names, self._kept = policy, names, dict[str, Tensor]()
         self.step: int | None = None
+        self.resumed_step: int | None = None  # the last healthy step that the resumed checkpoint recorded
 
     def keep(self, step: int) -> None:
         """All processes must call it."""
@@ -120,11 +125,28 @@ class HealthyWeights:
             for name, weight in self._weights():
                 values = whole(weight)
                 if PartialState().is_main_process:
-                    self._kept[name] = values.to("cpu", copy=True)
+                    self._kept[name] = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    def load(self, file: Path, step: int) -> None:
-        """A checkpoint's behavior policy, whose samples the guard has seen."""
-        self.step, self._kept = step, load_file(file) if PartialState().is_main_process else {}
+    def save(self, behavior_file: Path, step: int) -> dict[str, Any]:
+        """Write the weights beside a checkpoint's behavior policy, and return the record that `load` needs.
+
+        Usually they are the initial policy's, the checkpoint's or the behavior policy's, and nothing is written.
+        """
+        if self.step in (0, step):
+            return {"step": self.step, "file": None}
+        if behavior_file.is_file():
+            with safe_open(behavior_file, "pt") as behavior:
+                if all(kept.equal(behavior.get_tensor(name).to(kept.dtype)) for name, kept in self._kept.items()):
+                    return {"step": self.step, "file": behavior_file.name}
+        save_file(self._kept, behavior_file.with_name(_HEALTHY_FILE))
+        return {"step": self.step, "file": _HEALTHY_FILE}
+
+    def load(self, checkpoint: Path, record: Mapping[str, Any]) -> None:
+        self.resumed_step = record["step"]
+        if record["file"]:
+            kept = load_file(checkpoint / Path(record["file"]).name) if PartialState().is_main_process else {}
+            # These are copies, because the file may be rotated away while they are in use.
+            self.step, self._kept = record["step"], {name: kept[name].clone() for name in self._names & kept.keys()}
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -1,26 +1,32 @@
 """Tests for degenerate outputs, which BLEU and many rewards miss: empty, copied, looping, or all alike."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations, pairwise
 
 from ..text.messages import ngrams, words
 
 _LOOP_CHARACTERS = 256  # how much of a long output's end must be a repetition
 _PHRASE_WORDS = 4
+_TWINS_OVERLAP = 0.6
 
 
-def _content(text: str) -> list[str]:
-    return [word for word in words(text)[0] if word[0].isalnum()]
+@lru_cache(maxsize=256)  # each test below asks for the same texts
+def content_words(text: str) -> tuple[str, ...]:
+    """The text's words in lower case, without punctuation and markup."""
+    return tuple(word for word in words(text)[0] if word[0].isalnum())
 
 
 def is_empty(text: str) -> bool:
-    """Whether the text has no letter and no digit."""
-    return not _content(text)
+    """Whether the text has no letter, digit or emoji."""
+    return not any(char.isalnum() or (unicodedata.category(char) == "So" and char != "\ufffd") for char in text)
 
 
 def is_copy(text: str, source: str) -> bool:
     """Whether the text has the source's words in the source's order. Letter case and punctuation are ignored."""
-    return not is_empty(text) and _content(text) == _content(source)
+    return bool(content_words(text)) and content_words(text) == content_words(source)
 
 
 def is_loop(text: str, truncated: bool) -> bool:
@@ -39,9 +45,23 @@ def is_loop(text: str, truncated: bool) -> bool:
     return earlier >= 0 and text.endswith(2 * text[-period:])
 
 
+def have_twins(texts: Sequence[str]) -> list[bool]:
+    """For each text, whether another one has most of its pairs of words.
+
+    Punctuation and markup do not count, so tables or JSON of the same shape are twins only if their contents are.
+    """
+    pairs = [set(pairwise(("", *content, ""))) if content else set() for content in map(content_words, texts)]
+    twins: set[int] = set()
+    for (i, first), (j, second) in combinations(enumerate(pairs), 2):
+        shared = len(first & second)
+        if shared > _TWINS_OVERLAP * (len(first) + len(second) - shared):
+            twins |= {i, j}
+    return [i in twins for i in range(len(texts))]
+
+
 def commonest_phrase(texts: Sequence[str]) -> tuple[str, float]:
-    """The four-word phrase that is in most texts, and the share of texts that have it. A shorter text is one phrase."""
-    contents = [content for content in map(_content, texts) if content]
+    """The four-word phrase that is in most texts, and the share that have it. A shorter text is one phrase."""
+    contents = [content for content in map(content_words, texts) if content]
     counts = Counter(gram for c in contents for gram in dict.fromkeys(ngrams(c, min(_PHRASE_WORDS, len(c)))))
     phrase, count = counts.most_common(1)[0] if counts else ((), 0)
     return " ".join(map(str, phrase)), count / len(texts)

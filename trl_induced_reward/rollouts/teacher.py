@@ -1,6 +1,6 @@
 """Rows that a teacher writes for the policy to learn from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from ..compute.sampling import derive_seed, sample
 from ..compute.statistics import token_statistics
 from ..evaluation.degeneration import is_loop
 from ..models.served import ServedModel
-from ..protocols import Controller, Decoding, Ids, Probe, Rollout, Row, Tokens
+from ..protocols import Decoding, Ids, Rollout, Row, Tokens
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.encoding import Encoder
 from ..text.messages import replies, request
@@ -31,7 +31,7 @@ MAX_GAP, CAUGHT_UP_GAP = 1.6, 1.0
 GAP_ROWS, _GAP_TOKENS = 8, 16
 
 
-class TeacherRows(Controller):
+class TeacherRows:
     """While the student's samples are far from its teacher's, the teacher writes the rows.
 
     It would otherwise correct text that it would never have written. The student takes over once, for good.
@@ -84,6 +84,9 @@ class TeacherRows(Controller):
 
     def state_dict(self) -> dict[str, Any]:
         return {"writes": self.writes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.writes = state["writes"]
 
     def _written(self, rows: Sequence[Row], seeds: Sequence[int]) -> Batch:
         """A row that loops, or that has no teacher, is masked."""
@@ -159,14 +162,16 @@ def retokenised(reader: Any, vocabulary: SharedVocabulary | None, writer: Encode
     return Tokens(reader.encoder.prompt(row, len(read)), read)
 
 
-def teachers_outputs(teachers: Teachers, rows: Sequence[Row], limit: int) -> Probe:
-    """What each row's first teacher writes for it, greedily. All processes must call it."""
-    prompts, outputs = [], []
+def teachers_outputs(teachers: Teachers, rows: Sequence[Row], limit: int) -> tuple[list[str], list[str], list[bool]]:
+    """The prompts, their first teachers' greedy outputs, and whether each was cut. All processes must call it."""
+    prompts, outputs, truncated = list[str](), list[str](), list[bool]()
     for teacher, indices in by_teacher(teachers, rows):
         own = [rows[i] for i in indices]
+        written = generate(teacher, own, _greedy(teacher, limit))
         prompts += [request(row["prompt"]) for row in own]
-        outputs += [teacher.encoder.decode(ids) for ids in generate(teacher, own, _greedy(teacher, limit))]
-    return Probe(prompts, outputs, 0.0, 0.0)
+        outputs += map(teacher.encoder.decode, written)
+        truncated += map(teacher.encoder.is_truncated, written)
+    return prompts, outputs, truncated
 
 
 def by_teacher(teachers: Teachers, rows: Sequence[Row]) -> list[tuple[Any, list[int]]]:

@@ -93,7 +93,21 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
+def _guard_from_format_3(record: dict[str, Any]) -> None:
+    """The guard had one set of first outputs. It did not record which were cut, so any of them may be a loop."""
+    guard, starts = record["state"]["CollapseGuard"], []
+    if texts := guard.get("start"):
+        limit = 0 if guard.get("sampled") else record["settings"].get("max_completion_length", 64)
+        start = {"prompts": guard.get("prompts", ()), "texts": texts, "truncated": [True] * len(texts)}
+        starts.append(start | {"greedy_limit": limit})
+    record["state"]["CollapseGuard"] = {"starts": starts}
+    if (step := record.pop("behavior_checked_at", None)) is not None:
+        record["healthy"] = {"step": step, "file": "behavior.safetensors"}
+
+
 def _from_format_3(record: dict[str, Any]) -> dict[str, Any]:
+    if "identity" in record and "CollapseGuard" in record.get("state", {}):
+        _guard_from_format_3(record)
     if "num_generations" in record.get("identity", {}) and "settings" in record:
         _synced_checkpoint_from_format_3(record)
     return record

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
-from ..callbacks.feedback import LEAST_SAMPLES, Feedback, HealthyWeights
-from ..callbacks.guard import FATAL, CollapseGuard, probe_of
+from ..callbacks.feedback import Feedback, HealthyWeights
+from ..callbacks.guard import FATAL, LEAST_SAMPLES, CollapseGuard, Outputs
 from ..callbacks.meter import Meter
 from ..compute.inference import generate, on_every_process
 from ..compute.language_model import LanguageModel
@@ -33,7 +33,7 @@ from ..evaluation import generation_metrics
 from ..functional import weighted_likelihood
 from ..models.loading import Model
 from ..models.modes import WithoutDropout, next_forward
-from ..protocols import Controller, Decoding, Probe, Row, Sampler, Tokens
+from ..protocols import Controller, Decoding, Row, Sampler, Tokens
 from ..rewards.mixture import RewardMixture
 from ..rewards.teacher.served import require_same_servers, server_signatures
 from ..rollouts.batch import Batch, plan_passes
@@ -54,7 +54,6 @@ logger = logging.getLogger(__name__)
 
 PAIR = ("prompt", "completion")
 _ROWS_MEASURED = 1000
-_LAST_CHECK_TOKENS = 32
 _SECONDS_BETWEEN_SAVES = 1800
 
 
@@ -102,6 +101,7 @@ class TokenTrainer(BaseTrainer):
     buffer: RolloutBuffer | None = None
     guard: CollapseGuard | None = None
     controllers: Sequence[Controller] = ()
+    _run_state: Sequence[checkpoints.Stateful] = ()  # other parts whose state a checkpoint keeps
     _is_rewarded = True  # whether this step's gradient can come from more than a KL penalty's rounding errors
     _columns: ClassVar[Sequence[str]] = PAIR
     _remedy: str | Mapping[str, str] = ""  # the guard's advice
@@ -171,7 +171,7 @@ class TokenTrainer(BaseTrainer):
         self._meter, self._cut_prompts, self._losses = Meter(), 0, list[Tensor]()
         self._trained = {name for name, weight in module.named_parameters() if weight.requires_grad}
         self._metrics_of = compute_metrics or generation_metrics
-        self._feedback = Feedback((), None, self._probe, self._meter, None)
+        self._feedback = Feedback((), None, self._outputs, self._meter)
         self._saves, self._interrupt = checkpoints.Saves(), checkpoints.DeferredInterrupt(args.world_size)
         self._resumed: dict[str, Any] = {}  # the record of the checkpoint that the run began from
         # What a resumed run must share with the run that wrote the checkpoint.
@@ -266,35 +266,32 @@ class TokenTrainer(BaseTrainer):
         teachers: Callable[[Row], Sequence[Any]] | None = None,
         fatal: Collection[str] = FATAL,
         ignored: Collection[str] = (),
-        reads_samples: bool = False,
+        has_samples: bool = False,
     ) -> None:
-        """Add the guard to the controllers. What the policy does as its `teachers` do is no collapse."""
+        """Set up the controllers and the collapse guard. `CollapseGuard` and `Feedback` describe the arguments."""
         args, mode = self.args, self.settings.collapse_guard
 
-        def teachers_probe() -> Probe:
+        def teachers_probe(limit: int) -> Outputs:
             assert teachers
             if self.buffer:
                 self.buffer.wait()
             rows = [{**row, POLICY_SETTINGS: args.chat_settings} for row in self._feed.first(args.probe_size)]
-            return teachers_outputs(teachers, rows, args.max_completion_length)
+            return Outputs(*teachers_outputs(teachers, rows, limit or args.max_completion_length))
 
-        stops_at = None if mode == "stop" else fatal
-        guard = CollapseGuard(self._remedy, teachers and teachers_probe, ignored, stops_at, reads_samples)
-        self.guard = None if mode == "off" else guard
-        self.controllers = [*controllers, *filter(None, [self.guard])]
+        guard = CollapseGuard(self._remedy, teachers and teachers_probe, ignored, None if mode == "stop" else fatal)
+        self.guard, self.controllers = None if mode == "off" else guard, controllers
         healthy = HealthyWeights(self.model, self._trained) if mode in ("auto", "stop") else None
-        self._feedback = Feedback(self.controllers, self.guard, self._probe, self._meter, healthy)
+        self._feedback = Feedback(controllers, self.guard, self._outputs, self._meter, healthy, has_samples)
         self.remove_callback(Feedback)
         self.add_callback(self._feedback)
 
-    def _probe(self, sampled: bool = False) -> Probe:
+    def _outputs(self, decoding: Decoding) -> Outputs:
+        """The policy's outputs for the probe's prompts. All processes must call it."""
         policy, rows = self._policy.readable(), self._feed.first(self.args.probe_size)
-        decoding = Decoding(self.args.max_completion_length)
-        if sampled:
+        if decoding.temperature:
             rows = [rows[i % len(rows)] for i in range(LEAST_SAMPLES)]
-            limit = min(decoding.max_new_tokens, _LAST_CHECK_TOKENS)
-            decoding = Decoding(limit, self.args.temperature, self.args.top_k or 0, self.args.top_p)
-        return probe_of(policy.encoder, rows, generate(policy, rows, decoding, seed=self.args.seed))
+        written = generate(policy, rows, decoding, seed=self.args.seed)
+        return Outputs.of(policy.encoder, rows, written, 0 if decoding.temperature else decoding.max_new_tokens)
 
     def _some_rows(self) -> list[Row]:
         """A fixed sample of every data set."""
@@ -323,7 +320,7 @@ class TokenTrainer(BaseTrainer):
             checkpoints.require_same_run(checkpoint, record["identity"], self._identity)
             require_same_names(self._policy.model.module, checkpoint)
             require_same_servers(self.rewards.rewards if self.rewards else [], record.get("servers", []))
-        self.failure, self._had_gradient = None, bool(checkpoint)
+        self.failure, self._had_gradient = None, record.get("had_gradient", bool(checkpoint))
         saves_at_probes = self.settings.collapse_guard == "stop"
         saves = args.save_strategy != "no" or saves_at_probes
         with ExitStack() as stack:
@@ -361,10 +358,13 @@ class TokenTrainer(BaseTrainer):
             logger.warning(f"{self._name} into {self.args.output_dir}, with {', '.join(shown)}.")
 
     def _load_parts(self, checkpoint: Path) -> None:
-        rewards, healthy = self.rewards, self._feedback.healthy
-        checkpoints.load_parts(checkpoint, self._resumed, self.sampler, rewards, self.controllers)
-        if healthy and (step := self._resumed.get("behavior_checked_at")) is not None:
-            healthy.load(checkpoint / LAGGED_FILE, step)
+        checkpoints.load_parts(checkpoint, self._resumed, self.sampler, self.rewards, self._stateful)
+        if self._feedback.healthy and "healthy" in self._resumed:
+            self._feedback.healthy.load(checkpoint, self._resumed["healthy"])
+
+    @property
+    def _stateful(self) -> list[checkpoints.Stateful]:
+        return [*self._run_state, *self.controllers, *filter(None, [self.guard])]
 
     def _finish(self, saves: bool) -> None:
         if self._feedback.must_stop:
@@ -568,13 +568,10 @@ class TokenTrainer(BaseTrainer):
         if args.should_save:
             record: dict[str, Any] = {"identity": self._identity, "settings": self.settings.of(args)}
             record["servers"] = server_signatures(self.rewards.rewards if self.rewards else [])
-            if (
-                self._feedback.healthy
-                and self._feedback.sampled_at == self._feedback.healthy.step
-                and (folder / LAGGED_FILE).is_file()
-            ):
-                record["behavior_checked_at"] = self._feedback.sampled_at
-            checkpoints.finish(folder, record, self.controllers)
+            record["had_gradient"] = self._had_gradient
+            if self._feedback.healthy and not args.save_only_model:
+                record["healthy"] = self._feedback.healthy.save(folder / LAGGED_FILE, step)
+            checkpoints.finish(folder, record, self._stateful)
         self._saves.add(folder, step)
         if push:
             self._push_from_checkpoint(os.fspath(folder))

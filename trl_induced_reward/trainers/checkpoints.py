@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors.torch import load_file, save_file
 
-from ..protocols import Controller, Sampler
+from ..protocols import Sampler
 from ..rewards.mixture import RewardMixture
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
@@ -22,6 +22,13 @@ logger = logging.getLogger(__name__)
 STATE_FILE = "induced_reward_state.json"  # written last and deleted first, so it marks a checkpoint as whole
 _UNFINISHED_FILE = "_unfinished"  # tells a broken checkpoint of ours from a whole one of another trainer
 _REWARDS_FILE = "rewards.safetensors"
+
+
+class Stateful(Protocol):
+    """A part of a run whose state a checkpoint keeps as JSON. Its key is its `stored_as`, or else its class's name."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 def checkpoints_in(output_dir: PathLike) -> list[Path]:
@@ -93,8 +100,8 @@ def begin(folder: Path, sampler: Sampler | None, rewards: RewardMixture | None) 
         save_file({name: tensor.cpu().clone() for name, tensor in state.items()}, folder / _REWARDS_FILE)
 
 
-def finish(folder: Path, record: dict[str, Any], controllers: Sequence[Controller]) -> None:
-    states = {key: controller.state_dict() for key, controller in _by_key(controllers).items()}
+def finish(folder: Path, record: dict[str, Any], parts: Sequence[Stateful]) -> None:
+    states = {key: part.state_dict() for key, part in _by_key(parts).items()}
     write_record(folder / STATE_FILE, record | {"state": states})
     (folder / _UNFINISHED_FILE).unlink()
 
@@ -104,11 +111,11 @@ def load_parts(
     record: Mapping[str, Any],
     sampler: Sampler | None,
     rewards: RewardMixture | None,
-    controllers: Sequence[Controller],
+    parts: Sequence[Stateful],
 ) -> None:
-    for key, controller in _by_key(controllers).items():
+    for key, part in _by_key(parts).items():
         if key in record["state"]:
-            controller.load_state_dict(record["state"][key])
+            part.load_state_dict(record["state"][key])
     if rewards and (folder / _REWARDS_FILE).is_file():
         rewards.load_state_dict(load_file(folder / _REWARDS_FILE))
     if sampler:
@@ -169,9 +176,9 @@ class DeferredInterrupt:
         logger.warning("Interrupted: saving a checkpoint at the end of this step.")
 
 
-def _by_key(controllers: Sequence[Controller]) -> dict[str, Controller]:
-    keys = [controller.stored_as or type(controller).__name__ for controller in controllers]
-    return {keys[i] + "'" * keys[:i].count(keys[i]): controller for i, controller in enumerate(controllers)}
+def _by_key(parts: Sequence[Stateful]) -> dict[str, Stateful]:
+    keys = [getattr(part, "stored_as", None) or type(part).__name__ for part in parts]
+    return {keys[i] + "'" * keys[:i].count(keys[i]): part for i, part in enumerate(parts)}
 
 
 def _mark_unfinished(checkpoint: Path) -> None:

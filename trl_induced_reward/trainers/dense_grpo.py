@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
 
 from .. import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
-from ..callbacks.sample_guard import SampleGuard
+from ..callbacks.guard import CollapseGuard, Outputs
 from ..models.saving import keep_base
 from ..protocols import Span, Text
 from ..rewards.adapters.alignment import align
@@ -22,7 +22,7 @@ from ..rewards.judges.classifier import ClassifierReward
 from ..rewards.mixture import listed
 from ..text.chat_settings import POLICY_SETTINGS, chat_settings, settings_for
 from ..text.encoding import Encoder
-from ..text.messages import as_messages
+from ..text.messages import answer, as_messages, request
 
 _MAX_SHIFT = 10.0  # how far a token's scaled advantage may be from its completion's
 _EPSILON = 1e-4  # GRPO adds it to a standard deviation
@@ -120,8 +120,7 @@ class DenseGRPOTrainer(GRPOTrainer):
         by_name = isinstance(model, str) and not (self.args.model_init_kwargs or {}).get("revision")
         keep_base(self.model, self.args.output_dir, self.processing_class, by_name, self.args.should_save)
         self._has_environments = getattr(self, "environment_factories", None) is not None
-        self._samples = SampleGuard()
-        self.guard = self._samples.guard
+        self.guard = CollapseGuard("Lower learning_rate, raise beta, or add a reward that penalises this")
 
     def _tokenize_prompts(self, prompts: list) -> Any:
         """GRPO itself ignores the rows' `chat_template_kwargs` and `tools`."""
@@ -152,9 +151,10 @@ class DenseGRPOTrainer(GRPOTrainer):
 
     def _calculate_rewards(self, inputs: Any, prompts: list, completions: list, completion_ids_list: list) -> Tensor:
         completions = [self._with_tags(*sample) for sample in zip(completions, completion_ids_list, strict=True)]
-        if self.model.training:
-            self._samples.read(self.state.global_step, prompts, completions, self.num_generations, self.args.should_log)
         truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
+        if self.model.training:  # the guard reads one sample for each prompt
+            samples = gather_object(list(zip(map(request, prompts), map(answer, completions), truncated, strict=True)))
+            self.guard.check(self.state.global_step, Outputs(*zip(*samples[:: self.num_generations], strict=True)))
         settings = [trainer_settings(self)] * len(prompts)
         if self._has_environments:
             settings = [settings[0] | chat_settings(None, self._env_tools[name]) for name in self._batch_environments]
