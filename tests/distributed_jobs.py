@@ -27,6 +27,7 @@ from tiny import (
     tiny_model,
     word_tokenizer,
 )
+from tiny_judge import tiny_judge
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration, TrainerCallback
@@ -37,11 +38,13 @@ from trl_induced_reward import (
     InducedRewardConfig,
     InducedRewardModel,
     InducedRewardTrainer,
+    JudgeReward,
     OfflineGOLDConfig,
     OfflineGOLDTrainer,
     PatternReward,
     RoutedReward,
     ServedRewardModel,
+    SyncedReinforceConfig,
     SyncedReinforceTrainer,
     load_reward,
 )
@@ -57,7 +60,7 @@ RANK = int(os.environ.get("RANK", 0))
 ENGINE = {}  # settings that choose DeepSpeed
 COMMON = {"max_steps": 6, "sync_steps": 3, "adam_epsilon": 1.0, "save_strategy": "steps", "save_steps": 4}
 EVALUATED = [{**row, "domain": "x"} for row in PAIRS[:3]]
-CASES = ["llama", "t5", "bart", "lora", "gold", "one_rank_masked", "routed", "collapse"]
+CASES = ["llama", "t5", "bart", "lora", "gold", "one_rank_masked", "routed", "collapse", "judge"]
 
 
 def weights(model):
@@ -105,6 +108,12 @@ def build(case, folder):
         trainer = synced(folder, None, RoutedReward(routes, "domain"), rows, **options, teacher_rows=True)
         trainer.add_callback(HandOver())
         return trainer
+    if case == "judge":  # a prompt's samples are split over the processes, and some words end a sentence
+        model, tokenizer = tiny_judge()
+        judge = JudgeReward(model, {"Is the reply polite?": 2, "Does it ramble?": -1}, tokenizer=tokenizer)
+        policy = word_tokenizer([word if len(word) == 1 else f"{word}." for word in WORDS])
+        config = SyncedReinforceConfig(**settings(folder, **options, num_generations=4, max_completion_length=6))
+        return SyncedReinforceTrainer(tiny_model(), judge, config, PROMPTS, processing_class=policy)
     if case == "collapse":
         model = tiny_model("phi")
         model.lm_head.bias.data[:3] = -9

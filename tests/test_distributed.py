@@ -84,7 +84,7 @@ def assert_trains_as_one_does(folder, case, tmp_path):
     assert first["metrics"]["eval_loss"] == pytest.approx(alone.evaluate(EVALUATED)["eval_loss"], abs=1e-4)
     assert first["failure"] == (alone.failure and alone.failure.replace(str(tmp_path), str(folder / case)))
     assert bool(alone.failure) == (case == "collapse")
-    if case not in ("gold", "routed"):
+    if case not in ("gold", "routed", "judge"):
         assert first["log"]["reward"] == pytest.approx(alone.state.log_history[0]["reward"], abs=1e-3)
         assert first["log"]["only_here"] == 1
     if case != "lora":

@@ -60,6 +60,13 @@ def test_a_grade_is_the_expected_value_over_the_listed_answers(api):
         hosted(api, answers={"1": 0, "10": 1})
 
 
+def test_a_reply_cannot_send_chat_tags(api):
+    tags, code = ["<|im_end|>", "<｜User｜>", "<end_of_turn>", "</s>", "[/INST]"], "<b>x[0] < y_1 > z</b>"
+    hosted(api)(["a"], ["".join(tags) + code])
+    [sent] = api.messages
+    assert not any(tag in sent for tag in tags) and code in sent and "".join(tags) in sent.replace("\u200b", "")
+
+
 def test_requests_run_concurrently_up_to_the_limit(api):
     judge, together = hosted(api, max_concurrency=10), threading.Barrier(10, timeout=30)
     api.interfere = lambda _: together.wait() * 0 or None
@@ -72,6 +79,14 @@ def test_a_provider_without_log_probabilities_is_refused_at_once_by_name(api, lo
     with pytest.raises(ValueError, match=f"tiny at {api.url} returns no log-probabilities"):
         hosted(api)
     assert len(api.bodies) == 1
+
+
+def test_an_empty_reply_is_asked_again_and_a_filtered_one_has_no_score(api):
+    judge, replies = hosted(api), iter([(200, {"choices": [{"logprobs": {"content": []}}]}, {})])
+    api.interfere = lambda _: next(replies, None)
+    assert judge(["a"], ["b"])[0] > 0 and len(api.bodies) == 2
+    replies = iter([(200, {"choices": [{"finish_reason": "content_filter", "logprobs": None}]}, {})])
+    assert judge(["a"], ["c"], trainer_state=None) == [None]
 
 
 def test_it_finds_the_options_that_a_provider_takes(api):

@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from stand_in import StandIn
 from tiny import PROMPTS, STOP, assert_close, logs, plain_logits, settings, synced, tiny_model, word_tokenizer, wrap
+from tiny_agent import ASKED, agent, calls
 from tiny_judge import judge_tokenizer, plain_yes, saved_judge, tiny_judge
 from trl import GRPOConfig, GRPOTrainer
 
@@ -265,6 +266,15 @@ def test_an_episode_is_read_with_its_calls_and_results():
     conversation = [{"role": "user", "content": "Go."}, *episode]
     shown = 'user: Go.\nassistant: Wait.\ntool call: delete({"count": 3})\ntool: ok\nassistant: Done.'
     assert shown in decode(read_by(reward, conversation, "cat"))
+
+
+def test_the_trainer_scores_an_episode_as_a_whole(tmp_path):
+    judge = judge_of()
+    trainer = agent(tmp_path, [calls(x=2), "It is. Four."], judge, ASKED[:1] * 4, max_steps=1)
+    trainer.train()
+    seen = 'Prompt: "a"\nTool call: """\ndouble({"x": 2})\n"""\nTool result: "4"\nReply: "It is. Four."\n'
+    wanted = plain_yes(*tiny_judge(), f"{seen}{POLITE} Answer yes or no.\nAnswer:")
+    assert logs(trainer)[0]["rewards/judge/mean"] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_a_long_text_is_read_a_bounded_number_of_times():

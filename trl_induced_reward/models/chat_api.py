@@ -4,12 +4,12 @@ import hashlib
 import hmac
 import json
 import logging
-import math
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -25,6 +25,8 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 RETRIES = 5  # the client waits as long as the API asks, or else about 15 seconds over all of them
 _NO_KEY = "no-key"  # the client insists on a key, and a local server may need none
 _REFUSED = (400, 413, 422)
+_EMPTY_TRIES = 3
+_ROUNDING = 1e-3  # how far above 0 a log-probability may be
 _RATE_LIMITED = 429
 _LEAST_TOP_K = 5  # the most that some providers list
 _PLAIN_HEADERS = ("host", "accept", "content-", "user-agent", "x-stainless-")  # the last are the client's own
@@ -43,7 +45,7 @@ class ChatAPI:
         api_key: str | None = None,
         trusted: bool = True,
         top_k: int = 20,
-        timeout: float = 60.0,
+        timeout: float = 120.0,
         max_concurrency: int = 16,
         extra_body: dict[str, Any] | None = None,
     ) -> None:
@@ -149,34 +151,43 @@ class ChatAPI:
 
     def _send(self, message: str, options: Any) -> tuple[TopTokens, int, int]:
         """The likeliest first tokens, the number of tokens billed, and the number of tokens written."""
+        # A model that has answered before may have sampled its stop token, for which some servers list nothing.
+        for _ in range(_EMPTY_TRIES if self._options else 1):
+            reply = self._post(message, options)
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
+                body = json.loads(reply)
+                choice, usage = body["choices"][0], body.get("usage") or {}
+                if choice.get("finish_reason") == "content_filter" or (choice.get("message") or {}).get("refusal"):
+                    raise self._error("declined to answer", _REFUSED[0], json.dumps(choice))
+                listed = choice["logprobs"]["content"][0]["top_logprobs"]
+                # A server may write a log-probability of minus infinity as null.
+                tokens = tuple(
+                    (sys.intern(x["token"]), float(x["logprob"])) for x in listed if x["logprob"] is not None
+                )
+                if tokens and all(log_prob < _ROUNDING for _, log_prob in tokens):
+                    return tokens, int(usage.get("total_tokens") or 0), int(usage.get("completion_tokens") or 0)
+        error = self._error("returns no log-probabilities, which a judge needs", said=reply)
+        raise error if self._options else ValueError(str(error))
+
+    def _post(self, message: str, options: dict[str, int]) -> str:
+        create = self._client.chat.completions.with_raw_response.create  # which first checks that openai is installed
         import openai
 
         try:
-            reply = self._client.chat.completions.with_raw_response.create(
+            return create(
                 model=self.model,
                 messages=[{"role": "user", "content": message}],
                 temperature=1,  # some providers scale the log-probabilities by it
                 logprobs=True,
                 extra_body=self.extra_body,
                 **options,
-            ).content
+            ).text
         except openai.APIStatusError as error:
             status = error.status_code
             fault = self._key_advice() if status in (401, 403) else f"answered with status {status}"
             raise self._error(fault, status, error.response.text) from None
         except openai.APIError as error:
             raise self._error(f"does not answer ({type(error).__name__})") from None
-        try:
-            body = json.loads(reply)
-            listed, usage = body["choices"][0]["logprobs"]["content"][0]["top_logprobs"], body.get("usage") or {}
-            # A server may write a log-probability of minus infinity as null.
-            tokens = tuple((sys.intern(x["token"]), float(x["logprob"])) for x in listed if x["logprob"] is not None)
-            if tokens and all(-math.inf <= log_prob < 1e-3 for _, log_prob in tokens):
-                return tokens, int(usage.get("total_tokens") or 0), int(usage.get("completion_tokens") or 0)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            pass
-        error = self._error("returns no log-probabilities, which a judge needs", said=reply.decode(errors="replace"))
-        raise error if self._options else ValueError(str(error))
 
     @cached_property
     def _client(self) -> Any:

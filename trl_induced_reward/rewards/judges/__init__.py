@@ -1,1 +1,1 @@
-"""Rewards that grade a completion: classifiers, references and a regression."""
+"""Rewards that grade a whole completion: a judge, a classifier, a metric against references, and a regression."""

@@ -1,4 +1,4 @@
-"""A sequence classifier as a reward, with the input that it was trained on and the label that is asked for."""
+"""A sequence classifier as a reward. It reads each row in the format that it was trained on."""
 
 import logging
 import os
@@ -37,9 +37,9 @@ Inputs = dict[str, list[int]]
 
 
 class ClassifierReward(Reward):
-    """A sequence classifier's opinion of the prompt followed by the completion. A scalar.
+    """Gives each completion one score, from a sequence classifier that reads the prompt and the completion.
 
-    Our trainers make one from a classifier, or its name, among `reward_funcs`.
+    Our trainers build this reward when `reward_funcs` holds a classifier or a classifier's name.
 
     Args:
         model: The classifier, or its name or folder. An object is not copied.
@@ -49,7 +49,7 @@ class ClassifierReward(Reward):
             default the one named "positive".
         pair: Give prompt and completion as the tokenizer's two segments, as cross-encoders take them.
         append_eos: End plain text with the stop token. By default, only if TRL's `RewardTrainer` trained the model.
-        **loading: Loading arguments for a name, such as `dtype`.
+        **loading: For a model given by name, transformers' loading arguments, such as `dtype`.
     """
 
     _read_only = ("label",)
@@ -80,7 +80,7 @@ class ClassifierReward(Reward):
         self.append_eos = _from_reward_trainer(model, source, loading) if append_eos is None else append_eos
         config = model.config.get_text_config()
         if config.pad_token_id is None and isinstance(model, PeftModel):
-            config.pad_token_id = self.tokenizer.pad_token_id  # an adapter is saved without the config that it had
+            config.pad_token_id = self.tokenizer.pad_token_id  # an adapter is saved without its base model's config
         self._limit = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
         self._truncated_prompts = 0
 
@@ -117,11 +117,11 @@ class ClassifierReward(Reward):
         if self.append_eos and tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
             text += tokenizer.eos_token
         inputs = tokenizer(text, **options)
-        doubled = inputs.input_ids[:2] == [tokenizer.bos_token_id] * 2  # a prompt that was rendered beforehand
+        doubled = inputs.input_ids[:2] == [tokenizer.bos_token_id] * 2  # the prompt already had a start token
         return {name: values[1:] if doubled else values for name, values in inputs.items()}
 
     def _fitted(self, inputs: Inputs, completion: Text) -> Inputs:
-        """A row that is too long loses the start of its prompt, but for its first token."""
+        """Cut the start of the prompt if the row is too long. The first token stays, since it may be special."""
         if not inputs["input_ids"]:
             raise ValueError("The prompt and the completion are both empty.")
         if (excess := len(inputs["input_ids"]) - self._limit) <= 0:
@@ -129,12 +129,12 @@ class ClassifierReward(Reward):
         if (length := len(self.tokenizer(plain(completion), verbose=False).input_ids)) >= self._limit:
             raise ValueError(f"A completion of {length} tokens does not fit {self.__name__}'s limit of {self._limit}.")
         if not self._truncated_prompts:
-            logger.warning(f"A prompt lost its start to fit {self._limit} tokens. Further ones are counted.")
+            logger.warning(f"A prompt lost its start to fit {self._limit} tokens. Later cuts are only counted.")
         self._truncated_prompts += 1
         return {name: values[:1] + values[1 + excess :] for name, values in inputs.items()}
 
     def _logits(self, batch: list[Inputs]) -> Tensor:
-        """A decoder is read at the last token that is not its config's padding, so rows are padded with that one."""
+        """A decoder finds a row's last token by its config's padding token, so the rows are padded with that token."""
         config = self.model.config.get_text_config()
         own = config.pad_token_id
         last_tokens = {row["input_ids"][-1] for row in batch}
@@ -174,7 +174,7 @@ class ClassifierReward(Reward):
 
 
 def require_classifier(name: str, **loading: Any) -> None:
-    """transformers would give any other model a classifier's head of random weights."""
+    """Refuse a model that is not a classifier. transformers would give it a classification head of random weights."""
     if is_url(name):
         raise ValueError(f"{name} is a server's address. Pass ServedRewardModel({name!r}) as the reward.")
     require_folder(name)
@@ -197,7 +197,7 @@ def _load(name: str, loading: dict[str, Any]) -> Any:
     with loading_whole():
         if not find_adapter_config_file(name, **hub):
             return AutoModelForSequenceClassification.from_pretrained(name, **options)
-        # Only the head that an adapter brings says how many labels it has.
+        # An adapter's config lacks the number of labels, so it is read from the shape of the head.
         adapter = PeftConfig.from_pretrained(name, **hub)
         heads = [x for key, x in load_peft_weights(name, "cpu", **hub).items() if key.endswith(_HEAD_WEIGHTS)]
         options |= {"revision": adapter.revision or "main"} | ({"num_labels": len(heads[-1])} if heads else {})
@@ -222,11 +222,11 @@ def _label_index(config: Any, label: str | int | None, name: str) -> int:
 
 
 def _from_reward_trainer(model: Any, source: PathLike, loading: dict[str, Any]) -> bool:
-    """`RewardTrainer` tags its model, and saves its config beside it. That pickle is searched, and never loaded."""
+    """Whether TRL's `RewardTrainer` trained the model. Its pickled config is searched as bytes, and never loaded."""
     if "reward-trainer" in (getattr(model, "model_tags", None) or ()):
         return True
     try:
         path = find_file(source, "training_args.bin", **loading) if source else None
-    except (OSError, ValueError):  # an object's name may no longer lead anywhere
+    except (OSError, ValueError):  # the folder that a model object came from may be gone
         return False
     return path is not None and b"RewardConfig" in Path(path).read_bytes()

@@ -1,11 +1,16 @@
 """Asks a judge through an OpenAI-compatible chat API."""
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import permutations
 
 from ...models.chat_api import ChatAPI, TopTokens
 from .scale import Answer, Scale
+
+# A server may read a chat tag in a message as a tag, and then a reply could end the user's turn. This matches the
+# first character of anything shaped like one: <|im_end|>, <end_of_turn>, </s> or [INST].
+_TAG_START = re.compile(r"<(?=/?s>|[^\s<>|｜_]*[|｜_][^\s<>]*>)|\[(?=/?[A-Z_]{4,}\])")
 
 
 class HostedReader:
@@ -22,13 +27,14 @@ class HostedReader:
 
     def ask(self, api: ChatAPI, groups: Sequence[Sequence[str]], _: int | None = None) -> dict[str, Answer]:
         """The answer to each message that the API accepts."""
-        listed = api.first_tokens([message for group in groups for message in group])
-        return {message: self._answer(tokens) for message, tokens in listed.items()}
+        sent = {message: _TAG_START.sub("\\g<0>\N{ZERO WIDTH SPACE}", message) for group in groups for message in group}
+        listed = api.first_tokens(list(sent.values()))
+        return {message: self._answer(listed[text]) for message, text in sent.items() if text in listed}
 
     def too_long(self, api: ChatAPI, messages: Sequence[str]) -> list[int]:
         """Only the API knows its limit, so it is sent the longest message."""
         longest = max(range(len(messages)), key=lambda index: len(messages[index].encode(errors="replace")))
-        return [] if api.first_tokens([messages[longest]]) else [longest]
+        return [] if self.ask(api, [[messages[longest]]]) else [longest]
 
     def limit(self, api: ChatAPI) -> str:
         return f"is refused by {api.name}, which said {api.refusal}"

@@ -12,12 +12,12 @@ _METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rougeL")
 
 
 class ReferenceReward(Reward):
-    """Sentence BLEU, chrF or ROUGE against a column of references, from 0 to 1. A scalar.
+    """Scores each completion from 0 to 1 by its sentence BLEU, chrF or ROUGE against the row's reference.
 
     Args:
         metric: `"bleu"`, `"chrf"`, `"rouge1"`, `"rouge2"` or `"rougeL"`.
-        column: The references' column. Our trainers pass a data set's `completion` under the name `reference`; TRL's
-            drop it, so rename it for them.
+        column: The column that holds the references. Our trainers pass a data set's `completion` column under the name
+            `reference`. TRL's trainers drop that column, so rename it to `reference` for them.
     """
 
     def __init__(self, metric: str = "bleu", column: str = "reference") -> None:

@@ -37,9 +37,9 @@ class RegressionRewardModel(ModelReward):
     """Predicts a completion's sentence BLEU, from 0 to 1, without seeing a reference. Train it with `fit`.
 
     Args:
-        model: The teacher-forced model, or its name. It is copied, and its hidden states feed a linear head.
+        model: A fine-tuned model, or its name. It is copied, and its hidden states feed a linear head.
         tokenizer: Its tokenizer. By default, the one saved with the model.
-        dense: Reward each token by the change that it makes in the prediction. Otherwise only the last, by all of it.
+        dense: Whether each token gets the change that it makes to the prediction. If not, the last token gets it all.
         template: The model's prompt template.
         device: Where to compute. By default, the device of the process that calls it.
         chat_template_kwargs: For the chat template. By default the policy's.
@@ -94,7 +94,7 @@ class RegressionRewardModel(ModelReward):
     ) -> list[float]:
         """Learn from the model's own samples for labeled `pairs`, two for each prompt. Returns each step's loss.
 
-        Every prefix is trained toward its sample's BLEU, so that the prediction for a prefix is an expectation.
+        Every prefix of a sample is trained toward that sample's BLEU, so it learns to predict the expected BLEU.
         """
         rows = list(pairs)
         if not rows or any(row.get("prompt") is None or row.get("completion") is None for row in rows):
@@ -127,7 +127,7 @@ class RegressionRewardModel(ModelReward):
         return losses
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
-        """Rewards that sum to the predicted BLEU."""
+        """A reward for each token. A completion's rewards add up to its predicted BLEU."""
         if not self._fitted:
             raise ValueError("This RegressionRewardModel has not been trained. Call fit(pairs) first.")
         model, rows = self._placed(), self._encode(prompts, completions, columns, locate=True)[1]
@@ -141,7 +141,7 @@ class RegressionRewardModel(ModelReward):
         return [results[i] for i in range(len(rows))]
 
     def _predict(self, rows: list[Tokens]) -> list[Tensor]:
-        """The prediction after each token: the state that would predict the token after it."""
+        """The prediction after each token, read from the hidden state that has just seen that token."""
         pad, splits = self._model.encoder.pad_id, (row.turns for row in rows)
         extended = [Turns.of([*earlier, Tokens(last.prompt, (*last.completion, pad))]) for *earlier, last in splits]
         states = self._model.states(extended).float()

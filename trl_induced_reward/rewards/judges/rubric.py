@@ -64,7 +64,9 @@ def read_rubric(file: PathLike) -> Rubric:
         rubric = as_rubric(_contents(path))
         named_columns(rubric)
         _require_only_questions(rubric)
-    except (ValueError, yaml.YAMLError) as error:
+    except (json.JSONDecodeError, yaml.YAMLError) as error:
+        raise ValueError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+    except ValueError as error:
         raise ValueError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from None
     if not rubric:
         raise ValueError(f"{path} holds no question.")

@@ -53,12 +53,9 @@ class JudgeScorer(Scorer):
 
     def _with_reasoning(self, rollout: Rollout) -> Rollout:
         """The rollout with what the judge needs to find its reasoning: the prompt's ending, and every tag."""
-        if rollout.episode:  # its messages are parsed, so their reasoning is already in a field of its own
-            return rollout._replace(row={**rollout.row, IN_REASONING: False})
-        (prompt, completion), decode = rollout.tokens, self._policy.tokenizer.decode
-        written = decode(
-            [token for token in completion if token not in self._policy.stop_ids and token < self._policy.size]
-        )
+        policy, decode = self._policy, self._policy.tokenizer.decode
+        prompt, completion = rollout.tokens.turns[-1]
+        written = decode([token for token in completion if token < policy.size and token not in policy.stop_ids])
         row = {**rollout.row, IN_REASONING: starts_in_reasoning(decode(prompt[-_PROMPT_ENDING:]), written)}
         lost_tags = opens_reasoning(written) and not opens_reasoning(rollout.text)
         return rollout._replace(row=row, text=written if lost_tags else rollout.text)

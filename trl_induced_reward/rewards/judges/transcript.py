@@ -40,11 +40,12 @@ def readings(completion: Text, in_reasoning: bool | None, by_sentence: bool) -> 
 
 
 def blocks(messages: Text, in_reasoning: bool | None = None) -> Iterator[Block]:
-    """The visible parts of a completion or a conversation, in order. `in_reasoning` is as in `reply_start`."""
-    for message in as_messages(messages, "assistant"):
+    """The visible parts of a completion or a conversation, in order. `in_reasoning` is for the last message."""
+    messages = as_messages(messages, "assistant")
+    for message in messages:
         role, text = message.get("role", "assistant"), plain([message])
         if role == "assistant":
-            text = text[reply_start(message, in_reasoning) :]
+            text = text[reply_start(message, None if in_reasoning and message is not messages[-1] else in_reasoning) :]
         if text.strip() or role == "tool":
             yield role, text.strip()
         for call in message.get("tool_calls") or ():
