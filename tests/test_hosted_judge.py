@@ -159,6 +159,20 @@ def test_the_key_is_never_stored_and_goes_only_to_an_address_that_the_user_gave(
     assert not elsewhere.bodies
 
 
+def test_a_run_states_its_requests_logs_its_tokens_and_saves_when_the_api_fails(api, tmp_path, caplog):
+    trainer = synced(tmp_path, reward=hosted(api, [POLITE, RAMBLES]), max_steps=3, sync_steps=1)
+    announced, completions = [], 3 * len(trainer.args.own_places)
+
+    def fail_later(_):
+        announced.append(f"up to {2 * completions} requests" in caplog.text)
+        return 500 if trainer.state.global_step == 2 else None
+
+    api.interfere = fail_later
+    with pytest.raises(ConnectionError, match=r"can resume from .*checkpoint-2"):
+        trainer.train()
+    assert all(announced) and 0 < logs(trainer)[0]["judge/tokens"] < logs(trainer)[1]["judge/tokens"]
+
+
 @pytest.mark.slow
 def test_it_works_in_a_stock_trainer(api, tmp_path, caplog):
     config = GRPOConfig(**settings(tmp_path, max_steps=2), num_generations=4)

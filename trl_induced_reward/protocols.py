@@ -289,6 +289,9 @@ class Scorer:
     def check(self, rows: Iterable[Row]) -> None:
         """Raise a ValueError, before the run, for a row of a data set that it could not score."""
 
+    def announce(self, completions: int) -> None:
+        """Tell the user what scoring up to this many completions will cost. Only the main process calls it."""
+
     def teachers(self, row: Row | None = None) -> list[Any]:
         """The language models that it holds as teachers, of this row or of any."""
         return []

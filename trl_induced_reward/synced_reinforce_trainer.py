@@ -242,6 +242,8 @@ class SyncedReinforceTrainer(TokenTrainer):
 
     def _build(self) -> None:
         args, settings, rewards = self.args, self.settings, self.rewards
+        if args.should_log:
+            rewards.announce(self._planned_steps * args.completions_per_step)
         # Fail early if the template leaves no room for a completion.
         self._policy.encoder.prompt({**self._feed.first(1)[0], "prompt": ""}, settings.max_completion_length)
         if self.episodes:

@@ -146,6 +146,11 @@ class RewardMixture:
         for term in self.terms:
             term.scorer.check([row for row in rows if term.applies_to(row)] if term.routes else rows)
 
+    def announce(self, completions: int) -> None:
+        """Let each reward that costs money say how much it will use for this many completions."""
+        for term in self.terms:
+            term.scorer.announce(completions)
+
     def signals(self, rollouts: Sequence[Rollout], penalties: bool = True) -> dict[str, Signals]:
         """Each term's signals by its key, for all the rollouts. A scorer reads only the rows that it applies to."""
         rows, lengths = [self.of(r.row) for r in rollouts], [len(r.tokens.completion) for r in rollouts]

@@ -40,6 +40,8 @@ def measure(
     """The completions, and their metrics. All processes must call it."""
     size, encoder, metrics, completions = args.per_device_eval_batch_size, policy.encoder, {}, []
     if not args.prediction_loss_only:
+        if rewards and args.should_log:
+            rewards.announce(len(rows))
         if episodes and rewards:
             played, metrics = _play(policy, rows, episodes, rewards, args, state)
             completions, predictions, truncated = map(list, zip(*played, strict=True))

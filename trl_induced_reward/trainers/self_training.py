@@ -121,6 +121,8 @@ class SelfTrainingTrainer(TokenTrainer):
 
     def _build(self) -> None:
         args, policy = self.args, self._policy
+        if self.rewards and args.should_log:
+            self.rewards.announce(self._planned_steps * args.completions_per_step * args.best_of)
         steps = max(_BUFFERED_ROWS // (len(args.own_places) * args.best_of), 1)
         self.buffer = RolloutBuffer(
             self._requests,
