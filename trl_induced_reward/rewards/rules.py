@@ -1,4 +1,4 @@
-"""Rules with which people steer a reward. A `value` is in the units of an advantage: logits."""
+"""Rewards that follow a simple rule. Beside a teacher, a rule's `value` is in the teacher's unit, which is logits."""
 
 import re
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from typing import Any
 import regex as interruptible
 
 from ..protocols import Span, Text
-from ..text.messages import answer, ngrams, plain, repeats, words
+from ..text.messages import WORD_CHARACTER, answer, ngrams, plain, repeats, words
 from .base import Reward, TokenCredit, check_rows
 
 _MATCH_SECONDS = 2
-_MAY_BACKTRACK = re.compile(r"[*+?{|].*[*+?{|]", re.DOTALL)  # a pattern with a single repeat or choice is always fast
+_MAY_BACKTRACK = re.compile(r"[*+?{|].*[*+?{|]", re.DOTALL)  # a pattern with one repeat or choice is always fast
 
 
 class _Rule(Reward):
@@ -22,7 +22,7 @@ class _Rule(Reward):
         self.value = value
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[TokenCredit]:
-        """`value` for each place that the rule matches."""
+        """A reward of `value` for each place that the rule matches."""
         check_rows(prompts, completions)
         found = [self._matches(plain(p), answer(c)) for p, c in zip(prompts, completions, strict=True)]
         return [TokenCredit([self.value] * len(spans), spans) for spans in found]
@@ -49,7 +49,7 @@ class PatternReward(_Rule):
         self.pattern, self.regex, self.ignore_case = pattern, regex, ignore_case
         if not pattern.strip():
             raise ValueError("PatternReward needs a phrase or a pattern.")
-        engine: Any = interruptible if regex and _MAY_BACKTRACK.search(pattern) else re
+        engine: Any = re if regex and not _MAY_BACKTRACK.search(pattern) else interruptible
         try:
             self._compiled = engine.compile(pattern if regex else _phrase(pattern), re.IGNORECASE if ignore_case else 0)
         except engine.error as error:
@@ -62,16 +62,16 @@ class PatternReward(_Rule):
         except TimeoutError:
             raise ValueError(
                 f"The pattern {self.pattern!r} took over {_MATCH_SECONDS} s on {completion[:60]!r}. "
-                "Write it without a repeat inside a repeat."
+                "Write it without nested repeats, such as (a+)+."
             ) from None
 
 
 def _phrase(phrase: str) -> str:
-    def edge(char: str) -> str:
-        return r"\b" if len(words(char * 2)[0]) == 1 else ""  # punctuation and unspaced scripts have no word edge
-
+    """A pattern for the phrase as whole words. Punctuation and scripts without spaces have no word boundary."""
     parts = phrase.split()
-    return edge(parts[0][0]) + r"\s+".join(map(re.escape, parts)) + edge(parts[-1][-1])
+    starts, ends = (interruptible.match(f"(?V1){WORD_CHARACTER}", char) for char in (parts[0][0], parts[-1][-1]))
+    before, after = f"(?<!{WORD_CHARACTER})" if starts else "", f"(?!{WORD_CHARACTER})" if ends else ""
+    return "(?V1-f)" + before + r"\s+".join(map(interruptible.escape, parts)) + after
 
 
 class _NgramRule(_Rule):
@@ -102,6 +102,9 @@ class CopyReward(_NgramRule):
 class RepetitionReward(_NgramRule):
     """A penalty for each word that completes a run of `n` words that the completion already has.
 
+    Punctuation marks count as words, and so does each character of a script without spaces, such as Chinese or Thai.
+    Tables, JSON and code repeat short runs by nature, so they need a larger `n`, and so do those scripts.
+
     Args:
         value: The reward for such a word.
         n: The length of the run.
@@ -116,9 +119,10 @@ class RepetitionReward(_NgramRule):
 
 
 class LengthReward(Reward):
-    """`value` for each word, or for each word of distance from `target`. A scalar.
+    """One score for a completion: `value` times the number of words by which its length differs from `target`.
 
-    A fixed bonus tends to end in silence or in loops. In the synced trainer prefer `target_length`, which adapts.
+    A fixed penalty tends to end in empty outputs, and a fixed bonus in loops. In `SyncedReinforceTrainer`, prefer the
+    setting `target_length`, which adapts its strength during the run.
 
     Args:
         value: The reward for a word.

@@ -9,12 +9,16 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import regex
+
 if TYPE_CHECKING:  # `protocols` imports torch, and `induced-reward --help` must not
     from ..protocols import Messages, Row, Span, Text
 
-# Scripts that are written without spaces count each character as a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['’][^\W{_UNSPACED}]+)*|[^\w\s]")
+# In scripts that are written without spaces, each character counts as a word: Thai, Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
+# Combining marks, such as the vowel signs of Hindi, belong to a word. The `re` module does not know them.
+WORD_CHARACTER = rf"[[\p{{L}}\p{{N}}\p{{M}}_]--[{_UNSPACED}]]"
+_WORD = regex.compile(rf"{WORD_CHARACTER}+(?:['’]{WORD_CHARACTER}+)*|\S\p{{M}}*", regex.VERSION1)
 _DIRECTION_OVERRIDES = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 
 
