@@ -22,7 +22,7 @@ from tiny import (
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
-from trl_induced_reward import DenseGRPOTrainer, InducedRewardModel, PatternReward, TokenCredit
+from trl_induced_reward import DenseGRPOTrainer, InducedRewardModel, LengthReward, PatternReward, TokenCredit
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.text.messages import plain
 
@@ -70,6 +70,35 @@ def test_stock_trainers_receive_the_scores_of_a_t5_with_another_tokenizer(name, 
         trainer, key = kind(policy, args=config(num_generations=2, **options), **arguments), "rewards/induced/mean"
     assert step_taken(trainer).any()
     assert trainer.state.log_history[0][key] == pytest.approx(sum(expected) / len(expected), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "chat"), [("grpo", False), pytest.param("rloo", True, marks=pytest.mark.slow), ("online_dpo", True)]
+)
+def test_under_stock_trainers_our_rewards_see_the_special_tokens_that_the_policy_wrote(name, chat, tmp_path):
+    tokenizer, model, seen = word_tokenizer(chat=True), tiny_model("phi", vocab_size=17), []
+    tokenizer.add_tokens(["<answer>"], special_tokens=True)
+    model.lm_head.bias.data[16], model.lm_head.bias.data[[0, 2, 12, 13, 14, 15]] = 2, -100
+    rewards = PatternReward("<answer>", 1.0), LengthReward(1.0)
+
+    def witness(prompts, completions, **call):
+        tags = [ids.count(16) for ids in call["completion_ids"]]
+        assert "<answer>" not in str(completions)
+        assert rewards[0](prompts=prompts, completions=completions, **call) == tags
+        words = [len(plain(text).split()) + 3 * count for text, count in zip(completions, tags, strict=True)]
+        assert rewards[1](prompts, completions, **call) == words
+        seen.extend(tags)
+        return [0.0] * len(prompts)
+
+    policy, options = str(saved(model, tmp_path / "policy")), settings(tmp_path, max_steps=1)
+    arguments = {"reward_funcs": [witness], "train_dataset": data(chat), "processing_class": tokenizer}
+    if name == "online_dpo":
+        config = OnlineDPOConfig(max_new_tokens=options.pop("max_completion_length"), max_length=64, **options)
+        OnlineDPOTrainer(policy, args=config, **arguments).train()
+    else:
+        kind, config = (GRPOTrainer, GRPOConfig) if name == "grpo" else (RLOOTrainer, RLOOConfig)
+        kind(policy, args=config(num_generations=2, **options), **arguments).train()
+    assert sum(seen) > 0
 
 
 def grpo(kind, folder, rewards, model=None, tokenizer=None, **overrides):

@@ -1,6 +1,7 @@
 """What a reward is: the protocol for rewarding each token, and the saving that our own rewards share."""
 
 import hashlib
+import inspect
 import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
@@ -17,6 +18,7 @@ from ..models.server import loading_saved
 from ..protocols import Row, Scorer, Span, Text
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
+from .adapters.samples import reading_tags
 from .adapters.scorers import DenseScorer, FunctionScorer
 from .scoring import Scoring
 
@@ -100,6 +102,12 @@ class Reward:
 
     def __init__(self, name: str) -> None:
         self.__name__ = name  # TRL logs a reward under this
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in {"score", "__call__"} & vars(cls).keys():
+            if inspect.isfunction(method := vars(cls)[name]) and not inspect.iscoroutinefunction(method):
+                setattr(cls, name, reading_tags(method))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Such an assignment would change the saved reward and not the live one.

@@ -13,21 +13,22 @@ from trl import GRPOTrainer
 from .. import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
 from ..callbacks.guard import CollapseGuard, Outputs
 from ..models.saving import keep_base
-from ..protocols import Span, Text
+from ..protocols import Span
 from ..rewards.adapters.alignment import align
 from ..rewards.adapters.calling import call_dense, reference_columns
-from ..rewards.adapters.samples import own_turns, trainer_settings, turn_spans
+from ..rewards.adapters.samples import own_turns, trainer_settings, turn_spans, with_tags
 from ..rewards.base import Reward, TokenCredit, is_dense, name_of
 from ..rewards.judges.classifier import ClassifierReward
 from ..rewards.mixture import listed
 from ..text.chat_settings import POLICY_SETTINGS, chat_settings, settings_for
 from ..text.encoding import Encoder
-from ..text.messages import answer, as_messages, request
+from ..text.messages import answer, request
 
-_MAX_SHIFT = 10.0  # how far a token's scaled advantage may be from its completion's
+_MAX_SHIFT = 10.0  # the most that a token's scaled advantage may differ from its completion's advantage
 _EPSILON = 1e-4  # GRPO adds it to a standard deviation
 
-# GRPO's options under which a token's own advantage would be lost: a test of the value, and what to use instead.
+# Some values of these GRPO options would lose each token's own advantage. Each has a test for the values that keep
+# it, and the value to suggest.
 _LOSS_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "multi_objective_aggregation": (lambda value: value == "sum_then_normalize", "'sum_then_normalize'"),
     "importance_sampling_level": (lambda value: value == "token", "'token'"),
@@ -38,7 +39,7 @@ _LOSS_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class _Recorded:
-    """Calls a reward with our keywords beside TRL's. Of a dense one it keeps the per-token rewards."""
+    """Calls a reward with this package's extra keywords, and remembers a dense reward's per-token rewards."""
 
     def __init__(self, reward: Any) -> None:
         self.__name__, self._reward, self.is_dense = name_of(reward), reward, is_dense(reward)
@@ -53,7 +54,7 @@ class _Recorded:
 
 
 def _with_classifiers(rewards: list[Any], tokenizers: Any, config: Any) -> list[Any]:
-    """GRPO would read a classifier's first label, and leave out its tokenizer's special tokens."""
+    """Wraps classifiers in `ClassifierReward`. GRPO would read only the first label, without special tokens."""
     tokenizers = [None] * len(rewards) if tokenizers is None else listed(tokenizers)
     if len(tokenizers) != len(rewards):
         raise ValueError(f"There are {len(rewards)} rewards and {len(tokenizers)} reward_processing_classes.")
@@ -67,13 +68,17 @@ def _with_classifiers(rewards: list[Any], tokenizers: Any, config: Any) -> list[
 
 
 def _require_trainable(model: nn.Module) -> None:
-    """The adapter "ref" does not count: GRPO adds it as the reference model, and leaves it trainable."""
+    """GRPO adds an adapter named "ref" as its reference model and leaves it trainable, so that one is ignored."""
     if not any(weight.requires_grad and ".ref." not in name for name, weight in model.named_parameters()):
         raise ValueError("No weight of the model requires a gradient. Load an adapter with is_trainable=True.")
 
 
 def _on_tokens(credit: TokenCredit | None, spans: list[Span]) -> Tensor:
-    """Rewards for these same spans are kept token by token: reasoning and tool calls have no text to align by."""
+    """A reward for each of the policy's tokens.
+
+    Rewards that already have these spans are kept as they are, because reasoning and tool calls have no text to align
+    by. Other rewards are aligned through the characters.
+    """
     if credit is None:
         return torch.zeros(len(spans))
     total, start = torch.zeros(len(spans)), 0
@@ -90,10 +95,10 @@ def _std(values: Tensor) -> Tensor:
 
 
 class DenseGRPOTrainer(GRPOTrainer):
-    """`GRPOTrainer`, with its arguments and its config, in which a token answers only for what comes after it.
+    """`GRPOTrainer` with an advantage for each token. It takes the same arguments and the same config.
 
-    A token's advantage is its reward-to-go less the group's mean at that position, scaled as GRPO scales. At the first
-    token that is GRPO's advantage, and with only scalar rewards it is GRPO's at every token.
+    A token's advantage is the sum of the rewards from that token on, minus the group's mean at that position, scaled as
+    GRPO scales it. The first token gets GRPO's advantage. Without a dense reward, every token does.
     """
 
     chat_template_kwargs: dict[str, Any]
@@ -141,16 +146,10 @@ class DenseGRPOTrainer(GRPOTrainer):
         self._own_tokens = generated[2] or [None] * len(prompts)  # a mask, which leaves out tools' results
         return generated
 
-    def _with_tags(self, completion: Text, ids: list[int]) -> Text:
-        """The completion with the special tokens that the policy wrote, if GRPO has decoded it without them."""
-        [reply, *more] = as_messages(completion, "assistant")
-        tagged, bare = self._encoder.decode(ids), self._encoder.decode(ids, special=False)
-        if more or tagged == bare or reply.get("content") != bare or reply.keys() - {"role", "content"}:
-            return completion
-        return tagged if isinstance(completion, str) else [{**reply, "content": tagged}]
-
     def _calculate_rewards(self, inputs: Any, prompts: list, completions: list, completion_ids_list: list) -> Tensor:
-        completions = [self._with_tags(*sample) for sample in zip(completions, completion_ids_list, strict=True)]
+        completions = [
+            with_tags(self._encoder, *sample) for sample in zip(completions, completion_ids_list, strict=True)
+        ]
         truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
         if self.model.training:  # the guard reads one sample for each prompt
             samples = gather_object(list(zip(map(request, prompts), map(answer, completions), truncated, strict=True)))
@@ -183,10 +182,10 @@ class DenseGRPOTrainer(GRPOTrainer):
         return batch
 
     def _advantages(self) -> Tensor:
-        """`[groups, generations, tokens]` for all processes' rows.
+        """The advantages of all processes' rows, with the shape `[groups, generations, tokens]`.
 
-        Each reward is centred on the rows of the group that it judged, so one that it did not judge gets nothing from
-        it. GRPO would count that row's reward as 0.
+        Each reward is centred on the rows of the group that it judged. A row for which it returned None gets no
+        advantage from it, whereas GRPO would count that row's reward as 0.
         """
         group = self.num_generations if self.model.training else self.num_generations_eval
         weights, scores = self.reward_weights.cpu(), self._scores.cpu().unflatten(0, (-1, group))
@@ -195,7 +194,7 @@ class DenseGRPOTrainer(GRPOTrainer):
         totals = (filled @ weights).where(judged.any(-1), torch.nan)
         advantages = (totals - totals.nanmean(1, keepdim=True)).nan_to_num()[:, :, None]
 
-        # A token does not answer for what was earned before it.
+        # A token gets no credit for the rewards of the tokens before it.
         rewards = pad_sequence(gather_object(self._token_rewards), batch_first=True).unflatten(0, (-1, group))
         earned = (rewards.cumsum(2) - rewards).where(judged[:, :, None], torch.nan)
         earned = (earned - earned.nanmean(1, keepdim=True)).nan_to_num() @ weights
@@ -206,6 +205,6 @@ class DenseGRPOTrainer(GRPOTrainer):
         return advantages / spread - earned / spread.maximum(earned.abs().amax((1, 2), keepdim=True) / _MAX_SHIFT)
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        if inputs["advantages"].ndim == 2:  # GRPO trims each micro-batch, but not these
+        if inputs["advantages"].ndim == 2:  # GRPO trims a micro-batch's padding, but not from the advantages
             inputs = {**inputs, "advantages": inputs["advantages"][:, : inputs["completion_ids"].shape[1]]}
         return super()._compute_loss(model, inputs)

@@ -1,4 +1,7 @@
-"""GOLD (Pang and He, 2021): the references, each token weighted by `max(u, b(a_t | s_t)) · Q_t`."""
+"""GOLD (Pang and He, 2021) trains on the references, and weights each token by `max(u, b(a_t | s_t)) · Q_t`.
+
+`u` is `weight_floor`, `b` is a lagged copy of the policy, and `Q_t` is the token's return under the initial policy.
+"""
 
 from dataclasses import dataclass
 from functools import wraps
@@ -19,13 +22,13 @@ from .config import GuardedConfig, setting
 
 @dataclass
 class OfflineGOLDConfig(GuardedConfig):
-    """The shared settings, and GOLD's. `p` is the initial policy's probability of a reference's token."""
+    """GOLD's settings, beside the shared ones. `p` is the probability that the initial policy gives a token."""
 
-    gold_reward: str = setting("s", "'s' rewards a token with p; 'p' with log p + reward_shift.")
+    gold_reward: str = setting("s", "A token's reward: p for 's' (GOLD-s), or log p + reward_shift for 'p' (GOLD-p).")
     reward_shift: float = setting(10.0, "Added to log p in GOLD-p, whose returns would otherwise never be positive.")
-    reward_floor: float = setting(0.0, "A token's least reward.")
-    return_window: int | None = setting(6, "Tokens summed into a return. None or 0: all that remain.")
-    weight_floor: float = setting(0.1, "The least importance weight, u.")
+    reward_floor: float = setting(0.0, "The lowest reward that a token can get.")
+    return_window: int | None = setting(6, "How many tokens' rewards a return adds up. None or 0: all that remain.")
+    weight_floor: float = setting(0.1, "The lowest importance weight, which the paper calls u.")
     sync_steps: int | None = setting(100, "Optimizer steps between syncs of the lagged copy. None or 0: never.")
 
     def check(self) -> None:
@@ -36,7 +39,7 @@ class OfflineGOLDConfig(GuardedConfig):
 
 
 class OfflineGOLDTrainer(TokenTrainer):
-    """Offline RL from the references. Start it from a teacher-forced model, which also serves as its reward.
+    """Offline RL on the references. Start it from a fine-tuned model, which also gives the rewards.
 
     GOLD raises perplexity on purpose, so choose checkpoints by a generation metric and not by `eval_loss`.
     """
@@ -76,7 +79,7 @@ class OfflineGOLDTrainer(TokenTrainer):
     def _begin(self) -> None:
         """Score the references that the run will see, once, while the lagged copy is still the initial policy."""
         steps, epoch = self._planned_steps, self._feed.steps_per_epoch
-        if epoch and not self.args.dataloader_drop_last:  # which drops other rows in each epoch
+        if epoch and not self.args.dataloader_drop_last:  # that option drops other rows in each epoch
             steps = min(steps, epoch)
         seen = [pair for step in range(steps) for pair in self._references(self._feed.rows(step))]
         new = [tokens for tokens in dict.fromkeys(seen) if tokens not in self._initial_log_probs]

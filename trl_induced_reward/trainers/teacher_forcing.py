@@ -1,4 +1,4 @@
-"""Teacher forcing: the references, each token with weight 1."""
+"""Teacher forcing, or supervised fine-tuning: it trains on the references and gives each token the weight 1."""
 
 from dataclasses import dataclass
 from functools import wraps
@@ -11,15 +11,17 @@ from .config import TokenTrainerConfig, setting
 
 @dataclass
 class TeacherForcingConfig(TokenTrainerConfig):
-    """The shared settings, with the thesis's label smoothing."""
+    """The shared settings, with label smoothing on by default as in the thesis (Hao, 2023)."""
 
     learning_rates = (3e-4, 6e-4)
 
-    label_smoothing_factor: float = setting(0.1, "The share of each target spread over the whole vocabulary.")
+    label_smoothing_factor: float = setting(
+        0.1, "The share of each target's probability that is spread over the vocabulary."
+    )
 
 
 class TeacherForcingTrainer(TokenTrainer):
-    """The first stage, for causal and encoder-decoder models: learn each `completion` from its `prompt`."""
+    """Fine-tunes a causal or encoder-decoder model to write each row's `completion` after its `prompt`."""
 
     config_class = TeacherForcingConfig
     _name = "Teacher forcing"

@@ -1,4 +1,4 @@
-"""Per-token rewards carried from one tokenisation of a text to another, through the characters, in linear time."""
+"""Moves per-token rewards from one tokenisation of a text to another, by way of the text's characters."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from ...protocols import Span
 def align(credits: Sequence[float], spans: Sequence[Span], targets: Sequence[Span]) -> list[float]:
     """The reward of each target token, with the same total.
 
-    A piece's reward is spread evenly over its characters, and a character's over the tokens that cover it. A character
-    that no token covers, such as a space, belongs to the next token. What lies past the end goes to the last token.
+    Each reward is spread evenly over the characters of its span. Each character's share goes to the tokens that cover
+    it. A character that no token covers, such as a space, belongs to the next token, or to the last if there is none.
     """
     pieces, positions, widths = _characters([(start, max(end, start + 1)) for start, end in spans])
     tokens, covered, _ = _characters(targets)
@@ -24,7 +24,7 @@ def align(credits: Sequence[float], spans: Sequence[Span], targets: Sequence[Spa
 
 
 def _characters(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each character of each span, the span's number and the character's position. And the spans' widths."""
+    """The span's number and the position of every character in the spans, and each span's width."""
     starts, ends = np.asarray(spans, int).reshape(-1, 2).T
     widths = np.maximum(ends - starts, 0)
     numbers = np.repeat(np.arange(len(widths)), widths)

@@ -1,18 +1,68 @@
-"""A trainer's sample as a reward model reads it: after the prompt that the policy read, and in the sampled ids."""
+"""Lets a reward read a trainer's sample as the policy wrote it: with the same prompt, ids and special tokens."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from transformers import Trainer
 
 from ...protocols import Ids, Row, Span, Text, Tokens, Turns
 from ...text.chat import reasoning_of
 from ...text.chat_settings import POLICY_SETTINGS, ChatSettings, chat_settings
 from ...text.encoding import Encoder
-from ...text.messages import answer, replies
+from ...text.messages import answer, as_messages, replies
+
+_POLICY_ENCODERS: WeakKeyDictionary[Any, Encoder] = WeakKeyDictionary()  # by trainer
+
+
+def _stock_trainer(columns: Mapping[str, Any]) -> Any:
+    """The trainer of TRL's that is calling a reward, or None.
+
+    TRL passes a reward neither the tokenizer nor the chat settings. GRPO and RLOO pass `log_metric`, a bound method of
+    the trainer. OnlineDPO passes only its state, so its trainer is the caller that holds that state.
+    """
+    if (state := columns.get("trainer_state")) is None or "completion_truncated" in columns:
+        return None
+    candidate, frame = getattr(columns.get("log_metric"), "__self__", None), inspect.currentframe()
+    while not (isinstance(candidate, Trainer) and candidate.state is state):
+        if not (frame := frame and frame.f_back):
+            return None
+        candidate = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+    return candidate
+
+
+def with_tags(encoder: Encoder, completion: Text, ids: Sequence[int]) -> Text:
+    """The completion with the special tokens that the policy wrote, if TRL has decoded it without them."""
+    [reply, *more] = as_messages(completion, "assistant")
+    tagged, bare = encoder.decode(ids), encoder.decode(ids, special=False)
+    if more or tagged == bare or reply.get("content") != bare or reply.keys() - {"role", "content"}:
+        return completion
+    return tagged if isinstance(completion, str) else [{**reply, "content": tagged}]
+
+
+def reading_tags(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a reward's `score` or `__call__` see special tokens, such as `<answer>`, under TRL's trainers too."""
+
+    @wraps(method)
+    def with_tagged_completions(*args: Any, **call: Any) -> Any:
+        given, sampled = args[2] if len(args) > 2 else call.get("completions"), call.get("completion_ids")
+        if not (trainer := _stock_trainer(call)) or given is None or sampled is None or len(given) != len(sampled):
+            return method(*args, **call)
+        if trainer not in _POLICY_ENCODERS:
+            _POLICY_ENCODERS[trainer] = Encoder(trainer.model, trainer.processing_class)
+        tagged = [with_tags(_POLICY_ENCODERS[trainer], text, ids) for text, ids in zip(given, sampled, strict=True)]
+        if len(args) > 2:  # after the reward itself and the prompts
+            return method(*args[:2], tagged, *args[3:], **call)
+        return method(*args, **call | {"completions": tagged})
+
+    return with_tagged_completions
 
 
 def trainer_settings(trainer: Any) -> ChatSettings:
-    """How one of TRL's online trainers renders prompts. It opens a new turn whatever the last message is."""
+    """The chat settings of one of TRL's online trainers. They always open a new turn after the prompt."""
     settings = chat_settings(trainer.chat_template_kwargs, getattr(trainer, "tools", None))
     if stand_in := getattr(trainer, "chat_template", None):
         settings["chat_template"] = {str(trainer.processing_class.chat_template): stand_in}
@@ -20,7 +70,7 @@ def trainer_settings(trainer: Any) -> ChatSettings:
 
 
 def with_policy_settings(rows: list[Row], columns: Mapping[str, Any], encoder: Encoder) -> list[Row]:
-    """TRL's trainers pass no chat settings. `log_metric` is a bound method, so it gives the trainer that has them."""
+    """The rows with the chat settings of TRL's trainer, so that a reward model reads the policy's prompt."""
     called_by_stock_trainer = "trainer_state" in columns and "completion_truncated" not in columns
     if not called_by_stock_trainer or not encoder.chat or all(isinstance(row["prompt"], str) for row in rows):
         return rows
@@ -44,7 +94,11 @@ def with_policy_settings(rows: list[Row], columns: Mapping[str, Any], encoder: E
 
 
 def read_sample(encoder: Encoder, row: Row, completion: Text, locate: bool) -> tuple[Tokens, list[Span]]:
-    """The row's `completion_ids` if they spell the completion in this vocabulary too, or else its text's tokens."""
+    """A completion's tokens for this model, and their places in its text if `locate` is set.
+
+    The sampled `completion_ids` are kept if they spell the same text in this model's vocabulary. Otherwise the text is
+    tokenised again.
+    """
     text, truncated = answer(completion), row.get("completion_truncated")
     sampled = () if row.get("completion_ids") is None else tuple(int(token) for token in row["completion_ids"])
     slices = _turns(sampled, row.get("completion_mask"))
@@ -73,17 +127,17 @@ def own_turns(ids: Sequence[int], mask: Sequence[int] | None) -> list[Ids]:
 
 
 def _turns(ids: Sequence[int], mask: Sequence[int] | None) -> list[slice]:
-    """The stretches that the policy wrote itself, between tools' results."""
+    """The parts of a completion that the policy wrote, without the tool results between them."""
     runs = [list(run) for own, run in groupby(range(len(ids)), lambda i: mask is None or bool(mask[i])) if own]
     return [slice(run[0], run[-1] + 1) for run in runs]
 
 
 def _with_own_stop(encoder: Encoder, row: Row, ids: Ids, truncated: bool | None) -> Ids:
-    """A policy that stops with another special token than this model does has stopped all the same."""
+    """The ids with this model's stop token, if the policy stopped with another special token."""
     ids = encoder.until_stop(ids)
     if truncated or not encoder.is_truncated(ids) or ids[-1] not in encoder.spelling.special:
         return ids
-    body = next((ids[:end] for end in range(len(ids) - 1, 0, -1) if ids[end - 1] != ids[-1]), ())  # or padded with it
+    body = next((ids[:end] for end in range(len(ids) - 1, 0, -1) if ids[end - 1] != ids[-1]), ())  # or padding
     return (*body, encoder.stop_for(row))
 
 
