@@ -65,6 +65,7 @@ class StandIn(ThreadingHTTPServer):
     """
 
     request_queue_size = 512
+    busy_resets = 0  # how many times it refuses to empty its prefix cache, as vLLM does while a request is running
 
     def __init__(self, folder, api_key=None, processed=True, adapters=False, deaf=False):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -110,7 +111,10 @@ class StandIn(ThreadingHTTPServer):
             self.models[body["lora_name"]] = self.checkpoint.with_adapter(Path(body["lora_path"]))
         elif path == "/v1/unload_lora_adapter":
             del self.models[body["lora_name"]]
-        elif path not in ("/health", "/collective_rpc", "/reset_prefix_cache"):
+        elif path == "/reset_prefix_cache":
+            self.busy_resets -= 1
+            return {"success": self.busy_resets < 0}
+        elif path not in ("/health", "/collective_rpc"):
             raise Refusal(404, "Not Found")
         return {}
 

@@ -1,9 +1,9 @@
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
+from on_gpu import host_waits
 from peft import LoraConfig
 from tiny import (
     ARCHITECTURES,
@@ -13,6 +13,7 @@ from tiny import (
     flat,
     ids_of,
     logs,
+    saved,
     settings,
     step_taken,
     synced,
@@ -24,6 +25,7 @@ from tiny import (
 from trl_induced_reward import InducedRewardModel, OfflineGOLDConfig, OfflineGOLDTrainer
 from trl_induced_reward.compute.budget import SamplerBudget
 from trl_induced_reward.compute.sampling import sample
+from trl_induced_reward.pipeline.rewards import training_rewards
 from trl_induced_reward.protocols import Decoding
 
 pytestmark = pytest.mark.gpu
@@ -73,14 +75,9 @@ def test_sampling_does_not_wait_for_the_host_at_each_token(kind):
     prompts = [ids_of(row["prompt"]) for row in PAIRS]
 
     def waits(tokens):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                sample(model, prompts, Decoding(tokens, temperature=1.0, top_p=0.9, stop_bias=-1000))
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        return len(caught)
+        with host_waits() as places:
+            sample(model, prompts, Decoding(tokens, temperature=1.0, top_p=0.9, stop_bias=-1000))
+        return len(places)
 
     waits(2)
     assert 0 < waits(80) - waits(16) <= 4 * 3  # once in 16 tokens: random numbers in, tokens and log-probabilities out
@@ -98,14 +95,14 @@ def test_rows_that_wait_for_room_get_the_cpus_tokens(name):
 
 
 def test_the_sampler_keeps_to_its_memory_and_away_from_cudnn():
-    model = wrap(tiny_model(num_hidden_layers=16, head_dim=64, max_position_embeddings=512).cuda())
+    model = wrap(tiny_model(num_hidden_layers=8, head_dim=64, max_position_embeddings=512).cuda())
     model.autocast = torch.bfloat16
-    with torch.profiler.profile() as calls:
-        sample(model, [(3, 4, 5)] * 8, Decoding(4, temperature=1.0))
-    assert not [event.name for event in calls.events() if "cudnn_attention" in event.name]
-    before, memory = torch.cuda.memory_allocated(), 2**28
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    sample(model, [(3, 4, 5)] * 8, Decoding(4, temperature=1.0))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    before, memory = torch.cuda.memory_allocated(), 2**23
     torch.cuda.reset_peak_memory_stats()
-    sample(model, [(3, 4, 5)] * 200, Decoding(400, temperature=1.0, stop_bias=-1000), memory=memory)
+    sample(model, [(3, 4, 5)] * 20, Decoding(80, temperature=1.0, stop_bias=-1000), memory=memory)
     assert memory / 2 < torch.cuda.max_memory_allocated() - before < memory / 0.8
 
 
@@ -133,14 +130,10 @@ def test_gold_resumes(tmp_path):
 
 
 def test_the_command_loads_no_part_of_an_offloaded_teacher_onto_the_gpu(tmp_path):
-    from tiny import saved
-
-    from trl_induced_reward.pipeline.rewards import training_rewards
-
     options = {"dataset_name": "unread", "reward_model": saved(tiny_model().bfloat16(), tmp_path / "teacher")}
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.max_memory_allocated()
     [offloaded], _ = training_rewards(options | {"offload_frozen": True})
     assert torch.cuda.max_memory_allocated() == before and offloaded._model.module.dtype == torch.bfloat16
-    training_rewards(options)
+    offloaded(["a b"], ["c d"])
     assert torch.cuda.max_memory_allocated() > before

@@ -273,3 +273,15 @@ def test_a_server_that_would_spoil_the_ratios_is_refused(fault, options, message
 def test_one_server_cannot_both_sample_and_reward(policy, tmp_path):
     with StandIn(policy) as server, pytest.raises(ValueError, match="Start a second"):
         synced(tmp_path, reward=ServedRewardModel(server.url), **on_vllm(server))
+
+
+def test_a_sync_waits_until_the_server_has_emptied_its_prefix_cache(tmp_path, monkeypatch):
+    name = saved(tiny_model(), tmp_path / "policy")
+    with StandIn(name) as server:
+        server.busy_resets = 2
+        synced(tmp_path / "run", name, **on_vllm(server), max_steps=1).train()
+        assert server.busy_resets == -1
+        server.busy_resets = 1000
+        monkeypatch.setattr("trl_induced_reward.rollouts.vllm_engines._CACHE_RESET_SECONDS", 0.1)
+        with pytest.raises(ConnectionError, match="still holds the old weights' prefix cache"):
+            synced(tmp_path / "run", name, **on_vllm(server), max_steps=1).train()

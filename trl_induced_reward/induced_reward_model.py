@@ -1,5 +1,6 @@
 """The reward that a teacher-forced language model holds in its logits."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,13 +10,12 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from .compute.language_model import LanguageModel, frozen_model
-from .compute.statistics import token_statistics
+from .compute.language_model import frozen_model
 from .functional import induced_rewards
 from .models.copies import frozen_copy
+from .models.interface import LocalOrServedModel
 from .models.loading import Model, find_file, load_frozen, load_tokenizer, require_folder, require_generative
 from .models.saving import restore_buffers
-from .models.served import ServedModel
 from .models.server import is_url
 from .models.sharding import fill_from_first_rank
 from .models.sharing import share_base
@@ -88,9 +88,9 @@ class InducedRewardModel(ModelReward):
             raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
         if is_url(model):
             raise ValueError(f"{model} is a server's address. Use ServedRewardModel.")
-        if not isinstance(model, LanguageModel | ServedModel):  # these two are frozen already
+        if not isinstance(model, LocalOrServedModel):  # which is frozen already
             if isinstance(model, str | os.PathLike):
-                module, tokenizer = load_frozen(model, device), tokenizer or load_tokenizer(model)
+                module, tokenizer = load_frozen(model, device, wait=True), tokenizer or load_tokenizer(model)
             else:
                 require_generative(model)
                 fill_from_first_rank(module := frozen_copy(model))
@@ -118,7 +118,7 @@ class InducedRewardModel(ModelReward):
             settings = record["settings"]
             kwargs = {"dtype": settings.pop("dtype", "auto")} | kwargs
         settings |= own
-        share_base(model := load_frozen(name, own.get("device"), **kwargs))
+        share_base(model := load_frozen(name, own.get("device"), wait=True, **kwargs))
         if kwargs.get("dtype") == "auto":
             restore_buffers(model, name, **kwargs)
         tokenizer = tokenizer or load_tokenizer(name, **kwargs)
@@ -165,8 +165,7 @@ class InducedRewardModel(ModelReward):
 
     def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
         """The same weights, not a copy of them, with other settings or with a function of this one's view."""
-        other = object.__new__(type(self))  # `copy.copy` would call `__getstate__`, which copies to the CPU
-        vars(other).update(vars(self))
+        other = copy.copy(self)
         for name, value in settings.items():
             setattr(other, name, value)
         if view is not None:
@@ -176,7 +175,7 @@ class InducedRewardModel(ModelReward):
 
     def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
         options = {"value": self.value, "log_probs": self.reduction == "informative", **options}
-        return token_statistics(self._placed(), batch, max_batch_tokens=self.max_batch_tokens, **options)
+        return self._placed().statistics(batch, max_batch_tokens=self.max_batch_tokens, **options)
 
     def _credits(self, rows: Sequence[Row], batch: Sequence[Tokens], statistics: Sequence[Any]) -> list[list[float]]:
         encoder, credits, gains = self._model.encoder, [], None

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from .devices import take_rows, to_device
 from .functional import with_tail
 
 Ids = tuple[int, ...]
@@ -157,7 +158,8 @@ class FullVocabulary:
             else:
                 rewards = torch.zeros_like(log_probs)
                 if read.any():
-                    rewards[read] = source(own[read], log_probs[read])
+                    rows = to_device(read.nonzero()[:, 0], log_probs.device)
+                    rewards[rows] = source(own[read], log_probs[rows])
             rewards = rewards if weight == 1 else weight * rewards
             rewards = rewards if bound is None else rewards.clamp(-bound, bound)
             total = rewards if total is None else total + rewards
@@ -265,7 +267,7 @@ class Signals:
         """A teacher that gives only `[tokens, k]` log-probabilities: first the token drawn's, and then any others'."""
 
         def alternatives(states: Tensor, policy_log_probs: Tensor) -> Tensor:
-            known = (table[states].to(policy_log_probs.device) for table in (ids, log_probs))
+            known = (take_rows(table, states, policy_log_probs.device) for table in (ids, log_probs))
             return with_tail(policy_log_probs, *known)
 
         return Signals(scores, alternatives=alternatives, taken=log_probs[:, 0])

@@ -17,10 +17,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
 from typing import Any
 
-import torch
 from accelerate.utils import gather_object
 from peft import PeftConfig
 from torch import Tensor
@@ -32,7 +30,6 @@ from .compute.language_model import LanguageModel
 from .compute.memory import Workload
 from .compute.sampling import derive_seed
 from .induced_reward_model import InducedRewardModel
-from .models.copies import checksum
 from .models.loading import Model
 from .protocols import Controller, Rollout, Row, Sampler, Signals, Tokens
 from .rewards.kl import KL_PENALTY, KLScorer
@@ -382,7 +379,7 @@ class SyncedReinforceTrainer(TokenTrainer):
 
     @cached_property
     def _scoring(self) -> Scoring:
-        args, precisions = self.args, (None, torch.bfloat16, torch.float16)
+        args = self.args
         return Scoring(
             encoder=copy.deepcopy(self._policy.encoder),  # a tokenizer must not be used by two threads
             device=args.own_rollout_device or args.device,
@@ -393,7 +390,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             raw=args.baseline == "none",
             scale=args.reward_scale,
             clip=args.reward_clip,
-            initial=tuple(checksum(self.model, *way) for way in product((True, False), precisions)),
+            policy=self.model,
             sampler_url=args.vllm_url,
             has_tools=self.episodes is not None,
             max_batch_tokens=args.max_batch_tokens,

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..devices import to_device
 from ..protocols import Chunk, Controller, Report
 from ..rewards.kl import KL_PENALTY
 
@@ -62,9 +63,9 @@ class LengthTarget(Controller):
     def shape(self, advantages: Tensor, chunk: Chunk) -> Tensor:
         if not self.bonus:
             return advantages
-        cost = advantages.new_zeros(advantages.shape[-1])
-        cost[self._stop_ids] = self.bonus * max(chunk.entropy_coef, 0.25)  # an advantage of α moves a logit by 1
-        return advantages - cost
+        cost = self.bonus * max(chunk.entropy_coef, 0.25)  # an advantage of α moves a logit by 1
+        stops = to_device(self._stop_ids, advantages.device)
+        return advantages - advantages.new_zeros(advantages.shape[-1]).index_fill_(0, stops, cost)
 
     def observe(self, report: Report) -> Mapping[str, float]:
         if (probe := report.probe) is None:

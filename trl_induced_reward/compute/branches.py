@@ -1,19 +1,17 @@
 """The next token's logits after many sequences that branch off one text, with that text computed once."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..protocols import Ids, Tokens
 from .budget import frozen_batch_tokens
 from .language_model import LanguageModel
-from .packing import pad
+from .packing import common_length, pad
 
 _LEAST_SAVED = 256  # tokens that a cache must save, since its passes hold one tree each
 _NEAR = 8  # branches that leave the trunk within this many tokens share a pass
@@ -86,7 +84,7 @@ def _along_trunk(model: LanguageModel, tree: Sequence[Ids], budget: int) -> Iter
     trunk = max(tree, key=len)
     forks: dict[int, list[Ids]] = {}
     fork = -_NEAR
-    for common, sequence in sorted((min(_common_length(trunk, ids), len(ids) - 1), ids) for ids in tree):
+    for common, sequence in sorted((min(common_length(trunk, ids), len(ids) - 1), ids) for ids in tree):
         if common >= fork + _NEAR and (sequence != trunk or not forks):
             fork = common
         forks.setdefault(fork, []).append(sequence)
@@ -105,8 +103,7 @@ def _along_trunk(model: LanguageModel, tree: Sequence[Ids], budget: int) -> Iter
 
 def _advance(model: LanguageModel, cache: Any, rows: list[Ids]) -> tuple[Tensor, Any]:
     """Each row's last state, and the grown cache. Padding follows a row, where no state can notice it."""
-    parameters = inspect.signature(type(model.base).forward).parameters
-    keyword = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+    keyword = model.cache_keyword
     inputs = {"input_ids": pad(rows, model.encoder.pad_id).to(model.device), "use_cache": True, keyword: cache}
     outputs = []
     states = model.head.divert(
@@ -127,9 +124,4 @@ def _try(model: LanguageModel) -> tuple[Tensor, Tensor]:
 
 def _new_tokens(ordered: Sequence[Ids]) -> list[int]:
     """How many of each sequence's tokens the one before it lacks."""
-    return [len(sequence) - _common_length(before, sequence) for before, sequence in pairwise([(), *ordered])]
-
-
-def _common_length(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
+    return [len(sequence) - common_length(before, sequence) for before, sequence in pairwise([(), *ordered])]

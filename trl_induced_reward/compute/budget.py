@@ -1,15 +1,21 @@
 """What a device's free memory holds: the tokens of a pass, and the rows that are decoded at once."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
 
+from ..models.sharding import lacks_bfloat16
 from ..protocols import Decoding, Ids
 from .cache import cache_bytes
 from .decoding import CachedDecoder, refills, start_decoding
-from .language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from .language_model import LanguageModel
 
 # Beyond these, more at once is no faster.
 _MOST_TOKENS = {"cpu": 1536, "accelerator": 16384}
@@ -62,6 +68,7 @@ def _room_in_cgroups() -> Iterator[int]:
 def frozen_token_bytes(model: LanguageModel, longest: int) -> int:
     """At most what a token takes in a pass without gradients, which holds one layer's activations at a time."""
     holds_scores = model.config._attn_implementation == "eager" or model.encoder.is_encoder_decoder
+    holds_scores |= model.compute_type == torch.bfloat16 and lacks_bfloat16(model.device)  # no fused kernel takes it
     heads = vars(model.config).get("num_attention_heads", 16) if holds_scores else 0
     return 64 * model.width + 12 * heads * longest
 
@@ -82,12 +89,13 @@ class SamplerBudget:
 
     def __init__(self, model: LanguageModel, decoding: Decoding, memory: int | None = None) -> None:
         self._model, self._decoding, kind = model, decoding, kind_of(model.device)
-        share = int(SAMPLER_SHARE[kind] * free_memory(model.device))
-        self.memory = share if memory is None else min(memory, share)
         self._most_rows = max(_MOST_ROWS[kind] // decoding.num_beams, 1)
         example = start_decoding(model, model.head, [model.examples()[0].prompt], 1)
         self._cache = example.cache if isinstance(example, CachedDecoder) else None
         self._reads_in_parts = decoding.num_beams == 1 and refills(model)
+        # Free memory is read after the example, which has made autocast's copies of the weights.
+        share = int(SAMPLER_SHARE[kind] * free_memory(model.device))
+        self.memory = share if memory is None else min(memory, share)
 
     def rows(self, prompt_tokens: int, wanted: int) -> int:
         """How many of `wanted` rows to decode at once, so that they fit even if all reach the length limit."""

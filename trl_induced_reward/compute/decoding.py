@@ -1,10 +1,11 @@
 """Next-token logits for a changing set of growing rows, with a key-value cache where the architecture allows one."""
 
-import inspect
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from os.path import commonprefix
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -15,11 +16,11 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..protocols import Ids, Tokens
 from .cache import ReservedLayer, join_layers, join_masks, parts_of, reserve
 from .head import Head
-from .language_model import LanguageModel
 from .lean import lean_layers
 from .packing import distinct, pad, padding_mask
 
-_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+if TYPE_CHECKING:
+    from .language_model import LanguageModel
 
 
 class Decoder(Protocol):
@@ -59,10 +60,13 @@ def refills(model: LanguageModel) -> bool:
 
 @contextmanager
 def cheap_steps(model: LanguageModel) -> Iterator[None]:
-    """For decoders within `model.inference()`. Weights that come and go must not become inference tensors."""
+    """Make decoding steps as cheap as the model allows. Use it within `model.inference()`."""
+    # PyTorch's inference mode saves a little time, but in it autocast casts every trainable weight again for each
+    # token. Offloaded weights must not become inference tensors either.
+    recasts = model.autocast and any(weight.requires_grad for weight in model.module.parameters())
     with (
         lean_layers(model.base) if _takes_shortcuts(model) else nullcontext(),
-        nullcontext() if model.offload_device else torch.inference_mode(),
+        nullcontext() if recasts or model.offload_device else torch.inference_mode(),
     ):
         yield
 
@@ -89,7 +93,7 @@ class PlainDecoder:
     def keep(self, rows: list[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
 
-    def join(self, others: Sequence["PlainDecoder"]) -> None:
+    def join(self, others: Sequence[PlainDecoder]) -> None:
         self._rows += [row for other in others for row in other._rows]
         self.logits = torch.cat([each.logits for each in (self, *others)])
 
@@ -109,9 +113,8 @@ class CachedDecoder:
         self, model: LanguageModel, head: Head, prompts: Sequence[Ids], max_new_tokens: int, shortcuts: bool
     ) -> None:
         self._model, self._head, self._device = model, head, model.device
-        parameters = inspect.signature(type(model.base).forward).parameters
-        self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), _CACHE_KEYWORDS[0])
-        self._takes_positions = "position_ids" in parameters and not model.encoder.is_encoder_decoder
+        self._cache_keyword = model.cache_keyword
+        self._takes_positions = model.takes("position_ids") and not model.encoder.is_encoder_decoder
         self._own_cross_mask = shortcuts and model.config._attn_implementation in ("sdpa", "eager")
         self._encoded: Tensor | None = None
         self._joined, self._takes_mask = False, True
@@ -159,7 +162,7 @@ class CachedDecoder:
                 if isinstance(layer, ReservedLayer):
                     layer.forget(unused)
 
-    def join(self, others: Sequence["CachedDecoder"]) -> None:
+    def join(self, others: Sequence[CachedDecoder]) -> None:
         decoders, self._joined = [self, *others], True
         width = max(each._mask.shape[1] for each in decoders)
         self._starts = np.concatenate([each._starts + width - each._mask.shape[1] for each in decoders])

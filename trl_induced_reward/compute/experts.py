@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..devices import to_device
+
 
 def balancing_coefficient(model: PreTrainedModel) -> float:
     """What the config declares, as in TRL."""
@@ -48,7 +50,7 @@ def balancing_losses(router_logits: Sequence[Tensor], paths: Sequence[np.ndarray
     layers = [logits.reshape(-1, experts).to(device).float().softmax(-1) for logits in router_logits]
     chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in layers]
     paths = paths or [np.arange(len(layers[0]))]
-    tokens, lengths = torch.from_numpy(np.concatenate(paths)).to(device), [len(path) for path in paths]
+    tokens, lengths = to_device(np.concatenate(paths), device), [len(path) for path in paths]
     probabilities, loads = (
         torch.stack([row.mean(0) for row in torch.stack(values).mean(0)[tokens].split(lengths)])
         for values in (layers, chosen)

@@ -1,26 +1,24 @@
 """Generation and scoring for evaluation, shared between the processes of a run."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
 from typing import TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from ..models.served import ServedModel
+from ..models.interface import LocalOrServedModel
 from ..protocols import Decoding, Ids, Row
-from .language_model import LanguageModel
-from .sampling import derive_seed, sample
-from .statistics import token_statistics
+from .sampling import derive_seed
 
 T = TypeVar("T")
 
 
 def own_share(count: int, at_once: int | None = None) -> list[slice]:
     """This process's share of `count` rows, in parts of at most `at_once`."""
-    rank, size = (PartialState().process_index, PartialState().num_processes) if PartialState._shared_state else (0, 1)
-    stop, at_once = (rank + 1) * count // size, at_once or max(count, 1)
-    return [slice(start, min(start + at_once, stop)) for start in range(rank * count // size, stop, at_once)]
+    rows, at_once = list(range(count)), at_once or max(count, 1)
+    with PartialState().split_between_processes(rows) if PartialState._shared_state else nullcontext(rows) as own:
+        return [slice(start, min(start + at_once, own[-1] + 1)) for start in own[::at_once]]
 
 
 def map_over_ranks(count: int, work: Callable[[slice], Sequence[T]], at_once: int | None = None) -> list[T]:
@@ -45,22 +43,21 @@ def on_every_process(work: Callable[[], T]) -> T:
 
 
 def generate(
-    model: LanguageModel, rows: Sequence[Row], decoding: Decoding, at_once: int | None = None, seed: int = 0
+    model: LocalOrServedModel, rows: Sequence[Row], decoding: Decoding, at_once: int | None = None, seed: int = 0
 ) -> list[Ids]:
     def work(part: slice) -> list[Ids]:
         prompts = [model.encoder.prompt(row, decoding.max_new_tokens) for row in rows[part]]
         seeds = [derive_seed(seed, place) for place in range(len(rows))[part]]
-        draw = model.sample if isinstance(model, ServedModel) else partial(sample, model)
-        return [drawn.ids for drawn in draw(prompts, decoding, seeds)]
+        return [drawn.ids for drawn in model.sample(prompts, decoding, seeds)]
 
     return map_over_ranks(len(rows), work, at_once)
 
 
-def token_losses(model: LanguageModel, rows: Sequence[Row], at_once: int | None = None) -> list[list[float]]:
+def token_losses(model: LocalOrServedModel, rows: Sequence[Row], at_once: int | None = None) -> list[list[float]]:
     """The negative log-likelihood of each token of each row's completion."""
 
     def work(part: slice) -> list[list[float]]:
         pairs = [model.encoder.pair(row, row["completion"]) for row in rows[part]]
-        return [(-row.advantages).tolist() for row in token_statistics(model, pairs)]
+        return [(-row.advantages).tolist() for row in model.statistics(pairs)]
 
     return map_over_ranks(len(rows), work, at_once)

@@ -10,21 +10,25 @@ from typing import Any, Self
 
 import torch
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..models.copies import checksum, frozen_copy
-from ..models.loading import Model, base_of, keep_quantised_layout, load_tokenizer, require_generative
-from ..models.modes import evaluating
+from ..devices import to_device
+from ..models.copies import checksum, frozen_copy, is_copy
+from ..models.interface import LocalOrServedModel
+from ..models.loading import Model, base_of, drop_kernels, keep_weights_fixed, load_tokenizer, require_generative
+from ..models.modes import WithoutDropout, evaluating
 from ..models.offloading import on_device
-from ..protocols import Tokens, View
-from ..text.chat_settings import ChatSettings
+from ..models.sharding import lacks_bfloat16
+from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics, View
 from ..text.encoding import Encoder
 from . import packing
 from .attention import RepeatedKeys, TreeMask
 from .experts import balancing_coefficient, balancing_losses, taking_router_logits
 from .head import ChunkLoss, Head
 from .longrope import frequencies_by_row, split_at_switch
+from .sampling import sample
+from .statistics import token_statistics
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +39,12 @@ _EXACT, _ROUNDED = 1e-3, 0.08  # the error allowed in a log-probability, for eac
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
-class LanguageModel:
+class LanguageModel(LocalOrServedModel):
     """A model with its encoder. Each fast path is tried once against the plain computation, and used if they agree."""
 
     def __init__(self, module: Model, encoder: Encoder, autocast: torch.dtype | None = None) -> None:
         require_generative(module)
-        keep_quantised_layout(module)
+        keep_weights_fixed(module)
         self.module = module
         self.encoder = encoder
         self.autocast = autocast
@@ -79,6 +83,10 @@ class LanguageModel:
         return getattr(self.config, "hidden_size", None) or self.base.get_input_embeddings().embedding_dim
 
     @property
+    def state_width(self) -> int:
+        return self.width if self.separates_head else self.vocabulary_size
+
+    @property
     def checksum(self) -> str:
         return self.origin or checksum(self.module)
 
@@ -107,6 +115,13 @@ class LanguageModel:
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
+    @cached_property
+    def cache_keyword(self) -> str:
+        return next(filter(self.takes, ("cache", "past_key_values", "cache_params")), "cache")
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in inspect.signature(type(self.base).forward).parameters
+
     def frozen(
         self, dtype: torch.dtype | None = None, device: torch.device | None = None, share: bool = True, **more: Any
     ) -> Self:
@@ -118,17 +133,25 @@ class LanguageModel:
         copied.encoder = copy.deepcopy(self.encoder)  # a tokenizer must not be used by two threads
         return copied
 
-    def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "LanguageModel":
-        """The same weights, not a copy of them, reading rows another way."""
-        other = copy.copy(self)
-        other.encoder = self.encoder.with_view(view, chat_settings)
-        return other
+    def is_copy_of(self, policy: nn.Module) -> bool:
+        return is_copy(self.module, policy)
+
+    def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
+        return sample(self, prompts, decoding, seeds)
+
+    def statistics(self, rows: Sequence[Tokens], value: str = "logsumexp", **options: Any) -> list[TokenStatistics]:
+        return token_statistics(self, rows, value, **options)
+
+    def head_on(self, device: torch.device) -> Head:
+        here = torch.empty(0, device=device).device  # with its index
+        return self.head.apart(here, self.is_offloaded or self.head.device != here)
 
     def offload(self, working_device: torch.device) -> None:
         """Keep the weights in host memory, and bring them to the device only while they are used."""
         if self.is_placed:
             raise ValueError("offload_frozen cannot move a model that is quantised or has a device_map.")
         self.offload_device, self.working_device, self.is_offloaded = torch.device("cpu"), working_device, True
+        drop_kernels(self.module)
         self.module.to(self.offload_device)
 
     def precision(self) -> AbstractContextManager[Any]:
@@ -163,8 +186,8 @@ class LanguageModel:
         )
         if imbalance is None:
             return loss
-        lengths = torch.tensor([len(row.completion) for row in rows], device=loss.device)
-        for_each_token = imbalance.to(loss.device).repeat_interleave(lengths)
+        owners = [index for index, row in enumerate(rows) for _ in row.completion]
+        for_each_token = imbalance.to(loss.device)[to_device(owners, loss.device)]
         return loss + coefficient * (for_each_token if keep is None else for_each_token[keep]).sum()
 
     def pads(self, longest: int) -> bool:
@@ -200,7 +223,7 @@ class LanguageModel:
         inputs = {"input_ids": prompt + completion[:-1]}
         if self.encoder.is_encoder_decoder:
             inputs = {"input_ids": prompt, "decoder_input_ids": self.encoder.decoder_prefix + completion[:-1]}
-        tensors = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
+        tensors = {name: to_device([ids], self.device) for name, ids in inputs.items()}
         forward = self.module if self.has_virtual_tokens else self.forward
         mask = torch.ones_like(tensors["input_ids"])
         return forward(**tensors, **more, attention_mask=mask, use_cache=False).logits[0, -len(completion) :]
@@ -271,7 +294,7 @@ class LanguageModel:
         if self.encoder.is_encoder_decoder:
             positions_follow = hasattr(self.config, "relative_attention_num_buckets")
         else:
-            positions_follow = "position_ids" in inspect.signature(type(self.base).forward).parameters
+            positions_follow = self.takes("position_ids")
         kinds = set(getattr(self.config, "layer_types", None) or ())
         attends_only = kinds <= {"full_attention", "sliding_attention"}
         attends_only &= not hasattr(self.config, "expert_capacity")  # a row's tokens compete for an expert's places
@@ -301,6 +324,23 @@ class LanguageModel:
         if self.packs:
             self._packs_in_one_row(_SHORT_SEQUENCE + 1)
 
+    def require_same_in_training(self) -> None:
+        """Refuse a model whose updates would compute other probabilities than its sampler, even without dropout."""
+
+        def both() -> tuple[Tensor, Tensor]:
+            with WithoutDropout(self.module):
+                trained = torch.cat([self.plain_logits(row) for row in self.examples()])
+            self.module.eval()
+            return trained, torch.cat([self.plain_logits(row) for row in self.examples()])
+
+        was_training, fault = self.module.training, self._fault_of(both)
+        self.module.train(was_training)
+        if fault:
+            raise ValueError(
+                f"{type(self.base).__name__} computes other probabilities in training mode, even without dropout: "
+                f"{fault}. Turn that behavior off in its config, or set disable_dropout=False to train with it."
+            )
+
     def examples(self) -> list[Tokens]:
         """A few rows of unequal lengths, two of them with one prompt, on which to try a fast path."""
         size = self.config.vocab_size
@@ -318,7 +358,7 @@ class LanguageModel:
 
     def _fault_of(self, both: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
         with self.inference(layer_by_layer=True):
-            device, dtype = self.device.type, self._compute_type
+            device, dtype = self.device.type, self.compute_type
             try:
                 fast, plain = (logits.float().to(self.device) for logits in both())
                 error = (fast.log_softmax(-1) - plain.log_softmax(-1)).square().mean().sqrt()
@@ -328,7 +368,7 @@ class LanguageModel:
                 return f"{failure!s:.200}".rstrip(".")
         exact = dtype == torch.float32 and device == "cpu" and not getattr(self.base, "is_quantized", False)
         allowed = (_EXACT if exact else _ROUNDED) * plain.std(-1).mean() + torch.finfo(dtype).eps * plain.abs().mean()
-        return None if error <= allowed else f"the faster way's log-probabilities are off by {error:.2g}"
+        return None if error <= allowed else f"the log-probabilities are off by {error:.2g}"
 
     @property
     def _row_limit(self) -> int:
@@ -360,10 +400,10 @@ class LanguageModel:
         with ExitStack() as stack:
             lengths = [len(path) for path in layout.paths]
             if self.rope_switch and min(lengths) <= self.rope_switch < max(lengths):
-                is_long = torch.tensor(lengths) > self.rope_switch
+                is_long = to_device(lengths, self.device) > self.rope_switch
                 stack.enter_context(frequencies_by_row(self.base, is_long, self.rope_switch))
-            is_float32 = self._compute_type == torch.float32
-            if is_float32 and layout.ids.shape[1] > _LONGEST_MASKED_ROW and not torch.is_grad_enabled():
+            lacks_flash = self.compute_type == torch.float32 or lacks_bfloat16(self.device)
+            if lacks_flash and layout.ids.shape[1] > _LONGEST_MASKED_ROW and not torch.is_grad_enabled():
                 stack.enter_context(RepeatedKeys())
             inputs = self._inputs(layout)
             return (head or self.head).divert(
@@ -372,7 +412,7 @@ class LanguageModel:
             )
 
     @property
-    def _compute_type(self) -> torch.dtype:
+    def compute_type(self) -> torch.dtype:
         device = self.device.type
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
 

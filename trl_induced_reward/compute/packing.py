@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import to_device
 from ..protocols import Ids, Tokens
 from .attention import TreeMask
 
@@ -41,6 +43,10 @@ def padding_mask(rows: Sequence[Sequence[int]], left: bool = False) -> Tensor:
     return pad([[1] * len(row) for row in rows], 0, left)
 
 
+def common_length(first: Ids, second: Ids) -> int:
+    return len(commonprefix([first, second]))
+
+
 def distinct(prompts: Sequence[Ids]) -> tuple[list[Ids], Tensor]:
     """The different prompts, and the index of each given prompt among them."""
     index: dict[Ids, int] = {}
@@ -52,15 +58,15 @@ def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: to
     """A row for each sequence, padded on the right, where no position or causal state can notice."""
     contexts = [decoder_prefix or row.prompt for row in batch]
     inputs = [context + row.completion[:-1] for context, row in zip(contexts, batch, strict=True)]
-    ids = pad(inputs, pad_id).to(device)
+    ids = to_device(pad(inputs, pad_id), device)
     places = [np.arange(len(context) - 1, len(row)) for context, row in zip(contexts, inputs, strict=True)]
     picks = _picks(list(enumerate(places)), ids)
     if not decoder_prefix:
         paths = [index * ids.shape[1] + np.arange(len(row)) for index, row in enumerate(inputs)]
         return Layout(ids, torch.ones_like(ids), picks, paths)  # a mask of ones leaves attention its causal kernel
     prompts, rows = distinct([row.prompt for row in batch])
-    mask, rows = padding_mask(prompts).to(device), rows.to(device)
-    return Layout(ids, None, picks, (), None, pad(prompts, pad_id).to(device), mask, mask[rows], rows)
+    mask, rows = to_device(padding_mask(prompts), device), to_device(rows, device)
+    return Layout(ids, None, picks, (), None, to_device(pad(prompts, pad_id), device), mask, mask[rows], rows)
 
 
 def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id: int, device: torch.device) -> Layout:
@@ -71,7 +77,7 @@ def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id
     inputs = [row.prompt + row.completion[:-1] for row in batch]
     order = sorted(range(len(batch)), key=inputs.__getitem__)
     lengths = [len(inputs[i]) for i in order]
-    shared = [0, *(_common_length(inputs[a], inputs[b]) for a, b in pairwise(order))]
+    shared = [0, *(common_length(inputs[a], inputs[b]) for a, b in pairwise(order))]
     rows = [list(range(len(batch)))]
     if limit is not None:
         rows = _plan([(0, length) for length in lengths], [(0, count) for count in shared], width, limit)
@@ -88,7 +94,7 @@ def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id
             first_users[r] += [k] * (lengths[k] - reused)
             places.append((r, path))
 
-    input_ids = pad(ids, pad_id).to(device)
+    input_ids = to_device(pad(ids, pad_id), device)
     if limit is None:
         mask: Tensor = TreeMask.of(lengths, shared, device)
     else:
@@ -97,11 +103,11 @@ def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id
         last = first.numpy().copy()
         for k, (r, path) in enumerate(places):
             last[r, path] = k
-        mask = (first.to(device)[:, :, None] <= torch.from_numpy(last).to(device)[:, None, :]).tril()
+        mask = (to_device(first, device)[:, :, None] <= to_device(last, device)[:, None, :]).tril()
     places = [places[k] for k in np.argsort(order)]
     picks = _picks([(r, path[len(row.prompt) - 1 :]) for row, (r, path) in zip(batch, places, strict=True)], input_ids)
     paths = [r * input_ids.shape[1] + path for r, path in places]
-    return Layout(input_ids, mask, picks, paths, pad(positions, 0).to(device))
+    return Layout(input_ids, mask, picks, paths, to_device(pad(positions, 0), device))
 
 
 def packed_encoder_decoder(
@@ -126,13 +132,15 @@ def packed_encoder_decoder(
             target_owners[r] += [k] * len(inputs[k])
             target_sources[r] += source_owners[r][-1:] * len(inputs[k])
 
-    source, target, reads = (pad(owners, -1).to(device) for owners in (source_owners, target_owners, target_sources))
-    ids = pad(targets, pad_id).to(device)
+    source, target, reads = (
+        to_device(pad(owners, -1), device) for owners in (source_owners, target_owners, target_sources)
+    )
+    ids = to_device(pad(targets, pad_id), device)
     return Layout(
         ids,
         mask=(target[:, :, None] == target[:, None, :]).tril(),
         picks=_picks([places[i] for i in range(len(batch))], ids),
-        encoder_ids=pad(sources, pad_id).to(device),
+        encoder_ids=to_device(pad(sources, pad_id), device),
         encoder_mask=source[:, :, None] == source[:, None, :],
         cross_mask=(reads[:, :, None] == source[:, None, :]) | (reads[:, :, None] < 0),  # padding must see something
     )
@@ -163,11 +171,5 @@ def _plan(sizes: list[tuple[int, int]], shared: list[tuple[int, int]], width: in
     return min(fill_rows(capacity) for capacity in np.geomspace(shortest, longest, 32).round())[1]
 
 
-def _common_length(first: Ids, second: Ids) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
-
-
 def _picks(places: list[tuple[int, np.ndarray]], ids: Tensor) -> Tensor:
-    return torch.from_numpy(np.concatenate([row * ids.shape[1] + columns for row, columns in places])).to(ids.device)
+    return to_device(np.concatenate([row * ids.shape[1] + columns for row, columns in places]), ids.device)

@@ -1,8 +1,11 @@
 """The one sampler. It follows `Decoding` alone, never the checkpoint's generation config."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,8 +16,10 @@ from ..functional import draw, truncate_distribution
 from ..protocols import Decoding, Ids, Sample
 from .budget import SamplerBudget, kind_of
 from .decoding import Decoder, cheap_steps, refills, start_decoding
-from .language_model import LanguageModel
 from .packing import pad, padding_mask
+
+if TYPE_CHECKING:
+    from .language_model import LanguageModel
 
 # How many tokens are drawn before the host looks for finished rows. Each look makes it wait for the device.
 _TOKENS_BETWEEN_WAITS = {"cpu": 1, "accelerator": 16}

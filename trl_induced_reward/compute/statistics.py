@@ -1,15 +1,21 @@
 """What a frozen model makes of each completion token, for any number of rows, in bounded memory."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ..devices import to_device
 from ..functional import pick
 from ..protocols import Tokens, TokenStatistics
 from .budget import frozen_batch_tokens
 from .head import Head
-from .language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from .language_model import LanguageModel
 
 
 def token_statistics(
@@ -56,7 +62,7 @@ def token_statistics(
 
 
 def completion_tokens(batch: Sequence[Tokens], device: torch.device) -> Tensor:
-    return torch.tensor([token for row in batch for token in row.completion], dtype=torch.long, device=device)
+    return to_device([token for row in batch for token in row.completion], device, torch.long)
 
 
 def batches(model: LanguageModel, rows: Sequence[Tokens], max_tokens: int | None = None) -> Iterator[list[int]]:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 
 import torch
 from peft import PeftModel
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from .loading import Model, base_of
+from .loading import Model, base_of, drop_kernels
 from .sharding import whole, whole_weights
 
 # What TRL, Accelerate and transformers attach to a model that they train. A copy of these would call the original.
@@ -48,8 +49,12 @@ def frozen_copy(
         elif type(weight) is nn.Parameter and weight.is_floating_point():
             replaced[id(weight)] = nn.Parameter(whole(weight).to(device, types[name], copy=True), requires_grad=False)
     with _detached(model):
-        copied = copy.deepcopy(model, replaced).requires_grad_(False).eval()
-    return copied if device is None else nn.Module.to(copied, device)  # buffers and quantised weights follow
+        copied = copy.deepcopy(model, replaced).requires_grad_(False)
+    if device is not None:
+        nn.Module.to(copied, device)  # buffers and quantised weights follow
+    if all(weight.is_cpu for weight in copied.parameters()):
+        drop_kernels(copied)
+    return copied.eval()
 
 
 def copy_types(model: Model, dtype: torch.dtype | None, autocast: torch.dtype | None) -> dict[str, torch.dtype]:
@@ -67,6 +72,17 @@ def checksum(model: nn.Module, adapter: bool = True, dtype: torch.dtype | None =
     weights = (weight for name, weight in whole_weights(model) if adapter or "lora_" not in name)
     picked = [w.flatten()[:: max(w.numel() // 32, 1)].to("cpu", dtype).float() for w in weights]
     return hashlib.blake2b(torch.cat(picked).numpy().tobytes(), digest_size=4).hexdigest()
+
+
+def is_copy(model: nn.Module, policy: nn.Module) -> bool:
+    """Whether the model has the policy's weights in any precision, with or without the policy's LoRA adapter.
+
+    The comparison runs on the model's device, and stops at the first weight that differs.
+    """
+    has_lora = any("lora_" in name for name, _ in model.named_parameters())
+    originals = (weight for name, weight in whole_weights(policy) if has_lora or "lora_" not in name)
+    pairs = zip_longest((weight for _, weight in whole_weights(model)), originals)
+    return all(a is not None and b is not None and a.shape == b.shape and a.equal(b.to(a)) for a, b in pairs)
 
 
 def _kept_in_float32(model: Model, dtype: torch.dtype | None) -> set[str]:

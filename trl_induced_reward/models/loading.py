@@ -1,14 +1,16 @@
 """Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
 
 import json
+import logging
 import os
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from accelerate.utils import patch_environment
 from peft import PeftConfig, PeftModel, PeftType, load_peft_weights
 from torch import Tensor
 from transformers import (
@@ -26,7 +28,9 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..storage.files import PathLike
-from .sharding import available_device, loading_whole, process_device
+from .sharding import available_device, lacks_bfloat16, loading_whole, process_device
+
+logger = logging.getLogger(__name__)
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -61,16 +65,59 @@ def load_model(name: PathLike, text_only: bool = False, **kwargs: Any) -> Model:
     return _load(os.fspath(name), trains=True, text_only=text_only, **{"dtype": "float32", **kwargs})
 
 
-def load_frozen(name: PathLike, device: str | torch.device | None = None, **kwargs: Any) -> Model:
-    """A model that will not train, on `device` or else this process's.
+def load_frozen(name: PathLike, device: str | torch.device | None = None, wait: bool = False, **kwargs: Any) -> Model:
+    """Load a model that will not train onto `device`, or else onto this process's device.
 
-    An accelerator gets it directly, in its checkpoint's precision or quantisation. A CPU gets it in float32, which is
-    faster there. `dtype` and `device_map` override both.
+    For an accelerator, the model keeps its checkpoint's precision or quantisation. For a CPU it is loaded in float32,
+    which is faster there. `dtype` and `device_map` override both choices.
+
+    With `wait` and no `device`, the weights stay in host memory, so that a trainer can still offload them or choose
+    another device. A quantised model and a model with Hub kernels never wait, because they are built for one device.
     """
     place = process_device() if device is None else available_device(device)
     given = {key: value for key, value in kwargs.items() if value is not None}
-    defaults: dict[str, Any] = {"dtype": "float32" if place.type == "cpu" else "auto", "device_map": {"": place}}
+    defaults: dict[str, Any] = {"dtype": "float32" if place.type == "cpu" else "auto"}
+    if not wait or device is not None or asks_for_kernels(given):
+        defaults["device_map"] = {"": place}
     return _load(os.fspath(name), trains=False, **(defaults | given)).requires_grad_(False).eval()
+
+
+def from_pretrained(model_class: Any, name: PathLike, **kwargs: Any) -> Any:
+    """Load a whole model, without Hub kernels unless `kwargs` ask for them.
+
+    By default transformers downloads compiled kernels for a model on a GPU. That fails offline, and the kernels cannot
+    run in a copy of the model on the CPU.
+    """
+    with loading_whole():
+        return model_class.from_pretrained(name, **kwargs | {"use_kernels": asks_for_kernels(kwargs)})
+
+
+def asks_for_kernels(loading: Mapping[str, Any]) -> bool:
+    return bool(loading.get("kernel_config") if loading.get("use_kernels") is None else loading["use_kernels"])
+
+
+def drop_kernels(model: Model) -> None:
+    """Return a model to PyTorch's own layers. transformers then downloads no kernels when `train()` is called."""
+    if getattr(base := base_of(model), "use_kernels", False):
+        base.use_kernels = False
+
+
+def drop_default_kernels(policy: Model) -> None:
+    """Remove the kernels that transformers turned on unasked. A policy must compute as its copies on the CPU do."""
+    base = base_of(policy)
+    if getattr(base, "kernel_config", None) is None:
+        if getattr(base, "use_kernels", False) and base.device.type != "cpu":
+            logger.warning(
+                "The policy trains without its Hub kernels. To keep them, pass the model by name and set "
+                "model_init_kwargs={'use_kernels': True}."
+            )
+        drop_kernels(policy)
+
+
+def loading_without_kernels(loading: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """Within the block, other libraries load models without Hub kernels, unless `loading` asks for one."""
+    asked = asks_for_kernels(loading) or "/" in str(loading.get("attn_implementation"))
+    return nullcontext() if asked else patch_environment(use_hub_kernels="0")
 
 
 def require_folder(name: PathLike) -> None:
@@ -110,9 +157,12 @@ def _load(name: str, trains: bool, text_only: bool = False, **kwargs: Any) -> Mo
         kwargs["quantization_config"] = _SERVING_FORMATS[stored["quant_method"]](dequantize=True)
     elif (stored or kwargs.get("quantization_config")) and not kwargs.get("device_map"):
         kwargs["device_map"] = {"": process_device()}  # quantised weights are made where they will stay
-    with loading_whole():
-        model = _auto_class(name, config, text_only).from_pretrained(name, **kwargs)
-    keep_quantised_layout(model)
+    if kwargs["dtype"] == "auto" and config.dtype == torch.bfloat16 and lacks_bfloat16(process_device()):
+        # No fused attention kernel takes bfloat16 on such a GPU, and float16 overflows in some families.
+        logger.warning(f"This GPU lacks bfloat16, so {name} is loaded in float32. dtype='float16' halves its memory.")
+        kwargs["dtype"] = "float32"
+    model = from_pretrained(_auto_class(name, config, text_only), name, **kwargs)
+    keep_weights_fixed(model)
     return model
 
 
@@ -226,11 +276,18 @@ def require_generative(model: Any) -> None:
         require_supported_adapter(model.active_peft_config)
 
 
-def keep_quantised_layout(model: Model) -> None:
-    """On some CPUs bitsandbytes repacks 4-bit weights at their first inference, after which no gradient passes them."""
+def keep_weights_fixed(model: Model) -> None:
+    """Stop the layers that rewrite their own weights at the first forward pass in evaluation mode."""
+    layer: Any
     for layer in model.modules():
+        # On some CPUs bitsandbytes repacks 4-bit weights, after which no gradient passes through them.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+            layer.support_avx512bf16_for_cpu = False
+        # RWKV divides its weights to avoid overflow in float16. A synced or saved copy would divide them again.
+        if hasattr(layer, "layers_are_rescaled") and layer.dtype != torch.float16:
+            training, layer.training = layer.training, True
+            layer._rescale_layers()  # in training mode, this undoes an earlier division
+            layer.training, layer.config.rescale_every = training, 0
 
 
 def require_supported_adapter(config: PeftConfig) -> None:

@@ -67,6 +67,10 @@ class _Sampled(Struct):
     finish_reason: str | None = None
 
 
+class _Outcome(Struct):
+    success: bool = True
+
+
 class _Reply(Struct, Generic[T]):
     choices: list[T]
 
@@ -78,6 +82,11 @@ def cards(reply: bytes) -> dict[str, Card]:
     _require(all(m.max_model_len is None or m.max_model_len > 2 for m in models.values()), "a model takes no tokens")
     bases = {name: models.get(model.parent or name, model) for name, model in models.items()}
     return {name: Card(name, base.root or base.id, base.max_model_len) for name, base in bases.items()}
+
+
+def succeeded(reply: bytes) -> bool:
+    """Some versions of vLLM answer with an empty body, and never report a failure."""
+    return decode(reply or b"{}", type=_Outcome).success
 
 
 def top_tables(reply: bytes, rows: Sequence[Tokens], top_k: int, id_limit: int) -> list[tuple[Tensor, Tensor]]:

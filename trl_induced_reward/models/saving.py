@@ -19,8 +19,7 @@ from transformers import PreTrainedModel
 
 from ..storage.files import PathLike
 from .copies import checksum, frozen_copy
-from .loading import Model, base_of, find_file, keep_quantised_layout
-from .sharding import loading_whole
+from .loading import Model, base_of, find_file, from_pretrained, keep_weights_fixed
 
 _CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
 _BUFFERS_FILE = "rounded_buffers.safetensors"
@@ -48,8 +47,7 @@ def save_merged(model: Model, folder: PathLike, tokenizer: Any = None, dtype: to
             whole = merged(model)
             expected, buffers = _logits(whole), _rounded_buffers(whole)
             whole.save_pretrained(scratch)
-            with loading_whole():
-                whole = type(whole).from_pretrained(scratch, dtype=torch.float32)
+            whole = from_pretrained(type(whole), scratch, dtype=torch.float32)
             _set_buffers(whole, {name: buffer.float() for name, buffer in buffers.items()})
             _require_close(_logits(whole), expected, _EXACT)
             if dtype is not None:
@@ -188,9 +186,8 @@ def _save_with_base(model: PeftModel, folder: Path) -> None:
     (folder / ADAPTER_FILE).write_text(json.dumps(config | _naming_base(config, f"./{name}"), indent=2))
 
     placement = {"device_map": {"": base.device}} if getattr(base, "is_quantized", False) else {}
-    with loading_whole():
-        loaded = PeftModel.from_pretrained(type(base).from_pretrained(folder / name, dtype="auto", **placement), folder)
-    keep_quantised_layout(loaded)
+    loaded = PeftModel.from_pretrained(from_pretrained(type(base), folder / name, dtype="auto", **placement), folder)
+    keep_weights_fixed(loaded)
     _set_buffers(loaded, _rounded_buffers(model))
     _require_close(_logits(loaded), _logits(model), _EXACT if base.dtype == torch.float32 else _ROUNDED)
 
@@ -226,8 +223,8 @@ def _loads_from(base: PreTrainedModel, name: str | None, revision: str | None) -
     if getattr(base, "quantization_method", None) == "bitsandbytes":
         options |= {"quantization_config": base.config.quantization_config, "device_map": {"": base.device}}
     try:
-        with loading_whole(), torch.random.fork_rng(devices=[]):
-            stored = _tensors(type(base).from_pretrained(name, **options))
+        with torch.random.fork_rng(devices=[]):
+            stored = _tensors(from_pretrained(type(base), name, **options))
     except (OSError, ValueError, RuntimeError):
         return False
     live = _tensors(base)

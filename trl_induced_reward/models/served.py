@@ -1,6 +1,5 @@
 """A causal model on a server, in the place of a frozen one in this process."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PretrainedConfig
 
-from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics, View
+from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics
 from ..storage.formats import read_record, write_record
-from ..text.chat_settings import ChatSettings
 from ..text.encoding import Encoder
+from .interface import LocalOrServedModel
 from .loading import load_tokenizer
 from .server import Server, ServerError, base_url, loading_saved
 
@@ -30,11 +29,13 @@ _SIGNATURE_TEXT = (
 _ROUNDING_GAP, _RENAMED_GAP = 0.1, 1e-3
 
 
-class ServedModel:
+class ServedModel(LocalOrServedModel):
     """Its logits are log-probabilities, and it knows only the given token's and the `top_k` likeliest.
 
     A server does not show its weights, so `signature` holds the log-probabilities that they give to a fixed text.
     """
+
+    signature: dict[str, Any]
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class ServedModel:
             raise ValueError(f"top_k must be at least 1, not {top_k}.")
         self.server, self.top_k = Server(url, api_key, timeout), top_k
         card = self.server.card(urlsplit(url).fragment)
-        self.name, self.url = card.name, f"{self.server.url}#{card.name}"
+        self._name, self.url = card.name, f"{self.server.url}#{card.name}"
         if tokenizer is None or isinstance(tokenizer, str):
             try:
                 tokenizer = load_tokenizer(tokenizer or card.root)
@@ -115,8 +116,16 @@ class ServedModel:
         write_record(folder / SIGNATURE_FILE, self.signature)
 
     @property
+    def name(self) -> str:
+        return self._name
+
+    @property
     def vocabulary_size(self) -> int:
         return self.encoder.size
+
+    @property
+    def state_width(self) -> int:
+        return 2 * (self.top_k + 1)
 
     @property
     def checksum(self) -> str:
@@ -128,11 +137,6 @@ class ServedModel:
         allowed = _ROUNDING_GAP if signature["model"] == self.signature["model"] else _RENAMED_GAP
         ids, expected = tuple(signature["ids"]), torch.tensor(signature["log_probs"])
         return any(_gap(self._read(ids)[0], expected) <= max(allowed, 2 * self._noise) for _ in range(3))
-
-    def with_view(self, view: View, chat_settings: ChatSettings | None = None) -> "ServedModel":
-        other = copy.copy(self)
-        other.encoder = self.encoder.with_view(view, chat_settings)
-        return other
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]:
         samples = self.server.sample(self.name, prompts, decoding, seeds, self.encoder.stop_ids, self._id_limit)
@@ -146,7 +150,7 @@ class ServedModel:
         return tables
 
     def statistics(
-        self, rows: Sequence[Tokens], value: str = "logsumexp", keep_states: bool = False, **_: Any
+        self, rows: Sequence[Tokens], value: str = "logsumexp", *, keep_states: bool = False, **options: Any
     ) -> list[TokenStatistics]:
         """As `token_statistics`. A state is `[2, top_k + 1]`: ids, and their log-probabilities, the given one first."""
         top_k, turns = self.top_k if keep_states else 1, [turn for row in rows for turn in row.turns]

@@ -109,6 +109,10 @@ class Server:
         """GET, or POST if there is a body."""
         return self._ask(path, [body], lambda _, reply: reply, retry=retry)[0]
 
+    def reset_prefix_cache(self) -> bool:
+        """Ask the server to empty its prefix cache, and return whether it did."""
+        return self._ask("/reset_prefix_cache", [{}], lambda _, reply: replies.succeeded(reply))[0]
+
     def cards(self) -> dict[str, replies.Card]:
         return self._ask("/v1/models", [None], lambda _, reply: replies.cards(reply))[0]
 

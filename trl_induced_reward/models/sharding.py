@@ -79,6 +79,11 @@ def process_device() -> torch.device:
     return accelerator or torch.device("cpu")
 
 
+def lacks_bfloat16(device: torch.device) -> bool:
+    """Whether the device is a GPU that only emulates bfloat16, such as a T4 or a V100."""
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def available_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)

@@ -5,6 +5,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from .loading import drop_kernels
 from .saving import has_adapter
 
 _sharing: WeakSet[nn.Module] = WeakSet()
@@ -27,6 +28,8 @@ def share_base(model: nn.Module) -> None:
 
 def move(model: nn.Module, device: torch.device) -> None:
     """Move a model. If it shared its base, it does so on the new device too."""
+    if device.type == "cpu":
+        drop_kernels(model)
     model.to(device)
     if model in _sharing:
         share_base(model)

@@ -1,9 +1,10 @@
 """What rewards that hold a language model share: placing it, pickling it, and reading TRL's rows for it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -61,6 +62,19 @@ class ModelReward(Reward):
                 move(model.module, device)
         return model
 
+    @contextmanager
+    def _briefly_placed(self) -> Iterator[None]:
+        """For a constructor's checks. A model that waits in host memory stays there, since a trainer may offload it."""
+        model, device = self._model, process_device()
+        is_waiting = isinstance(model, LanguageModel) and model.device.type == "cpu" and not model.is_placed
+        if is_waiting and self._device is None and device.type != "cpu":
+            self._model = copy.copy(model)
+            self._model.offload(device)
+        try:
+            yield
+        finally:
+            self._model = model
+
     def _read_chat_with(self, chat_template_kwargs: Any, tools: Any) -> ChatSettings:
         """Stores both settings as JSON values, and returns them as keywords for the chat template."""
         settings = chat_settings(chat_template_kwargs, tools)
@@ -90,6 +104,12 @@ class ModelReward(Reward):
 
     def _save_weights(self, folder: Path) -> None:
         save_self_contained(self._model.module, folder, self._model.encoder.tokenizer)
+
+    def __copy__(self) -> Self:
+        """A shallow copy shares the model. The default would call `__getstate__`, which copies it to the CPU."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickled on the CPU, because the process that receives it may see no GPU."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..text.encoding import Encoder
 
@@ -21,7 +22,7 @@ class Scoring:
     scale: float = 1.0  # it and `clip` apply to every single reward, before any weight
     clip: float | None = None
     ranks: bool = False  # whether scores choose among completions, and are not only logged
-    initial: tuple[str, ...] = ()  # the initial policy's checksums, with and without its adapter and in each precision
+    policy: nn.Module | None = None  # while scorers are being made, it still has its initial weights
     sampler_url: str | None = None
     has_tools: bool = False  # whether the rollouts are episodes with tool calls
     max_batch_tokens: int | None = None  # the run's, for a reward that has no limit of its own

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,7 @@ from .vllm_weights import checkpoint_blocks, save_adapter, save_whole
 logger = logging.getLogger(__name__)
 
 _LONGEST_THAT_FITS = -1  # as vLLM's max_model_len
+_CACHE_RESET_SECONDS = 15.0
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -46,6 +48,7 @@ class ServerEngine:
         self._shapes: list[tuple[str, str, list[int]]] = []
 
     def receive(self) -> None:
+        gather_object([None])  # wait for every process, since another may still be sampling with the old weights
         name = on_every_process(lambda: self._send() if self._accelerator.is_main_process else None)
         self._name = gather_object([name])[0]
 
@@ -87,10 +90,21 @@ class ServerEngine:
         if not self._sends_adapter:
             send = self._send_over_nccl if self._nccl else self._send_whole
             send()
-            self._server.request("/reset_prefix_cache", {})
+            self._reset_prefix_cache()
         if self._name != self._base_name:
             self._server.request("/v1/unload_lora_adapter", {"lora_name": self._name})
         return name
+
+    def _reset_prefix_cache(self) -> None:
+        """While a request is running, vLLM keeps the cache and answers 200 with `{"success": false}`."""
+        deadline = time.monotonic() + _CACHE_RESET_SECONDS
+        while not self._server.reset_prefix_cache():
+            if time.monotonic() > deadline:
+                raise ServerError(
+                    f"{self.title} still holds the old weights' prefix cache, because other requests are running. "
+                    "Give the run a server of its own."
+                )
+            time.sleep(0.2)
 
     def _send_adapter(self) -> str:
         """A new name each time, so that nothing cached for the old weights is used."""

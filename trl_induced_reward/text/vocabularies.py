@@ -1,10 +1,12 @@
 """Maps the policy's token ids to those of another model, the reader, when the two share a vocabulary."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..devices import to_device
 from ..protocols import Ids, Row
 from .encoding import Encoder
 
@@ -43,14 +45,18 @@ class SharedVocabulary(NamedTuple):
         width = log_probs.shape[-1]
         if not self.renamed and self.stop_alike and values.shape[-1] >= width:
             return values[:, :width]
-        least, stops = values.amin(-1, True), list(self.policy.stop_ids)
+
+        def columns(ids: Iterable[int]) -> Tensor:
+            return to_device(list(ids), values.device, torch.long)
+
+        least, stops = values.amin(-1, True), columns(self.policy.stop_ids)
         table = torch.cat([values[:, :width], least.expand(-1, max(width - values.shape[-1], 0))], -1)
         ends = () if self.stop_alike else self.reader.stop_ids
         moved = {token: own for token, own in ({end: end for end in ends} | self.renamed).items() if token < width}
         kept = {token: own for token, own in moved.items() if own is not None and own not in ends}
-        table[:, list(moved)] = least
-        table[:, list(kept)] = values[:, list(kept.values())]
+        table[:, columns(moved)] = least
+        table[:, columns(kept)] = values[:, columns(kept.values())]
         if not self.stop_alike:  # the reader decides whether to stop, and the policy decides with which token
-            stopping = values[:, list(self.reader.stop_ids)].logsumexp(-1, True)
+            stopping = values[:, columns(self.reader.stop_ids)].logsumexp(-1, True)
             table[:, stops] = stopping + log_probs[:, stops].log_softmax(-1)
         return table

@@ -12,6 +12,7 @@ from trl import GRPOTrainer
 
 from .. import trl_internals  # noqa: F401  (checks TRL's version: this class overrides GRPO's private methods)
 from ..callbacks.guard import CollapseGuard, Outputs
+from ..models.loading import drop_default_kernels, loading_without_kernels
 from ..models.saving import keep_base
 from ..protocols import Span
 from ..rewards.adapters.alignment import align
@@ -111,7 +112,10 @@ class DenseGRPOTrainer(GRPOTrainer):
         given = [] if reward_funcs is None else listed(reward_funcs)
         given = _with_classifiers(given, arguments.get("reward_processing_classes"), arguments.get("args"))
         rewards = [_Recorded(reward) if is_dense(reward) or isinstance(reward, Reward) else reward for reward in given]
-        super().__init__(model, rewards, *args, **kwargs)
+        if isinstance(model, nn.Module):
+            drop_default_kernels(model)
+        with loading_without_kernels(getattr(arguments.get("args"), "model_init_kwargs", None) or {}):
+            super().__init__(model, rewards, *args, **kwargs)
         _require_trainable(self.model)
         for reward in given:
             if isinstance(reward, ClassifierReward):

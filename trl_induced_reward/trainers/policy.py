@@ -19,10 +19,20 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from ..compute.experts import require_usual_balancing
 from ..compute.language_model import LanguageModel
 from ..models.copies import copy_types
-from ..models.loading import Model, base_of, is_adapter, is_text_only, load_model, load_tokenizer, require_generative
+from ..models.loading import (
+    Model,
+    base_of,
+    drop_default_kernels,
+    from_pretrained,
+    is_adapter,
+    is_text_only,
+    load_model,
+    load_tokenizer,
+    require_generative,
+)
 from ..models.offloading import fits
 from ..models.saving import keep_base
-from ..models.sharding import BorrowedBase, fill_from_first_rank, loading_whole
+from ..models.sharding import BorrowedBase, fill_from_first_rank
 from ..rollouts.local import LaggedCopy
 from ..storage.files import PathLike
 from ..text.encoding import Encoder
@@ -52,6 +62,7 @@ def prepare_policy(
     else:
         require_generative(model)
         fill_from_first_rank(model)
+        drop_default_kernels(model)
         if loading:
             logger.warning("model_init_kwargs has no effect on a model that is already loaded.")
     module: Any = model
@@ -104,8 +115,7 @@ def restore_renamed(module: Model, checkpoint: PathLike) -> bool:
     stored = {name for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
     if isinstance(module, PeftModel) or stored <= module.state_dict().keys():
         return False
-    with loading_whole():
-        loaded = type(module).from_pretrained(checkpoint, config=copy.deepcopy(module.config), dtype=torch.float32)
+    loaded = from_pretrained(type(module), checkpoint, config=copy.deepcopy(module.config), dtype=torch.float32)
     module.load_state_dict(loaded.state_dict())
     return True
 
@@ -140,10 +150,16 @@ class Policy:
             self._base = BorrowedBase(module, args.device, types) if self._shares_base else None
         elif args.deepspeed_plugin and not self.model.is_placed:
             module.to(args.device)
+        if getattr(self.model.base, "use_kernels", False):
+            # The user asked for kernels. transformers would add them only after the copies are made.
+            self.model.base.set_use_kernels(True)
         self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
         self.copies_need_base = False  # whether sampling or scoring needs `gather_base`
         # Tried now, on an unsharded copy, because one process cannot run a sharded model alone.
-        self.readable().try_fast_paths()
+        readable = self.readable()
+        readable.try_fast_paths()
+        if args.disable_dropout:
+            readable.require_same_in_training()
 
     def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
         """A frozen copy of the policy as it is now, in the precision and the place that the config asks for.

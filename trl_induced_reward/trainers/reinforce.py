@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import functional
 from ..compute.language_model import LanguageModel
 from ..compute.statistics import completion_tokens
+from ..devices import to_device
 from ..protocols import Chunk, Controller, FullVocabulary, Rollout, Signals
 from ..rewards.kl import KL_PENALTY
 from ..rewards.mixture import RewardMixture
@@ -151,10 +152,11 @@ def reinforce_loss(
     assert batch.uses_divergence is not None
     device, rows = policy.device, [row for row, count in enumerate(batch.counts) if count]
     kept = batch.positions(rows)
-    tokens = completion_tokens(batch.rows, device)[kept]
+    kept_on_device = to_device(kept, device)
+    tokens = completion_tokens(batch.rows, device)[kept_on_device]
     initial = torch.full_like(batch.weights, torch.nan) if batch.initial_log_probs is None else batch.initial_log_probs
     per_token = [batch.behavior_log_probs, batch.weights, batch.entropy_coefs, batch.uses_divergence, initial]
-    behavior, returns, alpha, diverges, initial = torch.stack(per_token)[:, kept].to(device)
+    behavior, returns, alpha, diverges, initial = to_device(torch.stack(per_token)[:, kept], device)
     largest_alpha, has_alpha = float(batch.entropy_coefs.max()), bool(batch.entropy_coefs.any())
     divergence = args.divergence if batch.uses_divergence.any() else "reverse_kl"
     is_mixed = divergence != "reverse_kl" and not batch.uses_divergence.all()
@@ -199,7 +201,7 @@ def reinforce_loss(
             metrics[name][c] = values
         return -objective.sum()
 
-    loss = policy.loss(batch.rows, chunk_loss, kept.to(device))
+    loss = policy.loss(batch.rows, chunk_loss, kept_on_device)
     if "kl" in metrics and rows:
         by_row = metrics["kl"].split([len(batch.rows[row].completion) for row in rows])
         metrics["kl/completion"] = torch.nn.utils.rnn.pad_sequence(list(by_row)).sum(0)

@@ -94,7 +94,7 @@ class DemonstrationReward(ModelReward):
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
-        if self._model.checksum in scoring.initial:
+        if scoring.policy and self._model.is_copy_of(scoring.policy):
             logger.warning(
                 "The policy is the model from before fine-tuning, and may never write what the demonstrations show. "
                 "Start from the fine-tuned model, which is in the folder that the reward's trainer saved."
@@ -119,7 +119,7 @@ class DemonstrationReward(ModelReward):
         refuse_single_model_settings(kwargs)
         view = {name: kwargs.pop(name, value) for name, value in settings["view"].items()}
         device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None) or "auto"
-        module = load_frozen(folder / _MODEL_FOLDER, device, dtype=dtype, **kwargs)
+        module = load_frozen(folder / _MODEL_FOLDER, device, wait=True, dtype=dtype, **kwargs)
         restore_buffers(module, folder / _MODEL_FOLDER)
         model = frozen_model(module, load_tokenizer(folder / _MODEL_FOLDER, **kwargs), max_length=view["max_length"])
         records = _nested(load_file(folder / _FILE))

@@ -129,7 +129,8 @@ class JudgeReward(ModelReward):
         self._reader: Any = HostedReader(scale) if self.api else LocalReader(opened.encoder, chat_settings, scale)
         self._message = partial(message, reply_first=not self.api and opened.encoder.is_encoder_decoder)
         self._warnings: set[str] = set()
-        self._require_answers()
+        with self._briefly_placed():
+            self._require_answers()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
         """Each row's score. It is None for a row that has no question, or that the judge gave no answer about."""
@@ -379,7 +380,8 @@ def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any,
     if isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer)
     if isinstance(model, str | os.PathLike):
-        module, tokenizer = load_frozen(model, device, **loading), tokenizer or load_tokenizer(model, **loading)
+        module = load_frozen(model, device, wait=True, **loading)
+        tokenizer = tokenizer or load_tokenizer(model, **loading)
         if loading.get("dtype") == "auto":
             restore_buffers(module, model, **loading)
     elif loading:

@@ -16,6 +16,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from ...devices import to_device
 from ...text.encoding import Encoder
 from ...text.spelling import PART_OF_A_CHARACTER
 
@@ -85,7 +86,7 @@ class Bridge:
 
     def within_families(self, wanted: Tensor, own: Tensor) -> Tensor:
         """The teacher's `[states, groups]`, each shared token's mass divided over its family as the student's is."""
-        roots = self._roots.to(own.device)
+        roots = to_device(self._roots, own.device)
         is_root = roots == torch.arange(len(roots), device=own.device)
         shares = own / torch.zeros_like(own).index_add_(-1, roots, own)[:, roots]
         return wanted * ~is_root + wanted[:, roots] * shares
@@ -124,4 +125,4 @@ def _nameless(piece: str, otherwise: int) -> int:
 
 def _fitted(groups: Tensor, probs: Tensor, padding: int) -> Tensor:
     """A head may have more or fewer rows than its tokenizer has tokens."""
-    return torch.nn.functional.pad(groups, (0, probs.shape[-1] - len(groups)), value=padding).to(probs.device)
+    return to_device(torch.nn.functional.pad(groups, (0, probs.shape[-1] - len(groups)), value=padding), probs.device)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...compute.language_model import LanguageModel
+from ...devices import to_device
 from ...functional import LEAST_LOG_PROB, with_tail
 from ...protocols import Episode, Ids, Rollout, Row, Scorer, Signals, Tokens, TokenStatistics
 from ...text.messages import replies
@@ -46,8 +47,9 @@ class BridgedLogits:
         chosen, table = [self.states[position] for position in positions.tolist()], torch.empty_like(log_probs)
         for bridge, first in ((self.aligner.first_bridge, True), (self.aligner.bridge, False)):
             if part := [i for i, state in enumerate(chosen) if state.first == first]:
-                table[part] = _target(
-                    [chosen[i] for i in part], log_probs[part], bridge, self.teacher.in_own_vocabulary
+                rows = to_device(part, table.device)
+                table[rows] = _target(
+                    [chosen[i] for i in part], log_probs[rows], bridge, self.teacher.in_own_vocabulary
                 )
         return table
 
@@ -142,19 +144,20 @@ def _target(states: Sequence[State], log_probs: Tensor, bridge: Bridge, teacher:
             _divide(row, *bridge.members(split.written, state.drawn), known[split.state].groups)
     if fixed := [i for i, state in enumerate(states) if state.corrected]:
         drawn, shares = ([[getattr(states[i], name)] for i in fixed] for name in ("drawn", "log_prob"))
-        target[fixed] = with_tail(target[fixed], torch.tensor(drawn, device=target.device), target.new_tensor(shares))
+        rows, ids, log_shares = (to_device(each, target.device) for each in (fixed, drawn, shares))
+        target[rows] = with_tail(target[rows], ids, log_shares)
     return target
 
 
 def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next]) -> tuple[Tensor, Tensor]:
     """Each group's mass, summed over the teacher's paths to the state, and that of paths it never read."""
-    total, unread = torch.zeros_like(own), own.new_tensor(_TINY**0.5)
+    total, unread = torch.zeros_like(own), own.new_full((), _TINY**0.5)
     for path in state.paths:
         following, weight = known[path.state], math.exp(path.log_prob - state.paths[-1].log_prob)
         if not path.written:
             total.add_(following.groups, alpha=weight)
             continue
-        longer, groups = torch.tensor(bridge.rests[path.written], device=own.device).T
+        longer, groups = to_device(bridge.rests[path.written], own.device).T
         total.index_add_(0, groups, following.tokens[longer], alpha=weight)
         if path.may_end and (ended := bridge.teacher_tokens.get(path.written)) is not None:
             unread += weight * following.tokens[ended]
@@ -163,10 +166,11 @@ def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next
 
 def _divide(target: Tensor, members: Tensor, rests: Tensor, following: Tensor) -> None:
     """Tokens that begin alike share their mass as the teacher would go on. One that ends there takes the rest."""
-    members, rests = members.to(target.device), rests.to(target.device)
+    longer = rests[rests != ENDS_HERE].unique()
+    members, rests, longer = (to_device(each, target.device) for each in (members, rests, longer))
     total, shares = target[members].logsumexp(-1), target[members].softmax(-1).clamp(min=_TINY)
     wanted = following.clone()
-    wanted[ENDS_HERE] = (1 - following[rests[rests != ENDS_HERE].unique()].sum()).clamp(min=0)
+    wanted[ENDS_HERE] = (1 - following[longer].sum()).clamp(min=0)
     divided = (
         wanted[rests].clamp(min=math.exp(LEAST_LOG_PROB))
         * shares

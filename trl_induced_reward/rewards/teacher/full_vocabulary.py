@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...compute.head import Head
-from ...compute.language_model import LanguageModel
+from ...devices import take_rows
 from ...functional import filled
-from ...models.served import ServedModel
+from ...models.interface import LocalOrServedModel
 from ...protocols import TokenStatistics
 from ...text.vocabularies import SharedVocabulary
 from ..scoring import Scoring
@@ -33,10 +33,9 @@ class HeadLogits:
     def in_own_vocabulary(self, positions: Tensor) -> Tensor:
         device = self.scoring.update_device
         with self.scoring.precision(device):
-            logits = self.head(self.hidden[positions].to(device))
-        return (logits if self.temperature == 1 else logits / self.temperature) - self.values[positions, None].to(
-            device
-        )
+            logits = self.head(take_rows(self.hidden, positions, device))
+        values = take_rows(self.values, positions, device)[:, None]
+        return (logits if self.temperature == 1 else logits / self.temperature) - values
 
 
 @dataclass(frozen=True)
@@ -52,28 +51,23 @@ class TopLogProbs:
     def __call__(self, positions: Tensor, log_probs: Tensor) -> Tensor:
         assert self.vocabulary
         table = filled(self.vocabulary.table(self._table(positions), log_probs), log_probs)
-        return table - self.values[positions, None].to(self.device)
+        return table - take_rows(self.values, positions, self.device)[:, None]
 
     def in_own_vocabulary(self, positions: Tensor) -> Tensor:
         table = self._table(positions)
-        return filled(table, torch.zeros_like(table)) - self.values[positions, None].to(self.device)
+        return filled(table, torch.zeros_like(table)) - take_rows(self.values, positions, self.device)[:, None]
 
     def _table(self, positions: Tensor) -> Tensor:
-        ids, known = self.listed[positions].to(self.device).unbind(1)
+        ids, known = take_rows(self.listed, positions, self.device).unbind(1)
         return known.new_full((len(positions), self.vocabulary_size), -torch.inf).scatter_(-1, ids.long(), known)
 
 
 class Tables:
     """Makes one of the two records from a model's statistics."""
 
-    def __init__(self, model: LanguageModel | ServedModel, scoring: Scoring, temperature: float = 1.0) -> None:
-        self._size, self._scoring, self._temperature, self._head = model.vocabulary_size, scoring, temperature, None
-        if isinstance(model, ServedModel):
-            self.state_width: int = 2 * model.top_k + 2
-        else:
-            here = torch.empty(0, device=scoring.update_device).device
-            self._head = model.head.apart(here, model.is_offloaded or model.head.device != here)
-            self.state_width = model.config.hidden_size if model.separates_head else model.config.vocab_size
+    def __init__(self, model: LocalOrServedModel, scoring: Scoring, temperature: float = 1.0) -> None:
+        self._size, self._scoring, self._temperature = model.vocabulary_size, scoring, temperature
+        self._head, self.state_width = model.head_on(scoring.update_device), model.state_width
 
     def of(
         self, statistics: Sequence[TokenStatistics], vocabulary: SharedVocabulary | None = None

@@ -42,7 +42,7 @@ class InducedScorer(Scorer):
     ) -> None:
         self._model, self._statistics, self._credits, self._raw = model, statistics, credits, scoring.raw
         self._vocabulary = vocabulary
-        if model.encoder.view == scoring.encoder.view and model.checksum in scoring.initial:
+        if model.encoder.view == scoring.encoder.view and scoring.policy and model.is_copy_of(scoring.policy):
             self.kinds = frozenset({"own"})
         self._table = Tables(model, scoring) if scoring.exact else None
         self.state_width = self._table.state_width if self._table else 0

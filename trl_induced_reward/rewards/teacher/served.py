@@ -6,7 +6,6 @@ from typing import Any
 
 from ...induced_reward_model import InducedRewardModel
 from ...models.served import ServedModel
-from ...protocols import Tokens, TokenStatistics
 from ...storage.files import PathLike
 from ..base import Reward, load_reward
 from ..scoring import Scoring
@@ -43,7 +42,7 @@ class ServedRewardModel(InducedRewardModel):
     ) -> None:
         if given := [name for name in _CHOSEN_BY_THE_SERVER if settings.pop(name, None) is not None]:
             raise ValueError(f"{given[0]} is the server's to choose. Leave it out.")
-        if not isinstance(url, ServedModel):
+        if isinstance(url, str):
             url = ServedModel(url, tokenizer, top_k, settings.get("max_length"), api_key, timeout)
         super().__init__(url, **settings)
 
@@ -56,9 +55,6 @@ class ServedRewardModel(InducedRewardModel):
     def from_pretrained(cls, name: PathLike, **kwargs: Any) -> Any:
         """Open what `save_pretrained` wrote. Pass `url` if the server has moved, or if it is to get your key."""
         return load_reward(name, **kwargs)
-
-    def _statistics(self, batch: Sequence[Tokens], **options: Any) -> list[TokenStatistics]:
-        return self._model.statistics(batch, **{"value": self.value, **options})
 
     def _place(self, scoring: Scoring) -> None:
         if self._model.server.url == scoring.sampler_url:
@@ -100,7 +96,7 @@ def require_same_servers(rewards: Sequence[Any], signatures: Sequence[dict[str, 
 
 def _served_models(rewards: Sequence[Any]) -> Iterator[ServedModel]:
     for reward in rewards:
-        if isinstance(model := getattr(reward, "_model", None), ServedModel):
-            yield model
+        if getattr(getattr(reward, "_model", None), "signature", None):
+            yield reward._model
         elif isinstance(reward, Reward):
             yield from _served_models(reward._parts())
