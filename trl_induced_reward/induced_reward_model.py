@@ -1,4 +1,4 @@
-"""The reward that a teacher-forced language model holds in its logits."""
+"""`InducedRewardModel`, which turns a language model's logits into a reward for each token."""
 
 import copy
 import os
@@ -39,23 +39,23 @@ _OWN_ARGUMENTS = ("value", "reduction", "discount", "max_batch_tokens", *_PROMPT
 
 
 class InducedRewardModel(ModelReward):
-    """A frozen causal or encoder-decoder model as a reward for each token, and as a TRL reward function.
+    """Rewards each token by how a frozen language model rates it. It also works as a TRL reward function.
 
     Args:
-        model: A model, a PEFT model, or a name or folder. An object is copied, so nothing that later happens to it
-            changes this reward. Adapters of one base share it in memory. `from_pretrained` takes loading arguments too.
-        tokenizer: Its tokenizer. By default, the one saved with the model.
-        value: `V(s)`: the `"max"` of the logits, as in the thesis, or their `"logsumexp"`, which makes each advantage
-            a log-probability.
+        model: A causal, encoder-decoder or PEFT model, or its name or folder. A model object is copied, so training
+            it later does not change the reward. To pass loading arguments, use `from_pretrained`.
+        tokenizer: The model's tokenizer. By default, the one saved with the model.
+        value: What is subtracted from a token's logit to give its advantage. `"max"` is the largest logit, as in
+            Hao (2023). `"logsumexp"` makes each advantage a log-probability.
         template: The reward's own prompt template, such as `"Translate: {prompt}"`. It may name other columns.
         system_prompt: A system message in place of the prompt's own. It may name columns too.
         reduction: How tokens become one score: `"informative"`, `"balanced"`, `"sum"`, `"mean"`, `"discounted"`, or
             a function of a completion's advantages (a tensor). The synced trainer reads the advantages themselves.
         discount: The factor of the `"discounted"` sum.
         max_length: The most tokens that a row may have, if fewer than the model's own limit.
-        max_batch_tokens: The most tokens in one forward pass. By default 1,536 on a CPU and 16,384 elsewhere.
+        max_batch_tokens: The most tokens in one forward pass. By default, up to 1,536 on a CPU and 16,384 on a GPU.
         device: Where to compute. By default, the device of the process that calls it.
-        view: In place of the two templates, a function from a row to the text or messages that the model reads.
+        view: A function from a row to the text or messages that the model reads, in place of the two templates.
         chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`. By default the policy's.
         tools: Functions or their JSON schemas, for the chat template. By default the policy's.
     """
@@ -104,7 +104,8 @@ class InducedRewardModel(ModelReward):
         """Load a model by name or folder, or a reward that `save_pretrained` wrote, with its settings.
 
         `kwargs` are the constructor's settings and transformers' loading arguments, such as `quantization_config` and
-        `device_map`. By default `dtype` is a saved reward's own; a model's is its checkpoint's, or float32 on a CPU.
+        `device_map`. A saved reward keeps its own `dtype` by default. A model keeps its checkpoint's on a GPU, and is
+        loaded in float32 on a CPU.
         """
         own = {key: kwargs.pop(key) for key in (*_OWN_ARGUMENTS, "device", "view") if key in kwargs}
         tokenizer = kwargs.pop("tokenizer", None)
@@ -146,14 +147,14 @@ class InducedRewardModel(ModelReward):
         return results
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        """Each row's `score`, as TRL's trainers ask for it."""
+        """Return one score for each row, as TRL's trainers expect from a reward function."""
         read, rows = self._encode(prompts, completions, columns, locate=False)
         batch = [tokens for tokens, _ in rows]
         return [sum(shares) for shares in self._credits(read, batch, self._statistics(batch))]
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
-        only_logged = self.reduction == "informative" and not scoring.ranks  # a log is not worth a second pass
+        only_logged = self.reduction == "informative" and not scoring.ranks  # a logged score is not worth a second pass
         reward = self.variant(reduction="balanced") if only_logged else self
         reward = reward.variant(max_batch_tokens=self.max_batch_tokens or scoring.max_batch_tokens)
         parts = reward._placed(), reward._statistics, reward._credits, scoring
@@ -164,7 +165,7 @@ class InducedRewardModel(ModelReward):
         return AlignedScorer(name, reward, reward._placed(), scoring)
 
     def variant(self, view: Callable[[View], View] | None = None, **settings: Any) -> "InducedRewardModel":
-        """The same weights, not a copy of them, with other settings or with a function of this one's view."""
+        """Return a reward with the same weights and other settings. `view` maps this reward's view to a new one."""
         other = copy.copy(self)
         for name, value in settings.items():
             setattr(other, name, value)

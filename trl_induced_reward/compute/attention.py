@@ -12,12 +12,13 @@ _BLOCK = 256  # the most queries that share a mask
 
 
 class TreeMask(Tensor):
-    """Stands for the mask of one packed row. Attention that is given it runs causally, a sequence at a time.
+    """Stands in for the mask of one packed row. Attention then runs causally on each sequence in the row.
 
-    The tensor itself is empty, so a model that uses its mask in any other way fails and cannot be silently wrong.
+    The tensor itself is empty. A model that uses its mask in any other way therefore fails, and cannot be silently
+    wrong.
     """
 
-    sizes: list[int]  # of the row's segments: each sequence's tokens but those that it shares with the one before
+    sizes: list[int]  # of the row's segments. A segment is the part of a sequence that the one before lacks
     prefixes: list[list[tuple[int, int]]]  # for each segment, the earlier ones that it reads, and how much of each
     window: int | None = None  # the most keys that a query sees, its own included
 
@@ -35,7 +36,7 @@ class TreeMask(Tensor):
         return mask
 
     def within(self, window: int) -> "TreeMask":
-        """The same for layers with a sliding window."""
+        """Return this mask for layers with a sliding window."""
         mask = self.as_subclass(TreeMask)
         mask.sizes, mask.prefixes, mask.window = self.sizes, self.prefixes, window
         return mask
@@ -64,7 +65,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: TreeMask, **op
 
 
 def _attend_causally(query: Tensor, key: Tensor, value: Tensor, window: int, options: dict[str, Any]) -> list[Tensor]:
-    """One sequence, whose queries are those of its last tokens."""
+    """Attend within one sequence. The queries belong to its last tokens."""
     size, before = query.shape[-2], key.shape[-2] - query.shape[-2]
     if key.shape[-2] <= window and size >= min(before, _BLOCK):
         filled = F.pad(query, (0, 0, before, 0))  # the causal kernel wants a query for every key
@@ -79,7 +80,10 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, window: int, opt
 
 
 class RepeatedKeys(TorchFunctionMode):
-    """Gives each query head its own keys. In float32, CUDA's only kernel for grouped heads takes quadratic memory."""
+    """Gives each query head its own copy of the keys.
+
+    Where FlashAttention cannot run, CUDA's only kernel for grouped heads takes quadratic memory.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

@@ -1,4 +1,4 @@
-"""The next token's logits after many sequences that branch off one text, with that text computed once."""
+"""Next-token logits for many sequences that begin with the same text, which is computed only once."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from .budget import frozen_batch_tokens
 from .language_model import LanguageModel
 from .packing import common_length, pad
 
-_LEAST_SAVED = 256  # tokens that a cache must save, since its passes hold one tree each
+_LEAST_SAVED = 256  # a cache must save this many tokens, because each of its passes reads only one tree
 _NEAR = 8  # branches that leave the trunk within this many tokens share a pass
 
 
@@ -23,10 +23,11 @@ def next_token_logits(
     reduce: Callable[[Tensor], Tensor],
     max_batch_tokens: int | None = None,
 ) -> dict[Ids, Tensor]:
-    """Each sequence's row of `reduce(logits)`, on the CPU. A tree is a list of sequences that begin alike.
+    """Return `reduce(logits)` for the token after each sequence, on the CPU.
 
-    Trees share a pass as packed rows. Where a model cannot pack them, as past a sliding window, each is read along
-    its trunk with a cache. An encoder reads in both directions, so it shares nothing.
+    A tree is a list of sequences that begin alike. Several trees share a pass as packed rows. If the model cannot pack
+    a tree, as when it is longer than a sliding window, the tree is read with a key-value cache. An encoder reads in
+    both directions, so an encoder-decoder shares no computation.
     """
     budget = max_batch_tokens or frozen_batch_tokens(
         model, max((len(ids) for tree in trees for ids in tree), default=0)
@@ -45,7 +46,7 @@ def next_token_logits(
                     keep(sequences, states)
             else:
                 uncached.update(tree)
-        answer = (*model.encoder.opening, 0)  # the state that would predict this 0 is the one wanted
+        answer = (*model.encoder.opening, 0)  # only the state that predicts this placeholder is used
         for batch in _batches(model, uncached - results.keys(), budget):
             states = model.states([Tokens(sequence, answer) for sequence in batch])
             keep(batch, states[len(answer) - 1 :: len(answer)])
@@ -64,7 +65,7 @@ def _wants_cache(model: LanguageModel, tree: Sequence[Ids]) -> bool:
 
 
 def _batches(model: LanguageModel, sequences: set[Ids], budget: int) -> Iterator[list[Ids]]:
-    """Sequences that share their beginnings side by side if they can be packed, and otherwise similar lengths."""
+    """Group sequences by their beginnings if the model can pack them, and otherwise by their lengths."""
     shared = not (model.encoder.is_encoder_decoder or model.pads(max(map(len, sequences), default=0) + 1))
     ordered = sorted(sequences) if shared else sorted(sequences, key=lambda ids: (len(ids), ids))
     batch: list[Ids] = []
@@ -80,7 +81,10 @@ def _batches(model: LanguageModel, sequences: set[Ids], budget: int) -> Iterator
 
 
 def _along_trunk(model: LanguageModel, tree: Sequence[Ids], budget: int) -> Iterator[tuple[list[Ids], Tensor]]:
-    """Sequences with their last states. The trunk is the longest one, and each branch goes on from a copied cache."""
+    """Yield batches of sequences with their last states.
+
+    The longest sequence is the trunk. Each other sequence continues from a copy of the trunk's cache.
+    """
     trunk = max(tree, key=len)
     forks: dict[int, list[Ids]] = {}
     fork = -_NEAR
@@ -102,7 +106,7 @@ def _along_trunk(model: LanguageModel, tree: Sequence[Ids], budget: int) -> Iter
 
 
 def _advance(model: LanguageModel, cache: Any, rows: list[Ids]) -> tuple[Tensor, Any]:
-    """Each row's last state, and the grown cache. Padding follows a row, where no state can notice it."""
+    """Return each row's last state and the extended cache. Padding comes after a row, so it changes no state."""
     keyword = model.cache_keyword
     inputs = {"input_ids": pad(rows, model.encoder.pad_id).to(model.device), "use_cache": True, keyword: cache}
     outputs = []
@@ -114,7 +118,7 @@ def _advance(model: LanguageModel, cache: Any, rows: list[Ids]) -> tuple[Tensor,
 
 
 def _try(model: LanguageModel) -> tuple[Tensor, Tensor]:
-    """Logits with and without the cache, on a tree with two forks and branches of unequal lengths."""
+    """Return logits with and without the cache, for a tree with two forks and branches of unequal lengths."""
     first, second, third = (row.prompt + row.completion for row in model.examples())
     tree = [first + third, first + second[::-1], first * 4 + third, first * 3 + third[:2]]
     batches, states = zip(*_along_trunk(model, tree, 1000), strict=True)
@@ -123,5 +127,5 @@ def _try(model: LanguageModel) -> tuple[Tensor, Tensor]:
 
 
 def _new_tokens(ordered: Sequence[Ids]) -> list[int]:
-    """How many of each sequence's tokens the one before it lacks."""
+    """For each sequence, count the tokens that it does not share with the sequence before it."""
     return [len(sequence) - common_length(before, sequence) for before, sequence in pairwise([(), *ordered])]

@@ -1,4 +1,4 @@
-"""What a device's free memory holds: the tokens of a pass, and the rows that are decoded at once."""
+"""How many tokens fit in one pass, and how many rows can be decoded at once, in a device's free memory."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from .decoding import CachedDecoder, refills, start_decoding
 if TYPE_CHECKING:
     from .language_model import LanguageModel
 
-# Beyond these, more at once is no faster.
+# Larger batches than these are no faster.
 _MOST_TOKENS = {"cpu": 1536, "accelerator": 16384}
 _MOST_ROWS = {"cpu": 512, "accelerator": 2048}
-SAMPLER_SHARE = {"cpu": 0.4, "accelerator": 0.8}  # of the free memory. Other programs use the host's too
+SAMPLER_SHARE = {"cpu": 0.4, "accelerator": 0.8}  # of the free memory. Other programs also use the host's memory
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller, which version 2 leaves unnamed: the files with the limit and the use, and the entry for cached files.
+# For each version of cgroups: the file with the limit, the file with the usage, and the entry for cached files. The key
+# is the controller's name, which is empty in version 2.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
@@ -35,7 +36,7 @@ def kind_of(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that this process can still take, with those that PyTorch keeps for reuse."""
+    """Return the bytes that this process can still allocate, including those that PyTorch keeps for reuse."""
     if device.type in ("cuda", "xpu"):
         backend = torch.get_device_module(device)
         return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
@@ -49,7 +50,7 @@ def used_memory(device: torch.device) -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """A container or a batch job is killed at its group's limit, or at that of a group above it."""
+    """Yield the room left in each cgroup. A job is killed at its own group's limit or at any parent group's."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:
@@ -66,7 +67,7 @@ def _room_in_cgroups() -> Iterator[int]:
 
 
 def frozen_token_bytes(model: LanguageModel, longest: int) -> int:
-    """At most what a token takes in a pass without gradients, which holds one layer's activations at a time."""
+    """Return the most bytes that a token takes in a pass without gradients, which holds one layer at a time."""
     holds_scores = model.config._attn_implementation == "eager" or model.encoder.is_encoder_decoder
     holds_scores |= model.compute_type == torch.bfloat16 and lacks_bfloat16(model.device)  # no fused kernel takes it
     heads = vars(model.config).get("num_attention_heads", 16) if holds_scores else 0
@@ -80,12 +81,12 @@ def frozen_batch_tokens(model: LanguageModel, longest: int, memory: int | None =
 
 
 def power_of_two(count: int) -> int:
-    """Rounded down, so that a little more or less free memory seldom changes the batches."""
+    """Round down to a power of two, so that a small change in free memory seldom changes the batches."""
     return 1 << max(count, 1).bit_length() - 1
 
 
 class SamplerBudget:
-    """The size of a row is taken from the model's own cache, so it is right for any layers, windows and precision."""
+    """Decides how many rows to decode at once. A row's size is measured on the model's own key-value cache."""
 
     def __init__(self, model: LanguageModel, decoding: Decoding, memory: int | None = None) -> None:
         self._model, self._decoding, kind = model, decoding, kind_of(model.device)
@@ -100,11 +101,12 @@ class SamplerBudget:
     def rows(self, prompt_tokens: int, wanted: int) -> int:
         """How many of `wanted` rows to decode at once, so that they fit even if all reach the length limit."""
         fit = max(min(self.memory // self.row_bytes(prompt_tokens), self._most_rows), 1)
-        batches = 1 if self._reads_in_parts else -(-wanted // fit)  # even ones, not full ones and a remnant
+        # Batches of equal size, with no small one at the end.
+        batches = 1 if self._reads_in_parts else -(-wanted // fit)
         return min(fit, -(-wanted // batches))
 
     def passes(self, prompts: list[Ids]) -> Iterator[list[Ids]]:
-        """New prompts, longest first, in parts that are each read in one pass."""
+        """Split new prompts, which come longest first, into groups that are each read in one pass."""
         if not self._reads_in_parts:
             yield prompts
             return

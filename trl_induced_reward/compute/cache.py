@@ -1,4 +1,4 @@
-"""A model's key-value cache, made to grow, lose rows and take in new ones without being copied for every token.
+"""A key-value cache that can grow, drop rows and take in new rows without being copied for every token.
 
 Rows are aligned at their last token, with masked padding on the left.
 """
@@ -75,14 +75,14 @@ class ReservedLayer(DynamicLayer):
 
 
 class ReservedWindowLayer(ReservedLayer, DynamicSlidingWindowLayer):
-    """The same for a sliding window, of which it holds no more than the window and its reserve."""
+    """The cache of a layer with a sliding window. It holds only the window and the reserved room."""
 
 
 _RESERVED = {DynamicLayer: ReservedLayer, DynamicSlidingWindowLayer: ReservedWindowLayer}
 
 
 def reserve(cache: Any, dtype: torch.dtype | None) -> None:
-    """Replace the layers that we know. Under autocast they hold `dtype`, to which attention would cast them anyway."""
+    """Replace transformers' standard cache layers. Under autocast they hold `dtype`, as attention would cast them."""
     for part in parts_of(cache):
         if type(part) is not DynamicCache:
             raise NotImplementedError(f"a {type(part).__name__} may keep state outside its layers")
@@ -93,7 +93,7 @@ def reserve(cache: Any, dtype: torch.dtype | None) -> None:
 
 
 def parts_of(cache: Any) -> list[Any]:
-    """The self-attention cache, and then an encoder-decoder's cross-attention cache."""
+    """Return the self-attention cache, followed by the cross-attention cache if the model has one."""
     if hasattr(cache, "cross_attention_cache"):
         return [cache.self_attention_cache, cache.cross_attention_cache]
     return [cache]
@@ -115,7 +115,7 @@ def join_masks(masks: Sequence[Tensor]) -> Tensor:
 
 
 def cache_bytes(cache: Any, prompt_tokens: int, new_tokens: int) -> int:
-    """What a cache that holds one row would take, with a prompt and a completion of these lengths."""
+    """Return the bytes that a one-row cache would take with a prompt and a completion of these lengths."""
     parts = parts_of(cache)
     lengths = [prompt_tokens + new_tokens] if len(parts) == 1 else [new_tokens, prompt_tokens]
     return sum(_layer_bytes(layer, n) for part, n in zip(parts, lengths, strict=True) for layer in part.layers)
@@ -133,7 +133,7 @@ def _layer_bytes(layer: Any, tokens: int) -> int:
 
 
 def _concatenated(states: list[Any]) -> Any:
-    """Newer versions of transformers keep several states in a dictionary."""
+    """Concatenate states along the rows. A layer may keep several states in a dictionary."""
     if isinstance(states[0], dict):
         return {key: _concatenated([state[key] for state in states]) for key in states[0]}
     return None if states[0] is None else torch.cat(states)

@@ -30,14 +30,14 @@ class Decoder(Protocol):
         """Append a token to every row."""
 
     def keep(self, rows: list[int]) -> None:
-        """Go on with these rows only. Those that keep their place cost nothing. `logits` is stale until `advance`."""
+        """Continue with these rows only. Rows that keep their place are not copied. Call `advance` next."""
 
     def join(self, others: Sequence[Any]) -> None:
-        """Take over the rows of other decoders of the same model, after these. Only if `refills(model)`."""
+        """Append the rows of other decoders of the same model. This works only if `refills(model)` is true."""
 
 
 def start_decoding(model: LanguageModel, head: Head, prompts: Sequence[Ids], max_new_tokens: int) -> Decoder:
-    """Decoders that exist together should share one `model.head`, which may hold a cast copy of its weight."""
+    """Read the prompts. Decoders that exist together should share one `head`, since it may hold a cast weight."""
     if not uses_cache(model):
         return PlainDecoder(model, prompts)
     return CachedDecoder(model, head, prompts, max_new_tokens, _takes_shortcuts(model))
@@ -50,7 +50,7 @@ def uses_cache(model: LanguageModel) -> bool:
 
 
 def refills(model: LanguageModel) -> bool:
-    """Whether new rows can join those that are under way. An encoder-decoder counts positions for a whole batch."""
+    """Whether new rows can join a running batch. An encoder-decoder counts positions per batch, so its rows cannot."""
     if not uses_cache(model):
         return True
     if model.encoder.is_encoder_decoder:
@@ -72,7 +72,7 @@ def cheap_steps(model: LanguageModel) -> Iterator[None]:
 
 
 def _takes_shortcuts(model: LanguageModel) -> bool:
-    """Whether it gives the same logits with lean layers, and with masks made without a look at the device."""
+    """Whether the model gives the same logits with `lean_layers`, and with masks that are built without waiting."""
     return model.separates_head and model.agree("shortcuts", lambda: _try_cache(model, True))
 
 
@@ -133,7 +133,8 @@ class CachedDecoder:
         # A state-space model needs the mask for its prompts only, and would misread one that is wider than its input.
         self._takes_mask = any(getattr(layer, "keys", None) is not None for layer in self._layers)
         if shortcuts:
-            # For any other cache, transformers asks the device at every token whether some padding is left.
+            # Unless a cache is compileable, transformers waits for the device at every token to see whether any padding
+            # is left.
             for layer in self._layers:
                 if not getattr(layer, "is_compileable", True):
                     layer.is_compileable = True
@@ -155,7 +156,7 @@ class CachedDecoder:
         self._select(index)
         if self._encoded is None:
             self._starts = self._starts[rows]
-        # As long as rows keep joining, the cache would widen without end if it kept the columns of finished ones.
+        # While new rows keep joining, the cache would grow without end if it kept the columns of finished rows.
         if self._joined and (unused := int(self._starts.min())):
             self._mask, self._starts = self._mask[:, unused:], self._starts - unused
             for layer in self._layers:
@@ -188,9 +189,10 @@ class CachedDecoder:
         self._step(torch.tensor([model.encoder.decoder_prefix] * len(prompts), device=self._device))
 
     def _prefill(self, prompts: list[Ids], max_new_tokens: int) -> Tensor:
-        """An opening that all prompts share, such as a system prompt, is read once; padding then stands after it.
+        """Read the prompts, and return the column at which each one starts.
 
-        That is wrong for a window, which would count the padding, and for LongRoPE, which must see the whole prompt.
+        An opening that all prompts share, such as a system prompt, is read once, and the padding comes after it. This
+        is skipped for a sliding window, which would count the padding, and for LongRoPE, which needs the whole prompt.
         """
         model, longest = self._model, max(map(len, prompts))
         bound = min(model.window or torch.inf, model.rope_switch or torch.inf)
@@ -227,7 +229,7 @@ class CachedDecoder:
 
 
 def _try_cache(model: LanguageModel, shortcuts: bool, joined: bool = False) -> tuple[Tensor, Tensor]:
-    """Logits with and without the cache, through padding, shared prompts, dropped rows and rows that join."""
+    """Return logits with and without the cache, in a test with padding, shared prompts, and rows that come and go."""
     long, middle, short = model.examples()
     prompts = [long.prompt + long.completion, long.prompt[:1] + short.prompt, long.prompt + long.completion]
     tokens = torch.tensor(short.completion, device=model.device)

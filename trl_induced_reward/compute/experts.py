@@ -1,4 +1,4 @@
-"""The balancing loss of a mixture of experts, for each row on its own."""
+"""The load-balancing loss of a mixture of experts, computed for each row separately."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +13,14 @@ from ..devices import to_device
 
 
 def balancing_coefficient(model: PreTrainedModel) -> float:
-    """What the config declares, as in TRL."""
+    """Return the weight of the balancing loss, which comes from the model's config as it does in TRL."""
     config = model.config.get_text_config(decoder=True)
     routes = hasattr(config, "output_router_logits") or config.is_encoder_decoder
     return (getattr(config, "router_aux_loss_coef", None) or 0.0) if routes else 0.0
 
 
 def require_usual_balancing(model: PreTrainedModel) -> None:
-    """Encoder-decoders and Doge route tokens in ways of their own."""
+    """Refuse encoder-decoders and Doge with a balancing loss, since they route tokens in other ways."""
     if balancing_coefficient(model) and (model.config.is_encoder_decoder or getattr(model.config, "is_moe", False)):
         raise ValueError(
             f"{type(model).__name__}'s balancing loss is not supported. "
@@ -42,9 +42,9 @@ def taking_router_logits(model: PreTrainedModel) -> Iterator[list[Sequence[Tenso
 
 
 def balancing_losses(router_logits: Sequence[Tensor], paths: Sequence[np.ndarray] | None, top_k: int) -> Tensor:
-    """Switch Transformers' equation 4 for each path of tokens: the `aux_loss` that the model gives that row alone.
+    """Return, for each row, the `aux_loss` that the model would give it alone (Switch Transformers, equation 4).
 
-    Without `paths` the pass was one row.
+    `paths` holds the positions of each row's tokens in the pass. It is None if the pass read a single row.
     """
     device, experts = router_logits[0].device, router_logits[0].shape[-1]
     layers = [logits.reshape(-1, experts).to(device).float().softmax(-1) for logits in router_logits]

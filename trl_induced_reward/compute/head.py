@@ -1,4 +1,4 @@
-"""From final hidden states to logits, a chunk at a time, so that batch × length × vocabulary is never held."""
+"""Turns final hidden states into logits a chunk at a time, so that a whole batch's logits are never in memory."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -21,9 +21,10 @@ _UNSCALED = ("cohere2_vision", "minicpm3")  # their configs name a scale that is
 
 
 class Head:
-    """A model's output layer, with what the model does to the logits after it.
+    """A model's output layer, with the bias, scale and soft cap that the model applies after it.
 
-    With `separate=False` the states are the logits already: the plain path, for a head that this class gets wrong.
+    With `separate=False`, the states are already logits. That is the fallback for a head that this class cannot
+    reproduce.
     """
 
     def __init__(self, model: PreTrainedModel, separate: bool = True) -> None:
@@ -40,7 +41,10 @@ class Head:
         self._cast: Tensor | None = None
 
     def apart(self, device: torch.device, own_weights: bool) -> "Head":
-        """A head on `device` that works while its model is elsewhere (`own_weights`) or busy in another thread."""
+        """Return a head on `device` that works while another thread uses the model.
+
+        With `own_weights` the head gets a copy of its weights, so it also works while the model is offloaded.
+        """
         head = copy.copy(self)
         if self.separate:
             head.layer, head.bias = copy.copy(self.layer), None if self.bias is None else self.bias.to(device)
@@ -67,11 +71,11 @@ class Head:
 
     @property
     def _is_linear(self) -> bool:
-        """Not with an adapter, and not quantised."""
+        """Whether the layer is a plain linear layer, with no adapter and no quantisation."""
         return type(self.layer).forward is nn.Linear.forward
 
     def _operands(self) -> tuple[Tensor, Tensor | None]:
-        """The weight is cast once for as long as this object lives. Autocast would cast a frozen one at every call."""
+        """Return the weight and the bias. The cast weight is kept, since autocast would cast it at every call."""
         layer: Any = self.layer
         if (dtype := _compute_type(layer.weight)) == layer.weight.dtype or torch.is_grad_enabled():
             return layer.weight.to(dtype), layer.bias
@@ -93,7 +97,10 @@ class Head:
             yield
 
     def divert(self, run_model: Callable[[], Any], consume: Callable[[Tensor], Tensor]) -> Tensor:
-        """Run the model with `consume(states)` in place of its head, where FSDP has the head's weight gathered."""
+        """Run the model with `consume(states)` in place of its head, and return the result.
+
+        `consume` runs as the head's own forward pass, because FSDP and ZeRO-3 gather the head's weight only for that.
+        """
         results = []
 
         def take(_: nn.Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:
@@ -105,13 +112,13 @@ class Head:
         return results[0]
 
     def chunks(self, states: Tensor) -> list[slice]:
-        # On a CPU, tensors under 32 MB are reused by the allocator and not mapped afresh.
+        # On a CPU, the allocator reuses the memory of tensors under 32 MB, and maps new memory for larger ones.
         entries = 6_000_000 if states.device.type == "cpu" else 24_000_000
         rows = max(entries // self.vocabulary_size, 32)
         return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
     def loss(self, states: Tensor, chunk_loss: ChunkLoss) -> Tensor:
-        """The sum of `chunk_loss` over the states, differentiable, holding one chunk of logits at a time."""
+        """Return the differentiable sum of `chunk_loss` over the states. Only one chunk of logits exists at a time."""
         if self.separate and self._is_linear and self.layer.weight.device == states.device:
             return _LinearLoss.apply(states, self.layer.weight, self.layer.bias, self, chunk_loss)
         losses = [
@@ -122,9 +129,10 @@ class Head:
 
 
 def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`states @ weight.T + bias` in float32.
+    """Return `states @ weight.T + bias` in float32.
 
-    bfloat16 rounds a logit near 20 to an eighth. Products are summed in float32, so a second recovers the rest.
+    bfloat16 rounds a logit near 20 to the nearest eighth. A matrix product sums in float32 before it rounds, so a
+    second product that subtracts the first recovers the rounding error.
     """
     inputs = states.flatten(0, -2).to(weight.device, weight.dtype)
     logits = inputs @ weight.T
@@ -143,7 +151,7 @@ def _float_type(layer: nn.Module) -> torch.dtype | None:
 
 
 class _LinearLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits exist, which spares computing them again in the backward pass."""
+    """Computes each chunk's gradient while its logits exist, so that the backward pass need not compute them again."""
 
     @staticmethod
     def forward(

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def own_share(count: int, at_once: int | None = None) -> list[slice]:
-    """This process's share of `count` rows, in parts of at most `at_once`."""
+    """Return this process's share of `count` rows, in slices of at most `at_once` rows."""
     rows, at_once = list(range(count)), at_once or max(count, 1)
     with PartialState().split_between_processes(rows) if PartialState._shared_state else nullcontext(rows) as own:
         return [slice(start, min(start + at_once, own[-1] + 1)) for start in own[::at_once]]
@@ -28,7 +28,7 @@ def map_over_ranks(count: int, work: Callable[[slice], Sequence[T]], at_once: in
 
 
 def on_every_process(work: Callable[[], T]) -> T:
-    """If `work` fails on one process it fails on all, so that none is left waiting for another."""
+    """Run `work`. If it fails on one process, raise on all of them, so that none waits for ever."""
     try:
         result, failure = work(), None
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A causal or encoder-decoder model as one thing: completion tokens in, a hidden state for each of them out."""
+"""One interface to causal and encoder-decoder models, which gives a hidden state for each completion token."""
 
 import copy
 import inspect
@@ -32,15 +32,15 @@ from .statistics import token_statistics
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_MASKED_ROW = 512  # in tokens. A dense mask costs the square of it
-_SHORT_SEQUENCE = 128  # up to here one masked call of attention beats a call for each sequence
-_LEAST_SAVING = 0.1  # of the padded tokens. A packed row's mask rules out FlashAttention, so it must pay
-_EXACT, _ROUNDED = 1e-3, 0.08  # the error allowed in a log-probability, for each unit of the logits' spread
+_LONGEST_MASKED_ROW = 512  # in tokens. A dense mask's memory grows with the square of the row's length
+_SHORT_SEQUENCE = 128  # up to this length, one masked attention call is faster than a call for each sequence
+_LEAST_SAVING = 0.1  # of the padded tokens. Packing must save this much, since its mask rules out FlashAttention
+_EXACT, _ROUNDED = 1e-3, 0.08  # the allowed error in a log-probability, as a share of the logits' spread
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
 class LanguageModel(LocalOrServedModel):
-    """A model with its encoder. Each fast path is tried once against the plain computation, and used if they agree."""
+    """A model with its encoder. Each fast path is compared once with the plain computation, and used if they agree."""
 
     def __init__(self, module: Model, encoder: Encoder, autocast: torch.dtype | None = None) -> None:
         require_generative(module)
@@ -52,8 +52,8 @@ class LanguageModel(LocalOrServedModel):
         self.working_device: torch.device | None = None
         self.is_offloaded = False  # whether the weights are on the device only while they are used
         self.origin: str | None = None  # the checksum of the weights that these were cast from
-        self.as_sampled = False  # whether a row that passes `rope_switch` is read as it was sampled, in two parts
-        self._fast_paths: dict[tuple[str, str], bool] = {}  # copies share what was found on each kind of device
+        self.as_sampled = False  # whether a row longer than `rope_switch` is read in two parts, as it was sampled
+        self._fast_paths: dict[tuple[str, str], bool] = {}  # the results of the self-checks, which copies share
 
     @property
     def base(self) -> Any:
@@ -65,7 +65,7 @@ class LanguageModel(LocalOrServedModel):
 
     @property
     def device(self) -> torch.device:
-        """Where inputs go. The weights may wait elsewhere."""
+        """The device that inputs go to. An offloaded model's weights are elsewhere between uses."""
         embeddings = self.base.get_input_embeddings()
         mapped = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
         return self.working_device or (embeddings.weight.device if mapped is None else torch.device(mapped))
@@ -105,7 +105,7 @@ class LanguageModel(LocalOrServedModel):
 
     @cached_property
     def window(self) -> int | None:
-        """The length past which attention or positions follow rules that a mask of ours would override."""
+        """The length beyond which a custom mask would override the model's own rules for attention or positions."""
         lengths = [getattr(self.config, name, None) for name in _WINDOW_SETTINGS]
         return min(filter(None, [*lengths, self.rope_switch]), default=None)
 
@@ -125,7 +125,7 @@ class LanguageModel(LocalOrServedModel):
     def frozen(
         self, dtype: torch.dtype | None = None, device: torch.device | None = None, share: bool = True, **more: Any
     ) -> Self:
-        """A frozen copy, which by default shares the weights that do not train. `more` is for `frozen_copy`."""
+        """Return a frozen copy. By default it shares the weights that do not train. `more` goes to `frozen_copy`."""
         copied = copy.copy(self)
         copied.module = frozen_copy(self.module, share, dtype, device, **more)
         copied.origin = self.checksum if more.get("autocast") else self.origin
@@ -162,22 +162,24 @@ class LanguageModel(LocalOrServedModel):
 
     @contextmanager
     def inference(self, layer_by_layer: bool = False) -> Iterator[None]:
-        """No gradient, no dropout, the training run's precision, and the weights on their working device.
+        """Compute without gradients or dropout, in the run's precision, with the weights on their working device.
 
-        An offloaded model goes there `layer_by_layer` if asked, which suits a few passes, or if it does not fit.
+        An offloaded model moves there one layer at a time if it does not fit. `layer_by_layer` asks for that in any
+        case, which suits a few short passes.
         """
         placed = on_device(self.module, self.device, layer_by_layer) if self.offload_device else nullcontext()
         with placed, torch.no_grad(), evaluating(self.module), self.precision():
             yield
 
     def states(self, batch: Sequence[Tokens]) -> Tensor:
-        """`[completion tokens, width]` in one pass: for each token in order, the state that `head` predicts it from."""
+        """Return the `[completion tokens, width]` states from which `head` predicts each token, in one pass."""
         return self._pass(self._sequences(batch), lambda states: states)[0]
 
     def loss(self, batch: Sequence[Tokens], chunk_loss: ChunkLoss, keep: Tensor | None = None) -> Tensor:
-        """The sum of `chunk_loss` over the logits of the batch's completion tokens, or of those indexed by `keep`.
+        """Return the sum of `chunk_loss` over the logits of the completion tokens, or of those that `keep` indexes.
 
-        A mixture of experts adds each row's balancing loss once for each such token, so passes add up to one batch.
+        A mixture of experts adds a row's balancing loss once for each such token, so the gradient does not depend on
+        how a batch is split into passes.
         """
         head, rows = self.head, self._sequences(batch)
         coefficient = balancing_coefficient(self.base) if torch.is_grad_enabled() else 0.0
@@ -191,7 +193,7 @@ class LanguageModel(LocalOrServedModel):
         return loss + coefficient * (for_each_token if keep is None else for_each_token[keep]).sum()
 
     def pads(self, longest: int) -> bool:
-        """Whether a pass whose longest row has this many tokens computes that many for every row."""
+        """Whether a pass pads every row, given that its longest row has this many tokens."""
         return not (self._packs_in_one_row(longest) or (self.packs and longest <= self._row_limit))
 
     def _sequences(self, batch: Sequence[Tokens]) -> list[Tokens]:
@@ -203,7 +205,7 @@ class LanguageModel(LocalOrServedModel):
     def _pass(
         self, rows: Sequence[Tokens], consume: Callable[[Tensor], Tensor], balance: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """`consume` of the states, and if asked for, each row's balancing loss."""
+        """Return `consume(states)` and, with `balance`, each row's balancing loss."""
         layout = self._best_layout(rows) if self.separates_head else None
         routing: dict[str, Any] = {"output_router_logits": True} if balance else {}
         watching: Any = taking_router_logits(self.base) if balance else nullcontext([])
@@ -218,7 +220,7 @@ class LanguageModel(LocalOrServedModel):
         return result, torch.cat([balancing_losses(router_logits, paths, top_k) for router_logits in passes])
 
     def plain_logits(self, row: Tokens, **more: Any) -> Tensor:
-        """The model's own logits for one completion: the computation that every fast path must equal."""
+        """Return the model's own logits for one completion. Every fast path must agree with these."""
         prompt, completion = row
         inputs = {"input_ids": prompt + completion[:-1]}
         if self.encoder.is_encoder_decoder:
@@ -229,16 +231,16 @@ class LanguageModel(LocalOrServedModel):
         return forward(**tensors, **more, attention_mask=mask, use_cache=False).logits[0, -len(completion) :]
 
     def forward(self, **inputs: Any) -> Any:
-        """The class's own `forward`: trainers replace the instance's with one that wants labels or casts outputs."""
+        """Call the class's own `forward`, because trainers replace the instance's with one of their own."""
         return type(self.base).forward(self.base, **(self.without_routing | inputs), return_dict=True)
 
     @property
     def without_routing(self) -> dict[str, bool]:
-        """A config that asks for router logits makes the model compute a balancing loss, which fails on our masks."""
+        """Arguments that turn off router logits. The model's own balancing loss would fail on a packed row's mask."""
         return {"output_router_logits": False} if getattr(self.config, "output_router_logits", False) else {}
 
     def attention_mask(self, mask: Tensor | None) -> Tensor | None:
-        """A padding mask as it is, and a `[rows, queries, keys]` mask as the model's attention wants it."""
+        """Convert a `[rows, queries, keys]` mask to the form that the model's attention takes. Other masks stay."""
         if mask is None or mask.ndim != 3:
             return mask
         if self.config._attn_implementation == "sdpa":
@@ -268,13 +270,14 @@ class LanguageModel(LocalOrServedModel):
         slowly = "reads one row at a time, without a cache"
         if self.encoder.is_encoder_decoder:
             return self.agree("head", both, slowly) and self.agree("padding", in_a_batch, slowly)
-        # Padding on the right cannot reach a causal model. If it seems to, that is rounding or the model is not causal.
+        # Padding on the right cannot affect a causal model. If it seems to, the cause is rounding or the model is not
+        # causal.
         if not (self.agree("head", both, slowly) and self.agree("padding", in_a_batch)):
             self._require_causal()
         return self.agree("head", both, slowly)
 
     def _require_causal(self) -> None:
-        """A model whose predictions see later tokens, as PaliGemma's do, gives no probabilities of text."""
+        """Refuse a model whose predictions see later tokens, as PaliGemma's do. It gives no probabilities of text."""
         if (key := ("causal", self.device.type)) in self._fast_paths:
             return
         prompt, (first, *rest) = self.examples()[0]
@@ -290,7 +293,7 @@ class LanguageModel(LocalOrServedModel):
 
     @property
     def packs(self) -> bool:
-        """Whether sequences can share a row: all mixing between tokens obeys our mask and our positions."""
+        """Whether several sequences can share a row, because the model obeys a custom mask and custom positions."""
         if self.encoder.is_encoder_decoder:
             positions_follow = hasattr(self.config, "relative_attention_num_buckets")
         else:
@@ -313,14 +316,14 @@ class LanguageModel(LocalOrServedModel):
 
     @property
     def _has_layer_windows(self) -> bool:
-        """Whether the model takes a mask for each kind of layer, and so leaves its sliding window to us."""
+        """Whether the model takes a mask for each kind of layer. The sliding window must then be in that mask."""
         return "sliding_attention" in (getattr(self.config, "layer_types", None) or ())
 
     def _both_ways(self, examples: packing.Layout, head: Head) -> tuple[Tensor, Tensor]:
         return self._run(examples, head, head), torch.cat([self.plain_logits(row) for row in self.examples()])
 
     def try_fast_paths(self) -> None:
-        """Each is otherwise tried when it is first needed."""
+        """Run the self-checks for packing now. Otherwise each one runs when its fast path is first needed."""
         if self.packs:
             self._packs_in_one_row(_SHORT_SEQUENCE + 1)
 
@@ -348,7 +351,7 @@ class LanguageModel(LocalOrServedModel):
         return [Tokens((a, b, c), (d, e, a)), Tokens((a, b, c), (e, c)), Tokens((c,), (b, a, d))]
 
     def agree(self, path: str, both: Callable[[], tuple[Tensor, Tensor]], otherwise: str | None = None) -> bool:
-        """Whether a fast computation of logits matches the plain one. `otherwise` is the warning if it does not."""
+        """Whether the fast and the plain logits from `both` match. If they do not, `otherwise` goes into a warning."""
         if (key := (path, self.device.type)) not in self._fast_paths:
             fault = self._fault_of(both)
             self._fast_paths[key] = fault is None
@@ -441,6 +444,6 @@ class LanguageModel(LocalOrServedModel):
 def frozen_model(
     module: Model, tokenizer: Any = None, view: View | None = None, max_length: int | None = None
 ) -> LanguageModel:
-    """Freezes a module that nothing else will use."""
+    """Freeze a module in place and wrap it. The caller must not use the module for anything else."""
     tokenizer = tokenizer or load_tokenizer(module.config._name_or_path)
     return LanguageModel(module.requires_grad_(False).eval(), Encoder(module, tokenizer, view, max_length))

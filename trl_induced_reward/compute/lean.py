@@ -1,4 +1,4 @@
-"""The same layers in fewer calls. A decoding step on a GPU waits for Python to issue its calls, not for their work."""
+"""Layers that take fewer calls. On a GPU, a decoding step's time goes to Python's calls more than to arithmetic."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,9 +18,9 @@ Forward = Callable[[Tensor], Tensor]
 
 @contextmanager
 def lean_layers(model: PreTrainedModel) -> Iterator[None]:
-    """Plain functions stand in for linear layers, LoRA and norms, in a block without gradients or changes of weights.
+    """Replace linear layers, LoRA and norms with plain functions. The block must not train or change the weights.
 
-    An entry in a module's `__dict__` hides the submodule of that name, and is found faster too.
+    Each function goes into its parent's `__dict__`, where it hides the submodule of that name and is found faster.
     """
     head = model.get_output_embeddings()
     entries = [
@@ -58,12 +58,12 @@ def _stand_in(module: Any) -> Any:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Device maps and kernels replace a module's `forward`."""
+    """Whether the module has no hooks and no replaced `forward`, which device maps and Hub kernels would give it."""
     return not ("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
 def _norm(module: Any) -> Forward | None:
-    """Most families copy Llama's norm word for word, so equal bytecode finds them and no variant of it."""
+    """Return a faster form of Llama's norm. Most families copy that class exactly, so its bytecode identifies it."""
     if _bytecode(type(module).forward) != _bytecode(LlamaRMSNorm.forward):
         return None
     weight, epsilon = module.weight, module.variance_epsilon
@@ -71,7 +71,7 @@ def _norm(module: Any) -> Forward | None:
     def forward(states: Tensor) -> Tensor:
         if not (states.is_cpu and states.dtype == torch.float32):
             return weight * torch.rms_norm(states, states.shape[-1:], None, epsilon).to(states.dtype)
-        scale, floor = cpu_constants(states.shape[-1])  # a CPU has no fused kernel, and this takes half its calls
+        scale, floor = cpu_constants(states.shape[-1])  # a CPU has no fused norm, and this form halves the calls
         return (states / torch.linalg.vector_norm(states, 2, -1, True).hypot_(floor)).mul_(scale)
 
     @cache
@@ -82,7 +82,7 @@ def _norm(module: Any) -> Forward | None:
 
 
 def _lora(module: Any) -> Forward | None:
-    """Merging would be faster, but it needs a copy of the base weights, and bfloat16 rounds small updates away."""
+    """Return a faster form of a LoRA layer. Merging would need a copy of the base, and would lose small updates."""
     if not isinstance(module, LoraLayer) or type(module).__name__ not in ("Linear", "Linear4bit", "Linear8bitLt"):
         return None
     names = [name for name in module.active_adapters if name in module.lora_A]

@@ -1,4 +1,4 @@
-"""LongRoPE, whose frequencies transformers chooses for a whole batch by its longest row."""
+"""Support for LongRoPE. transformers chooses its frequencies for a whole batch, by the batch's longest row."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from ..protocols import Tokens
 
 
 def split_at_switch(row: Tokens, switch: int) -> list[Tokens]:
-    """The row in the parts in which it was sampled: tokens that followed at most `switch` others, and the rest."""
+    """Split a row into the tokens that were sampled with the short frequencies, and those with the long ones."""
     early = switch - len(row.prompt) + 1
     if not 0 < early < len(row.completion):
         return [row]
@@ -21,7 +21,7 @@ def split_at_switch(row: Tokens, switch: int) -> list[Tokens]:
 
 @contextmanager
 def frequencies_by_row(model: nn.Module, is_long: Tensor, switch: int) -> Iterator[None]:
-    """In a padded batch, rows that are not long keep the short frequencies."""
+    """Within the block, the short rows of a padded batch keep the short frequencies."""
 
     def choose(rotary: nn.Module, args: Any, kwargs: Any, long: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         states, positions = args + tuple(kwargs.values())

@@ -1,4 +1,4 @@
-"""The memory that a run will need on its device, and the passes that keep it within what is free."""
+"""Estimates the memory that a run needs on its device, and chooses a pass size that fits."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,15 +13,16 @@ from ..protocols import Decoding, Tokens
 from . import budget
 from .language_model import LanguageModel
 
-_USABLE = {"cpu": 0.5, "accelerator": 0.75}  # of what is left for activations. Allocators cannot use every byte
+# Of the memory left for activations, since allocators cannot use every byte.
+_USABLE = {"cpu": 0.5, "accelerator": 0.75}
 _MOST_TOKENS = 16384
 _CPU_PASS_BYTES, _LEAST_CPU_TOKENS = 2**29, 512  # on a CPU, larger passes are no faster
 _COPIES_OF_A_CHUNK = 10  # of logits: the policy's, a teacher's, the loss's terms and their gradients
-_PROBE_TOKENS = 31  # a prime, so that no weight has a side of this length or of twice it less one
+_PROBE_TOKENS = 31  # a prime, so that the probe's activations are not mistaken for weights by their shape
 
 
 class Shards(NamedTuple):
-    """Among how many devices each is divided. 0 says that it is kept in host memory."""
+    """How many devices share the weights, the gradients and the optimizer's state. 0 means host memory."""
 
     weights: int = 1
     gradients: int = 1
@@ -38,12 +39,12 @@ class Workload:
     optimizer_bytes: float = 8  # for each trained weight. AdamW has two moments in float32
     shards: Shards = field(default_factory=Shards)
     accumulates: bool = False  # whether a step has several micro-batches
-    frozen: Mapping[str, Sequence[LanguageModel]] = field(default_factory=dict)  # by what the plan calls them
+    frozen: Mapping[str, Sequence[LanguageModel]] = field(default_factory=dict)  # by their names in the plan
     other_copies: int = 0  # of the trained weights, on this device
     sampler: LanguageModel | None = None
     decoding: Decoding = field(default_factory=Decoding)
     sampled_rows: int = 0  # at once
-    samples_meanwhile: bool = False  # whether sampling runs beside the update
+    samples_meanwhile: bool = False  # whether sampling runs at the same time as the update
     scored_bytes: int = 0  # of frozen models' hidden states, which wait for the update
 
 
@@ -81,7 +82,10 @@ class Activations(NamedTuple):
     width: int
 
     def token_bytes(self, longest: int, checkpointing: bool) -> float:
-        """A layer's backward pass needs half as much again. Checkpointing keeps only each layer's input."""
+        """Return the bytes for each token. With checkpointing, a pass keeps only each layer's input.
+
+        The layer that is in its backward pass needs 1.5 times its activations.
+        """
         layer = (self.per_token + self.per_pair * longest) / self.layers
         return 1.5 * layer + (4 * self.width * self.layers if checkpointing else (self.layers - 1) * layer)
 
@@ -93,7 +97,7 @@ def plan_memory(
     max_batch_tokens: int | None = None,
     checkpointing: bool | None = None,
 ) -> MemoryPlan:
-    """Choose what is not given. It raises if the weights, gradients and optimizer alone cannot fit.
+    """Choose the settings that are not given. Raise a ValueError if the weights, gradients and optimizer cannot fit.
 
     Args:
         readable: The policy or, if that is sharded, a whole copy of it.
@@ -127,7 +131,7 @@ def plan_memory(
         max_batch_tokens = budget.power_of_two(int(min(usable / token_bytes, most)))
     pass_bytes = int(max(longest, min(max_batch_tokens, step_tokens)) * token_bytes)
 
-    # Gradients appear as activations go, so the two add up only from a step's second pass on.
+    # Activations are freed as gradients are made, so both are held together only if a step has a second pass.
     update = fixed | {"activations": pass_bytes, "teachers' states": work.scored_bytes}
     if step_tokens <= max_batch_tokens and not work.accumulates:
         del update["gradients" if gradients < pass_bytes else "activations"]
@@ -138,7 +142,7 @@ def plan_memory(
 
 
 def measure_activations(model: LanguageModel, trained: Collection[str]) -> Activations:
-    """Counts what autograd saves in a pass over one short row, which holds for any family, adapter and precision."""
+    """Count what autograd saves in a pass over one short row. This works for any family, adapter and precision."""
     half = min(_PROBE_TOKENS, (model.encoder.max_length - len(model.encoder.decoder_prefix)) // 2)
     token = model.examples()[0].prompt[0]
     weights = list(model.module.parameters())
@@ -171,7 +175,7 @@ def measure_activations(model: LanguageModel, trained: Collection[str]) -> Activ
 
 
 def _lasting(work: Workload, trained: list[nn.Parameter]) -> tuple[dict[str, int], int]:
-    """What stays on the device throughout, and how much of it is there already. Shared weights count once."""
+    """Return what stays on the device for the whole run, and how many of those bytes are already there."""
     device, weights = work.policy.device, list(work.policy.module.parameters())
     seen = {id(weight) for weight in weights}
     resident = sum(weight.nbytes for weight in weights if weight.device == device)
@@ -189,7 +193,7 @@ def _lasting(work: Workload, trained: list[nn.Parameter]) -> tuple[dict[str, int
 
 
 def _require_room(work: Workload, parts: Mapping[str, int], available: int) -> None:
-    """Completions may stay short, so only what every step needs can rule a run out."""
+    """Refuse a run only for what every step needs, since its completions may stay short."""
     device = work.policy.device
     swap = psutil.swap_memory().free if device.type == "cpu" else 0
     if sum(parts.values()) <= available + swap:
@@ -209,7 +213,7 @@ def _require_room(work: Workload, parts: Mapping[str, int], available: int) -> N
 
 
 def _head_bytes(policy: LanguageModel) -> int:
-    """A chunk of logits, and the gradient of a trained head before it is added to the weight's own."""
+    """Return the bytes of a chunk of logits, and of a trained head's gradient before it is accumulated."""
     head = policy.head
     if not head.separate:  # the logits are among the activations
         return 0
@@ -240,12 +244,12 @@ def _requiring_grad(module: nn.Module, names: Collection[str]) -> Iterator[None]
 
 
 def _is_for(weight: nn.Parameter, work: Workload) -> bool:
-    """A device map spreads the weights over several devices. Those of a sharded policy are placed later."""
+    """Whether a weight counts on this device. A device map puts some weights on other devices."""
     return not work.policy.is_placed or weight.device == work.policy.device
 
 
 def _bytes(weight: nn.Parameter) -> int:
-    """Of the whole weight, also if ZeRO-3 has divided it."""
+    """Return the size of the whole weight, even if ZeRO-3 has partitioned it."""
     return getattr(weight, "ds_numel", weight.numel()) * weight.element_size()
 
 

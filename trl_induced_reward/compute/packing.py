@@ -48,14 +48,14 @@ def common_length(first: Ids, second: Ids) -> int:
 
 
 def distinct(prompts: Sequence[Ids]) -> tuple[list[Ids], Tensor]:
-    """The different prompts, and the index of each given prompt among them."""
+    """Return the distinct prompts, and the index of each given prompt among them."""
     index: dict[Ids, int] = {}
     rows = [index.setdefault(prompt, len(index)) for prompt in prompts]
     return list(index), torch.tensor(rows)
 
 
 def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: torch.device) -> Layout:
-    """A row for each sequence, padded on the right, where no position or causal state can notice."""
+    """Give each sequence a row, padded on the right, where padding changes no position and no causal state."""
     contexts = [decoder_prefix or row.prompt for row in batch]
     inputs = [context + row.completion[:-1] for context, row in zip(contexts, batch, strict=True)]
     ids = to_device(pad(inputs, pad_id), device)
@@ -70,7 +70,7 @@ def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: to
 
 
 def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id: int, device: torch.device) -> Layout:
-    """Rows that are prefix trees: a system prompt, a prompt or a common opening stands once for all that follow it.
+    """Pack sequences into rows in which a shared beginning, such as a system prompt or a prompt, appears once.
 
     Rows of at most `limit` tokens get a dense mask. Without a limit there is one row, with a `TreeMask`.
     """
@@ -98,7 +98,8 @@ def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id
     if limit is None:
         mask: Tensor = TreeMask.of(lengths, shared, device)
     else:
-        # Sorted sequences use a token consecutively, so a later token follows it if their ranges of users meet.
+        # The sequences are sorted, so those that use a token form a range. A token attends to an earlier one if their
+        # ranges overlap.
         first = pad(first_users, len(batch))
         last = first.numpy().copy()
         for k, (r, path) in enumerate(places):
@@ -113,7 +114,7 @@ def packed_causal(batch: Sequence[Tokens], width: int, limit: int | None, pad_id
 def packed_encoder_decoder(
     batch: Sequence[Tokens], decoder_prefix: Ids, width: int, limit: int, pad_id: int, device: torch.device
 ) -> Layout:
-    """Sequences end to end, each prompt once. Right only for relative positions, as in T5."""
+    """Pack sequences end to end, with each prompt once. This is right only for relative positions, as in T5."""
     order = sorted(range(len(batch)), key=lambda i: batch[i].prompt)
     prompts = [batch[i].prompt for i in order]
     inputs = [decoder_prefix + batch[i].completion[:-1] for i in order]
@@ -147,9 +148,10 @@ def packed_encoder_decoder(
 
 
 def _plan(sizes: list[tuple[int, int]], shared: list[tuple[int, int]], width: int, limit: int) -> list[list[int]]:
-    """Split sequences, in order, into rows: long rows share more and pad less, short ones pay less for attention.
+    """Split sequences, in order, into the rows that cost least.
 
-    `sizes` holds each sequence's encoder and decoder tokens, and `shared` those it has in common with the one before.
+    Long rows share more tokens and need less padding, but their attention costs more. `sizes` holds each sequence's
+    encoder and decoder tokens. `shared` holds the tokens that it has in common with the sequence before it.
     """
 
     def fill_rows(capacity: float) -> tuple[float, list[list[int]]]:

@@ -1,4 +1,4 @@
-"""The one sampler. It follows `Decoding` alone, never the checkpoint's generation config."""
+"""Sampling and beam search. They follow `Decoding` alone, and never the checkpoint's generation config."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .packing import pad, padding_mask
 if TYPE_CHECKING:
     from .language_model import LanguageModel
 
-# How many tokens are drawn before the host looks for finished rows. Each look makes it wait for the device.
+# How many tokens are drawn before the host checks for finished rows. Each check makes the host wait for the device.
 _TOKENS_BETWEEN_WAITS = {"cpu": 1, "accelerator": 16}
 _LEAST_REFILL = 1 / 8  # of the rows that fit. New rows cost a pass over their prompts and a copy of the cache
 
@@ -37,9 +37,10 @@ def sample(
     seeds: Sequence[int] = (),
     memory: int | None = None,
 ) -> list[Sample]:
-    """A completion for each prompt. A row's randomness comes from its own seed, whatever rows it is batched with.
+    """Write a completion for each prompt. A row's randomness comes from its own seed, whatever batch it is in.
 
-    Any number of prompts fits: as many are decoded at once as most of the free memory holds, or `memory` bytes.
+    There may be any number of prompts. They are decoded in batches that fit in the free memory, and in `memory` bytes
+    if that is given.
     """
     if not prompts:
         return []
@@ -49,8 +50,8 @@ def sample(
             return _search_all(model, prompts, decoding, budget)
         completions = _Completions(model, prompts, decoding, seeds or range(len(prompts)))
         if model.rope_switch:
-            # LongRoPE gives a whole pass other frequencies once it reads more tokens than this. So rows first grow
-            # up to the switch, and those that go on are then read afresh, among long rows only.
+            # LongRoPE changes the frequencies of a whole pass when one row exceeds the switch. So all rows first grow
+            # up to the switch. Those that continue are then read again, in a batch of long rows only.
             room = model.rope_switch + 1 - np.array([len(prompt) for prompt in prompts])
             completions.extend(room.clip(0, decoding.max_new_tokens), budget)
         completions.extend(np.full(len(prompts), decoding.max_new_tokens), budget)
@@ -58,7 +59,7 @@ def sample(
 
 
 class _Completions:
-    """The tokens drawn so far. They wait on the host, and only the rows under way take up the device."""
+    """The tokens drawn so far. They are kept on the host, and only the rows being decoded use the device."""
 
     def __init__(self, model: LanguageModel, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> None:
         self._model, self._head, self._prompts, self._decoding = model, model.head, prompts, decoding
@@ -113,7 +114,7 @@ class _Completions:
         return decoders[0]
 
     def _draw(self, decoder: Decoder, live: np.ndarray, limits: np.ndarray) -> Tensor:
-        """Several tokens for each live row without a wait for the device. Returns the last, which is not yet read."""
+        """Draw several tokens for each live row, and return the last ones, which the decoder has not read yet."""
         most = _TOKENS_BETWEEN_WAITS[kind_of(self._device)]
         count = min(most, (limits[live] - self._lengths[live]).min())
         columns = self._lengths[live] + np.arange(count)[:, None]
@@ -141,7 +142,7 @@ class _Completions:
 
 
 def _fill_gaps(going: np.ndarray) -> list[int]:
-    """The rows that go on, with the last of them in the places of the finished, so that few have to move."""
+    """Return the rows that continue. The last ones take the places of finished rows, so that few rows move."""
     count = going.sum()
     order = np.arange(count)
     order[~going[:count]] = count + np.flatnonzero(going[count:])
@@ -176,7 +177,8 @@ def _search(model: LanguageModel, prompts: list[Ids], decoding: Decoding) -> lis
         sequence_bias={(stop,): float(decoding.stop_bias) for stop in encoder.stop_ids} if decoding.stop_bias else None,
         use_cache=True,
     )
-    inherited, model.base.generation_config = model.base.generation_config, config  # or its settings fill our gaps
+    # `generate` would take unset values from the checkpoint's config.
+    inherited, model.base.generation_config = model.base.generation_config, config
     try:
         placed = {name: tensor.to(model.device) for name, tensor in inputs.items()}
         output = model.module.generate(**placed, **model.without_routing)

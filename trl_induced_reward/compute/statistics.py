@@ -1,4 +1,4 @@
-"""What a frozen model makes of each completion token, for any number of rows, in bounded memory."""
+"""Scores each completion token with a frozen model, for any number of rows, in bounded memory."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def token_statistics(
     log_probs: bool = False,
 ) -> list[TokenStatistics]:
     def reduce(head: Head, states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        # Allocated first: small results made between chunks would keep the allocator from reusing the logits' memory.
+        # The results are allocated first. Small tensors made between chunks would stop the allocator from reusing the
+        # logits' memory.
         names = ["taken", "values"] + ["log_probs"] * log_probs
         fields = {name: torch.empty_like(tokens, dtype=torch.float32) for name in names}
         if first_choices:
@@ -66,7 +67,7 @@ def completion_tokens(batch: Sequence[Tokens], device: torch.device) -> Tensor:
 
 
 def batches(model: LanguageModel, rows: Sequence[Tokens], max_tokens: int | None = None) -> Iterator[list[int]]:
-    """Indices of rows that go well together: a prompt's candidates side by side, and otherwise similar lengths."""
+    """Yield batches of row indices. Rows are grouped by prompt if the model can pack them, and otherwise by length."""
 
     def length(i: int) -> int:
         return sum(len(prompt) + len(completion) for prompt, completion in rows[i].turns)

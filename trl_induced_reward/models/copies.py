@@ -1,4 +1,4 @@
-"""Copies of a model that training leaves alone."""
+"""Frozen copies of a model, and ways to tell whether two models have the same weights."""
 
 import copy
 import hashlib
@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from .loading import Model, base_of, drop_kernels
 from .sharding import whole, whole_weights
 
-# What TRL, Accelerate and transformers attach to a model that they train. A copy of these would call the original.
+# TRL, Accelerate and transformers attach these to a model that they train. In a copy, they would call the original.
 _ATTACHMENTS = ("forward", "generate", "_original_forward", "_require_grads_hook", "_require_grads_hooks")
 
 
@@ -28,13 +28,13 @@ def frozen_copy(
     autocast: torch.dtype | None = None,
     stand_ins: Mapping[int, nn.Parameter] | None = None,
 ) -> Model:
-    """An independent copy in evaluation mode.
+    """Return an independent copy in evaluation mode. A copy on the CPU has no Hub kernels.
 
     Args:
         share_frozen: Do not copy the weights that do not train.
-        dtype: For all weights but those that the model keeps in float32.
-        autocast: For the weights that autocast would otherwise cast in every pass.
-        stand_ins: By the `id` of a weight, what takes its place.
+        dtype: The type of all weights, except those that the model keeps in float32.
+        autocast: The type of the weights that autocast would otherwise cast in every pass.
+        stand_ins: Parameters to use in place of some weights, by the `id` of each weight.
     """
     if any(isinstance(p, DTensor) for p in model.parameters()) or hasattr(base_of(model), "ds_grads_remaining"):
         raise ValueError("A model that is already sharded cannot be copied. Load it whole, or give its name.")
@@ -103,7 +103,7 @@ def _multiplied(model: Model) -> set[int]:
 def _detached(model: nn.Module) -> Iterator[None]:
     originals = [(module, dict(module.__dict__)) for module in model.modules()]
     for module, _ in originals:
-        # A device map lives in `forward`, and so does a layer's kernel. Both copy correctly.
+        # A device map and a Hub kernel also replace `forward`, but they copy correctly, so they stay.
         is_kernel = getattr(module.forward, "__self__", None) is module
         if not hasattr(module, "_hf_hook") and (isinstance(module, PreTrainedModel | PeftModel) or not is_kernel):
             for name in _ATTACHMENTS:

@@ -1,4 +1,4 @@
-"""Models and tokenizers by name or folder, with adapters, and the refusal of models that cannot generate."""
+"""Loads models, adapters and tokenizers by name or folder, and refuses models that cannot generate text."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 Model: TypeAlias = PreTrainedModel | PeftModel
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
-# These are listed among transformers' language models, and give no probabilities of text alone.
+# transformers lists these among its language models, but they give no next-token probabilities for text alone.
 _NOT_FOR_TEXT = (
     *("moshi", "musicgen", "musicgen_melody", "voxtral_realtime"),  # read or write sound
     *("gemma4_assistant", "gemma4_unified_assistant"),  # draft for another model
@@ -48,7 +48,8 @@ _UNSUPPORTED_ADAPTERS = {
     "SHADOW": "it runs a second model beside the base",
     "XLORA": "it weighs its adapters in a forward pass of its own",
 }
-# PEFT only warns of weights that it leaves at zero or drops. Its second copies of resized embeddings are no loss.
+# PEFT only warns when an adapter's weights are missing or left over. Its spare copies of resized embeddings are
+# harmless.
 _MISMATCH = r".*(missing adapter keys|unexpected adapter keys.*'base_model(?![^']*(modules_to_save|original_module)))"
 _SERVING_FORMATS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}  # no gradient passes through them
 
@@ -58,7 +59,7 @@ def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_model(name: PathLike, text_only: bool = False, **kwargs: Any) -> Model:
-    """A causal or encoder-decoder model to train, or an adapter on one. It is in float32 unless `dtype` is given.
+    """Load a causal or encoder-decoder model to train, or an adapter on one. The default `dtype` is float32.
 
     With `text_only`, a multimodal checkpoint gives its language model alone, if transformers can load that.
     """
@@ -121,7 +122,7 @@ def loading_without_kernels(loading: Mapping[str, Any]) -> AbstractContextManage
 
 
 def require_folder(name: PathLike) -> None:
-    """A name that no Hub repository can have, or that lies in a folder which is here, is a folder's."""
+    """Raise a FileNotFoundError if the name can only mean a local folder, and that folder is missing."""
     text, parent = os.fspath(name), os.path.dirname(name)
     local = text.startswith((".", "/", "~")) or text.count("/") > 1
     if not os.path.isdir(text) and (local or (os.path.isdir(parent) and not _is_on_hub(text))):
@@ -214,7 +215,7 @@ def _adapts_text_only(adapter: Mapping[str, Tensor]) -> bool:
 
 
 def _base_name(name: str, adapter: PeftConfig) -> str:
-    """An adapter that was saved with a copy of its base finds it in its own folder, even after that has moved."""
+    """Return the name of an adapter's base. A base that was saved in the adapter's folder moves with that folder."""
     base = adapter.base_model_name_or_path
     if not base or base == name:
         raise ValueError(f"The adapter {name} does not name the model that it was trained on.")
@@ -223,12 +224,12 @@ def _base_name(name: str, adapter: PeftConfig) -> str:
 
 
 def _for_the_base(kwargs: dict[str, Any], adapter: PeftConfig) -> dict[str, Any]:
-    """`revision` and `subfolder` are the adapter's own. It records its base's revision."""
+    """Return the arguments that load an adapter's base. The given `revision` and `subfolder` are the adapter's."""
     return {**{key: value for key, value in kwargs.items() if key != "subfolder"}, "revision": adapter.revision}
 
 
 def _resize_for_added_tokens(base: Model, adapter: Mapping[str, Tensor]) -> None:
-    """An adapter that was trained after `resize_token_embeddings` holds the resized matrices."""
+    """Resize the base's embeddings if the adapter was trained after `resize_token_embeddings`."""
     layers = (base.get_input_embeddings(), base.get_output_embeddings())
     names = [f".{name}." for name, module in base.named_modules(remove_duplicate=False) if module in layers]
     rows = {
@@ -264,7 +265,7 @@ def find_file(name: PathLike, filename: str, **kwargs: Any) -> str | None:
 
 
 def base_of(model: Model) -> PreTrainedModel:
-    """The transformers model itself. LoRA's layers live inside it, so it still computes with them."""
+    """Return the transformers model inside a PEFT model. It still computes with LoRA's layers."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
@@ -295,7 +296,7 @@ def require_supported_adapter(config: PeftConfig) -> None:
     if kind in _UNSUPPORTED_ADAPTERS:
         raise ValueError(f"A {kind} adapter is not supported, since {_UNSUPPORTED_ADAPTERS[kind]}. Use LoRA.")
     if getattr(config, "alora_invocation_tokens", None):
-        # It acts from the last invocation in a row, so a later token could change an earlier one's probability.
+        # It acts from the last invocation in a row, so a later token could change an earlier token's probability.
         raise ValueError("Activated LoRA (alora_invocation_tokens) is not supported. Use a plain LoRA.")
 
 

@@ -1,4 +1,8 @@
-"""A frozen model that lives in host memory, on a device for a while: whole if it fits, or else a layer at a time."""
+"""Moves a frozen model from host memory to a device for a while: whole if it fits, or else one layer at a time.
+
+`accelerate.cpu_offload` would send every weight again for each decoded token. It also replaces the model's parameters,
+which unties the tied ones and separates those that several models share.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -25,7 +29,7 @@ def fits(size: float, device: torch.device) -> bool:
 
 @contextmanager
 def on_device(model: nn.Module, device: torch.device, layer_by_layer: bool = False) -> Iterator[None]:
-    """Within the block the model computes on `device`. An inner block changes nothing."""
+    """Within the block, the model computes on `device`. Entering the block again inside it changes nothing."""
     if model in _on_a_device:
         yield
         return
@@ -57,7 +61,7 @@ def _move_buffers(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def _lent(weights: Iterable[nn.Parameter], device: torch.device) -> Iterator[None]:
-    """The host keeps its values, so nothing is copied back."""
+    """Put the weights on the device for the block. The host keeps their values, so nothing is copied back."""
     originals = [(weight, weight.data) for weight in weights]
     try:
         for weight, values in originals:

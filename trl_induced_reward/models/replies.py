@@ -1,6 +1,7 @@
-"""vLLM's replies, read and checked. A bad one raises `ValueError` or `ArithmeticError`.
+"""Reads and checks vLLM's replies. A bad reply raises `ValueError` or `ArithmeticError`.
 
-A teacher's reply has 1.5 kB for each token, so msgspec reads only the fields named here, seven times as fast as `json`.
+A teacher's reply lists many log-probabilities for each token. msgspec is fast because it reads only the fields that are
+named here.
 """
 
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ class Card(NamedTuple):
     """What a server says of one of its models."""
 
     name: str
-    root: str  # the Hub name or folder that it, or an adapter's base, was loaded from
+    root: str  # the Hub name or folder of the model, or of an adapter's base
     max_length: int | None
 
 
@@ -121,7 +122,7 @@ def _choices(reply: bytes, kind: Any, count: int) -> list[Any]:
 
 
 def _top_table(positions: list[Any], row: Tokens, top_k: int, id_limit: int) -> tuple[Tensor, Tensor]:
-    """A position that lists fewer than `top_k` other tokens repeats its own."""
+    """Return a row's ids and log-probabilities. A position with fewer than `top_k` others repeats its own token."""
     _require(len(positions) == len(row.prompt) + len(row.completion), "a row has the wrong number of tokens")
     positions, tokens = positions[len(row.prompt) :], np.array(row.completion)
     _require(all(positions), "a token lacks log-probabilities")

@@ -1,4 +1,4 @@
-"""Saving a model so that it loads as it is in memory, whatever its adapter and its base."""
+"""Saves a model, with any adapter and its base, so that it gives the same outputs when it is loaded."""
 
 import json
 import shutil
@@ -26,7 +26,8 @@ _BUFFERS_FILE = "rounded_buffers.safetensors"
 _CPU = torch.device("cpu")
 _EXACT, _ROUNDED = 1e-4, 0.03  # the error allowed in reloaded logits, as a share of their size
 
-# Files of an earlier save that a loader would read along with the new file on the left.
+# Writing the file on the left removes the files on the right. They belong to an earlier save, and a loader would read
+# them.
 _SUPERSEDED = {
     _CONFIG_FILE: (_BUFFERS_FILE, "model.safetensors*", "model-*-of-*.safetensors", "generation_config.json"),
     ADAPTER_FILE: (_BUFFERS_FILE,),
@@ -81,17 +82,17 @@ def save_self_contained(model: Model, folder: PathLike, tokenizer: Any = None) -
 
 
 def restore_buffers(model: Model, name: PathLike, **kwargs: Any) -> None:
-    """Give a model that `save_self_contained` wrote the rounded buffers that it had, if any."""
+    """Restore the half-precision buffers, if any, that `save_self_contained` wrote with the model."""
     if path := find_file(name, _BUFFERS_FILE, **kwargs):
         _set_buffers(model, load_file(path))
 
 
 def keep_base(model: Model, folder: PathLike, tokenizer: Any, by_name: bool, writes: bool = True) -> None:
-    """Make an adapter that is about to train name the base that it really has.
+    """Before training, make sure that an adapter's config names the base that the adapter really has.
 
-    If its name would load other weights, as after `merge_and_unload`, the base is written into `folder`, and every
-    later save of the adapter names that copy. A model that was just loaded `by_name` needs no comparison.
-    All processes must call it, and one `writes`.
+    The name may load other weights, as it does after `merge_and_unload`. The base is then saved in `folder`, and every
+    later save of the adapter names that copy. A model that was just loaded `by_name` needs no comparison. All processes
+    must call this function, and `writes` must be true on one of them.
     """
     configs = list(getattr(model, "peft_config", {}).values())
     rewritten = any(str(getattr(config, "init_lora_weights", "")).startswith(_UNREPEATABLE_INITS) for config in configs)
@@ -129,16 +130,17 @@ def merged(model: Model) -> PreTrainedModel:
 
 
 def adapter_state(model: nn.Module) -> list[Any]:
-    """What decides an adapter's effect besides its weights: which ones are active, and their scales."""
+    """Return which adapters are active, and their scales. With the weights, these decide the model's outputs."""
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     return [(layer.active_adapters, layer.disable_adapters, getattr(layer, "scaling", None)) for layer in layers]
 
 
 @contextmanager
 def saving_into(folder: PathLike, last: str = _CONFIG_FILE) -> Iterator[Path]:
-    """Yield a scratch folder, whose files take the place of an earlier save's only if the block finishes.
+    """Yield a scratch folder. Its files replace an earlier save only if the block finishes.
 
-    The file `last` is removed first and moved last, so that an interrupted move leaves no mix that would load.
+    The file named `last` is removed first and moved last, so that an interrupted save cannot be loaded as a mix of the
+    two.
     """
     target = Path(folder)
     target.mkdir(parents=True, exist_ok=True)
@@ -193,7 +195,7 @@ def _save_with_base(model: PeftModel, folder: Path) -> None:
 
 
 def _rounded_buffers(model: Model) -> dict[str, Tensor]:
-    """`model.to(torch.bfloat16)` also rounds the rotary frequencies, which a loader computes again in float32."""
+    """Return the half-precision buffers, such as rotary frequencies. Loading would compute them again in float32."""
     buffers = base_of(model).named_buffers()
     return {name: x.to(_CPU, copy=True) for name, x in buffers if x.dtype in (torch.bfloat16, torch.float16)}
 
@@ -205,18 +207,18 @@ def _set_buffers(model: Model, buffers: dict[str, Tensor]) -> None:
 
 
 def _base_folder(base: PreTrainedModel) -> str:
-    """Named by its weights, so that it replaces no other run's. `load_model` looks for it beside the adapter."""
+    """Name the folder by the base's weights, so that it replaces no other run's base."""
     return f"base-{checksum(base)}"
 
 
 def _naming_base(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """The changes to an adapter's config. An initialisation such as PiSSA must not rewrite the saved base again."""
+    """Return the config values that name a saved base. PiSSA and its like must not rewrite that base again."""
     initialised = {"init_lora_weights": True} if isinstance(config.get("init_lora_weights"), str) else {}
     return {"base_model_name_or_path": name, "revision": None, **initialised}
 
 
 def _loads_from(base: PreTrainedModel, name: str | None, revision: str | None) -> bool:
-    """Whether the files that are already here under this name hold the model's weights, up to their precision."""
+    """Whether the local files under this name hold the model's weights, apart from their precision."""
     if not name:
         return False
     options = {"dtype": "auto", "revision": revision or "main", "local_files_only": True}
@@ -237,10 +239,10 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _without_adapter(model: Model) -> PreTrainedModel:
-    """The base alone, in a copy that shares its frozen weights."""
+    """Return the base without its adapter, in a copy that shares the frozen weights."""
     copied = frozen_copy(model, share_frozen=True)
     if isinstance(copied, PeftModel) and copied.peft_type == PeftType.ADAPTION_PROMPT:
-        copied.base_model.disable_adapter_layers()  # its layers are no tuner layers, and this removes them
+        copied.base_model.disable_adapter_layers()  # `_unwrap` does not know this adapter's layers
     base = base_of(copied)
     _unwrap(base, merge=False)
     return base
@@ -286,7 +288,7 @@ def _untied(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def _logits(model: Model) -> Tensor:
-    """For a few arbitrary tokens, and a stop token, which some classifiers need."""
+    """Return the logits for a few arbitrary tokens. They end in a stop token, which some classifiers need."""
     embeddings, stop = model.get_input_embeddings().weight, getattr(model.config, "eos_token_id", None)
     tokens = [len(embeddings) * tenth // 10 for tenth in (5, 9, 6, 8, 7)] + ([stop] if isinstance(stop, int) else [])
     ids = torch.tensor([tokens], device=embeddings.device)

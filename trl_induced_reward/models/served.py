@@ -1,4 +1,4 @@
-"""A causal model on a server, in the place of a frozen one in this process."""
+"""A causal model on a vLLM server, which serves as a teacher or a judge."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,15 +24,15 @@ _SIGNATURE_TEXT = (
     "Question: why do lakes freeze from the top? Answer: cold water rises below 4 degrees, I think. Sorry, no idea! "
     "def mean(xs): return sum(xs) / len(xs) Guten Morgen, wie geht es dir? Paint a quiet harbor in seven words."
 )
-# Median gaps in log-probability. Two kernels in bfloat16 differ by about 0.05. A model under another name may be
-# another checkpoint of the same run, so it must agree more closely.
+# The median difference in log-probability that still counts as the same weights. The first allows for rounding in
+# bfloat16. A model under another name may be another checkpoint of the same run, so it must agree more closely.
 _ROUNDING_GAP, _RENAMED_GAP = 0.1, 1e-3
 
 
 class ServedModel(LocalOrServedModel):
-    """Its logits are log-probabilities, and it knows only the given token's and the `top_k` likeliest.
+    """A served model gives log-probabilities, not logits, and only for the given token and the `top_k` likeliest.
 
-    A server does not show its weights, so `signature` holds the log-probabilities that they give to a fixed text.
+    A server does not show its weights. `signature` identifies them by the log-probabilities of a fixed text.
     """
 
     signature: dict[str, Any]
@@ -68,7 +68,7 @@ class ServedModel(LocalOrServedModel):
         stop = self.encoder.stop_ids[:1]
         ids = (stop + self.encoder.ids(_SIGNATURE_TEXT) + stop)[: self.encoder.max_length]
         [alone] = self._read(ids, top_k=top_k)  # which fails if the server allows fewer than `top_k`
-        self._noise = _gap(self._read(ids, copies=4)[-1], alone)  # a batch rounds otherwise
+        self._noise = _gap(self._read(ids, copies=4)[-1], alone)  # a batch rounds differently from one row
         self.signature = {
             "model": [card.name, card.root],
             "max_length": self.encoder.max_length,
@@ -87,10 +87,11 @@ class ServedModel(LocalOrServedModel):
         max_length: int | None = None,
         **options: Any,
     ) -> "ServedModel":
-        """What `save_pretrained` wrote, if the server still holds that model. `url` is the user's, and gets the key."""
+        """Open what `save_pretrained` wrote, if the server still holds that model. Only `url` receives the API key."""
         moved = {base_url(a): b for a, b in url.items()}.get(base_url(saved_url)) if isinstance(url, dict) else url
         address, saved_name = moved or saved_url, urlsplit(saved_url).fragment
-        saved = read_record(folder / SIGNATURE_FILE) if (folder / SIGNATURE_FILE).is_file() else None  # from format 3
+        # Formats 1 and 2 have none.
+        saved = read_record(folder / SIGNATURE_FILE) if (folder / SIGNATURE_FILE).is_file() else None
         with loading_saved(url):
             connection = {name: options[name] for name in ("api_key", "timeout") if name in options}
             if not urlsplit(address).fragment and saved_name in Server(address, **connection).cards():
@@ -129,7 +130,7 @@ class ServedModel(LocalOrServedModel):
 
     @property
     def checksum(self) -> str:
-        """What can be compared exactly. `has_weights_of` compares the rest."""
+        """The model's name and length limit. `has_weights_of` compares the weights, which needs a tolerance."""
         return f"{self.signature['model']} {self.encoder.max_length}"
 
     def has_weights_of(self, signature: Mapping[str, Any]) -> bool:
@@ -152,7 +153,7 @@ class ServedModel(LocalOrServedModel):
     def statistics(
         self, rows: Sequence[Tokens], value: str = "logsumexp", *, keep_states: bool = False, **options: Any
     ) -> list[TokenStatistics]:
-        """As `token_statistics`. A state is `[2, top_k + 1]`: ids, and their log-probabilities, the given one first."""
+        """Score each completion token. Its state is `[2, top_k + 1]` ids and log-probabilities, with its own first."""
         top_k, turns = self.top_k if keep_states else 1, [turn for row in rows for turn in row.turns]
         tables, results = iter(self.server.log_probs(self.name, turns, top_k, self._id_limit)), []
         self._require_same_weights()

@@ -38,12 +38,13 @@ _REQUEST_ROWS, _REQUEST_TOKENS = 16, 4096
 _SCORING_REQUESTS, _SAMPLING_REQUESTS = 16, 256
 _TOKENS_PER_TIMEOUT = 2048  # a completion may take `timeout` seconds for this many
 
-# While a saved reward loads, the addresses that its caller gave. Any other comes from its files.
+# While a saved reward loads, this holds the addresses that the caller gave. Any other address comes from the reward's
+# files.
 _given_addresses: ContextVar[frozenset[str] | None] = ContextVar("given_addresses", default=None)
 
 
 class ServerError(ConnectionError):
-    """A server is gone, refuses a request or gives a bad reply. `status` is that of a refusal."""
+    """A server is unreachable, refuses a request or gives a bad reply. `status` is a refusal's HTTP status."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -66,7 +67,7 @@ def base_url(url: str) -> str:
 
 @contextmanager
 def loading_saved(url: str | dict[str, str] | None = None) -> Iterator[None]:
-    """Inside, a new `Server` gets a key only if its address is the caller's `url`, or one of that mapping's values."""
+    """Within the block, a new `Server` gets the API key only if the caller named its address in `url`."""
     urls = url.values() if isinstance(url, dict) else filter(None, [url])
     token = _given_addresses.set(frozenset(map(base_url, urls)))
     try:
@@ -76,9 +77,10 @@ def loading_saved(url: str | dict[str, str] | None = None) -> Iterator[None]:
 
 
 class Server:
-    """The key goes only to an address that the user gave, in a call or in `VLLM_API_KEY_URLS`.
+    """A client that sends the API key only to an address that the user gave, in a call or in `VLLM_API_KEY_URLS`.
 
-    It is never pickled. A copy reads the key from its environment if this process or a child of it unpickles it.
+    The key is never pickled. If this process or one of its children unpickles the client, it reads the key from the
+    environment.
     """
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600.0) -> None:
@@ -106,7 +108,7 @@ class Server:
         return False
 
     def request(self, path: str, body: dict[str, Any] | None = None, retry: bool = True) -> bytes:
-        """GET, or POST if there is a body."""
+        """Send a GET request, or a POST request if there is a body."""
         return self._ask(path, [body], lambda _, reply: reply, retry=retry)[0]
 
     def reset_prefix_cache(self) -> bool:
@@ -149,7 +151,7 @@ class Server:
     def sample(
         self, model: str, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int], stop_ids: Ids, id_limit: int
     ) -> list[Sample]:
-        """A request for each row, because a request has one seed. The server batches them."""
+        """Sample with one request for each row, because a request has one seed. The server batches the requests."""
         settings = {"model": model, "return_token_ids": True, "return_tokens_as_token_ids": True}
         rows = zip(prompts, seeds, strict=True)
         bodies = [settings | sampling(decoding, seed, stop_ids) | {"prompt": prompt} for prompt, seed in rows]
@@ -161,7 +163,7 @@ class Server:
         return self._ask("/v1/completions", bodies, read, _SAMPLING_REQUESTS, timeout)
 
     def session(self, retry: bool = True) -> requests.Session:
-        """Connections that carry the key, and follow no redirect."""
+        """Return a session that sends the API key and follows no redirect."""
         session, key = requests.Session(), self._key()
 
         def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -189,7 +191,7 @@ class Server:
         timeout: float | None = None,
         retry: bool = True,
     ) -> list[T]:
-        """`read(index, reply)` for each body. A request may wait in the server's queue while others are answered."""
+        """Send each body, and return each `read(index, reply)`. The timeout starts again whenever a reply arrives."""
         timeout = timeout or self._timeout
 
         def ask(index: int) -> tuple[int, T]:
@@ -226,7 +228,7 @@ class Server:
         return bytes(content)
 
     def _proof(self) -> bytes:
-        """Only this process and its children, which share its `authkey`, can compute this for an address."""
+        """Return a mark that the user gave this address. Only this process and its children can compute the mark."""
         return hmac.digest(multiprocessing.current_process().authkey, self.url.encode(), "sha256")
 
     def _is_trusted(self) -> bool:
@@ -256,7 +258,7 @@ class Server:
 
 
 def sampling(decoding: Decoding, seed: int, stop_ids: Ids) -> dict[str, Any]:
-    """vLLM's settings. Any that were left out would come from the checkpoint's generation config."""
+    """Return vLLM's sampling settings. All are set, since vLLM takes missing ones from the generation config."""
     if decoding.num_beams > 1:
         raise ValueError("A model in vLLM samples or decodes greedily. Set num_beams to 1.")
     neutral = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
@@ -267,7 +269,7 @@ def sampling(decoding: Decoding, seed: int, stop_ids: Ids) -> dict[str, Any]:
 
 
 def _groups(sequences: Sequence[Ids]) -> list[list[int]]:
-    """The rows of each request. Bounding its tokens bounds the reply."""
+    """Group rows into requests. A limit on a request's tokens also limits the size of its reply."""
     groups: list[list[int]] = []
     tokens = 0
     for index, sequence in enumerate(sequences):

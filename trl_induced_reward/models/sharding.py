@@ -1,4 +1,4 @@
-"""Whole weights under FSDP, DeepSpeed's ZeRO-3 and offloading, each of which leaves a process only a part."""
+"""Reads whole weights under FSDP, DeepSpeed's ZeRO-3 and offloading, and finds this process's device."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from transformers.integrations import deepspeed, is_fsdp_enabled
 
 @contextmanager
 def loading_whole() -> Iterator[None]:
-    """In a sharded run `from_pretrained` would partition a model, or leave it zeros on every rank but the first."""
+    """Make `from_pretrained` load whole models. In a sharded run it would partition them, or fill only rank 0's."""
     config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     try:
         with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
@@ -27,7 +27,7 @@ def loading_whole() -> Iterator[None]:
 
 @torch.no_grad()
 def fill_from_first_rank(model: nn.Module) -> None:
-    """For a model that the user loaded, perhaps on the first rank alone. All processes must call it."""
+    """Copy rank 0's weights to the other ranks, where FSDP may have left them empty. All processes must call it."""
     if is_fsdp_enabled() and not getattr(model, "is_quantized", False):
         for tensor in (*model.parameters(), *model.buffers()):
             sent = tensor.to(process_device())
@@ -45,7 +45,7 @@ def gathered(*weights: Tensor) -> AbstractContextManager[Any]:
 
 
 def whole(weight: Tensor) -> Tensor:
-    """A weight's values. If it is sharded, all processes must ask for them."""
+    """Return a weight's whole values. If the weight is sharded, all processes must call this."""
     if isinstance(weight, DTensor):
         return weight.detach().to(weight.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     with gathered(weight):
@@ -53,7 +53,7 @@ def whole(weight: Tensor) -> Tensor:
 
 
 def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, those that a `device_map` has offloaded too."""
+    """Yield each weight's name and whole values, including the weights that a `device_map` has offloaded."""
     for name, weight in model.named_parameters():
         path, _, own_name = name.rpartition(".")
         with align_module_device(owner := model.get_submodule(path)) if weight.is_meta else nullcontext():
@@ -88,7 +88,7 @@ def available_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise ValueError(f"{name!r} is no device. Give one such as cpu or cuda:1.") from None
+        raise ValueError(f"{name!r} is not a device. Give one such as cpu or cuda:1.") from None
     count = torch.get_device_module(device).device_count() if hasattr(torch, device.type) else 0
     if device.type != "cpu" and (device.index or 0) >= count:
         raise ValueError(f"There is no device {device}: PyTorch finds {count} of the kind {device.type.upper()} here.")
@@ -96,7 +96,7 @@ def available_device(name: str | torch.device) -> torch.device:
 
 
 class BorrowedBase:
-    """The base weights that a sharded adapter's frozen copies share. They are whole only while a copy needs them."""
+    """The base weights that the frozen copies of a sharded adapter share. They are gathered only while needed."""
 
     def __init__(self, policy: nn.Module, device: torch.device, types: Mapping[str, torch.dtype]) -> None:
         self._policy, self._device, self._held = policy, device, False

@@ -1,4 +1,4 @@
-"""One copy in memory of a base that several frozen adapters have."""
+"""Lets several frozen adapters of one base model keep a single copy of that base in memory."""
 
 from weakref import WeakSet
 
@@ -12,9 +12,9 @@ _sharing: WeakSet[nn.Module] = WeakSet()
 
 
 def share_base(model: nn.Module) -> None:
-    """Let a model whose weights will never change use the memory of equal weights in the others that were passed.
+    """Make a frozen model share the memory of any equal weights in the models that were passed here before.
 
-    Only memory is shared, and each keeps its own parameters, so one can move to another device without the others.
+    Each model keeps its own parameters, so it can move to another device without the others.
     """
     own = _base_weights(model)
     for other in list(_sharing):
@@ -36,7 +36,7 @@ def move(model: nn.Module, device: torch.device) -> None:
 
 
 def _base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By their names in the model without an adapter."""
+    """Return the weights under the names that they have in the model without an adapter."""
     return {
         name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", ""): weight
         for name, weight in model.named_parameters()

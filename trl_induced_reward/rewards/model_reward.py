@@ -1,4 +1,4 @@
-"""What rewards that hold a language model share: placing it, pickling it, and reading TRL's rows for it."""
+"""The base class of rewards that hold a language model. It places the model, pickles it and encodes rows."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ class ModelReward(Reward):
                 self._model.offload(scoring.device)
 
     def _placed(self) -> LanguageModel:
-        """The model on the device asked for, or else this process's. It moves at first use, after a trainer chose."""
+        """Return the model on the chosen device, or else on this process's. It moves there at its first use."""
         model = self._model
         if not (model.is_offloaded or model.is_placed):
             device = self._device or (model.device if model.device.type != "cpu" else process_device())
@@ -85,7 +85,7 @@ class ModelReward(Reward):
     def _encode(
         self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any], locate: bool
     ) -> tuple[list[Row], list[tuple[Tokens, list[Span]]]]:
-        """The rows, and each one's tokens with their spans. Without `locate`, spans may be left out."""
+        """Return the rows, and each row's tokens with their spans. Without `locate`, the spans may be empty."""
         check_rows(prompts, completions)
         encoder = self._model.encoder
         named = template_fields(self.template or "") + template_fields(self.system_prompt or "")
@@ -112,7 +112,7 @@ class ModelReward(Reward):
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickled on the CPU, because the process that receives it may see no GPU."""
+        """Pickle the model on the CPU, because the process that receives it may have no GPU."""
         model = copy.copy(self._model)
         model.autocast = model.offload_device = model.working_device = None
         model.is_offloaded = False

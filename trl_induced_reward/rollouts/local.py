@@ -16,17 +16,17 @@ LAGGED_FILE = "behavior.safetensors"
 
 
 class LaggedCopy:
-    """Keeps `model`, a frozen copy of `policy`, as the policy was at the last sync."""
+    """A frozen copy of the policy, `model`, which holds the policy's weights from the last sync."""
 
     def __init__(self, policy: nn.Module, model: LanguageModel) -> None:
         self.model = model
-        self.memory: int | None = None  # the most bytes that sampling may take, if something else runs beside it
+        self.memory: int | None = None  # the most bytes for sampling, if the update runs at the same time
         trained = {name for name, parameter in policy.named_parameters() if parameter.requires_grad}
         self._names = trained | ({name for name, _ in policy.named_buffers()} & set(policy.state_dict()))
 
     @torch.no_grad()
     def sync(self, policy: nn.Module) -> None:
-        """A sharded policy is gathered one weight at a time."""
+        """Copy the policy's weights. A sharded policy is gathered one weight at a time."""
         live = named_tensors(policy)
         for name, tensor in self._own().items():
             tensor.copy_(whole(live[name]))

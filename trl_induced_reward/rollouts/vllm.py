@@ -1,4 +1,4 @@
-"""The behavior policy in vLLM. A lagged copy here holds its weights, for checkpoints and to check each sync."""
+"""The behavior policy in vLLM. A local copy also holds its weights, for checkpoints and to check each sync."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,12 +16,13 @@ from .local import LaggedCopy
 
 _TEXT = "A model that holds the same weights finds each word as likely as the policy does."
 _CHECKED_PROMPTS, _CHECKED = 8, Decoding(12, temperature=1.0)
-# Mean gaps in log-probability. The first sync shows what the two sides' rounding is worth.
+# Limits on the mean difference between vLLM's log-probabilities and the local copy's. The first sync measures how much
+# of that difference is rounding. Later syncs may differ by a multiple of it.
 _MOST_FIRST_GAP, _LEAST_TOLERANCE, _GAPS_TOLERATED = 0.25, 0.02, 3
 
 
 class Engine(Protocol):
-    """Every process calls each method."""
+    """vLLM, on a server or in this process. Every process calls each method."""
 
     title: str  # for messages
 
@@ -29,7 +30,7 @@ class Engine(Protocol):
         """Take the lagged copy's weights."""
 
     def fall_back(self) -> bool:
-        """Take them in another way from now on, if there is one."""
+        """Switch to another way of receiving weights, and return whether there was one."""
 
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]: ...
 
@@ -83,7 +84,7 @@ class VLLMSampler:
         return torch.cat(gaps).abs().mean().item()
 
     def _require_sampled_log_probs(self) -> None:
-        """The only token that `top_k=1` leaves has a log-probability of 0, unless the engine reports the model's."""
+        """Check that the engine reports the probabilities that it samples with. Under `top_k=1` they must be 1."""
         if self._decoding == Decoding(self._decoding.max_new_tokens, temperature=1.0):
             return
         [sample] = self._engine.sample(self._fixed[:1], replace(self._decoding, max_new_tokens=4, top_k=1), [0])

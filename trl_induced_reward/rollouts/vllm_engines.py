@@ -33,7 +33,7 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class ServerEngine:
-    """Every process samples for itself. The main one sends weights: over NCCL, as an adapter, or through a folder."""
+    """A vLLM server. Each process samples from it. The main process sends it weights, over NCCL or as files."""
 
     def __init__(self, model: LanguageModel, args: Any, accelerator: Accelerator) -> None:
         self._server, self._accelerator, self._model = Server(args.vllm_url), accelerator, model
@@ -63,7 +63,7 @@ class ServerEngine:
         return self._server.sample(self._name, prompts, decoding, seeds, stop_ids, size)
 
     def _join_nccl(self, args: Any) -> Any:
-        """TRL's client, if the server and this device can move weights over NCCL."""
+        """Return TRL's client if weights can reach the server over NCCL, and otherwise None."""
         if self._accelerator.device.type != "cuda":
             return None
         try:
@@ -78,13 +78,14 @@ class ServerEngine:
         return client
 
     def _send(self) -> str:
-        """Returns the name under which the server gives the new weights."""
+        """Send the weights, and return the model name under which the server offers them."""
         name = self._base_name
         if self._sends_adapter:
             try:
                 name = self._send_adapter()
             except ServerError as error:
-                if error.status is None or self._name != self._base_name:  # it is gone, or it took adapters before
+                # The server is gone, or it accepted adapters before.
+                if error.status is None or self._name != self._base_name:
                     raise
                 self._give_up_adapter(str(error))
         if not self._sends_adapter:
@@ -107,7 +108,7 @@ class ServerEngine:
             time.sleep(0.2)
 
     def _send_adapter(self) -> str:
-        """A new name each time, so that nothing cached for the old weights is used."""
+        """Send the adapter under a new name, so that the server uses nothing that it cached for the old weights."""
         name = f"policy-{uuid4().hex[:8]}"
         save_adapter(self._model.module, self._empty_folder())
         self._server.request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self._folder)}, retry=False)
@@ -193,7 +194,7 @@ class ColocatedEngine:
             seed=rank // size,
             gpu_memory_utilization=args.vllm_gpu_memory_utilization,
             max_model_len=args.vllm_max_model_length or limit,
-            max_num_batched_tokens=4096,  # more makes vLLM reserve memory that the cache needs
+            max_num_batched_tokens=4096,  # with more, vLLM reserves memory that the cache needs
             enable_sleep_mode=self._sleeps,
             logprobs_mode="processed_logprobs",
             **options,

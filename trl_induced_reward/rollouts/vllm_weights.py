@@ -22,7 +22,7 @@ _PEFT_PREFIX = "base_model.model."
 
 
 def checkpoint_blocks(model: Model) -> Iterator[Weights]:
-    """The language model's weights, a layer at a time, so that no second copy of the model is made.
+    """Yield the language model's weights one layer at a time, so that no second copy of the model is made.
 
     A vision tower is left out, since text does not train it. A tied head is sent, since vLLM may keep its own copy.
     """
@@ -43,7 +43,7 @@ def save_whole(model: Model, folder: Path) -> None:
 
 
 def save_adapter(model: PeftModel, folder: Path) -> None:
-    """vLLM skips in silence an adapter's layer whose name is not its checkpoint's."""
+    """Save an adapter under the checkpoint's layer names. vLLM silently skips a layer with any other name."""
     weights = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
     unprefixed = {name.removeprefix(_PEFT_PREFIX): weight for name, weight in weights.items()}
     renamed = revert_weight_conversion(base_of(model), unprefixed)
@@ -100,13 +100,13 @@ def _weights(module: Any, prefix: str) -> Weights:
 
 
 def _own_weights(module: nn.Module, prefix: str) -> Weights:
-    """Its parameters and stored buffers, without its children's."""
+    """Return the module's parameters and persistent buffers, without those of its children."""
     buffers = {name: x for name, x in module.named_buffers(recurse=False) if name in module.state_dict()}
     return {prefix + name: x.detach() for name, x in (dict(module.named_parameters(recurse=False)) | buffers).items()}
 
 
 def _dequantised(module: Any, linear: Any, prefix: str) -> Weights:
-    """PEFT's own merge would quantise the sum again, and round away most of what was learned."""
+    """Merge in full precision. PEFT's own merge would quantise the sum again, and lose most of what was learned."""
     weight = dequantize_module_weight(linear)
     if module is not linear:
         if not isinstance(module, LoraLayer) or any(module.lora_bias.values()):

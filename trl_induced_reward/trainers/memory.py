@@ -1,4 +1,4 @@
-"""What a trainer's settings mean for its memory."""
+"""Reads from a trainer's settings how its memory is sharded, and how much its optimizer needs."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def shards_of(accelerator: Accelerator) -> Shards:
 
 
 def optimizer_bytes(args: Any, optimizer: torch.optim.Optimizer | None) -> float:
-    """The state on the device for each trained weight. An unknown optimizer counts as none, and so refuses no run."""
+    """Return the optimizer's bytes for each trained weight. An unknown optimizer counts as 0, so no run is refused."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # inside Accelerate's wrapper
     name = type(optimizer).__name__.lower() if optimizer else args.optim.value
     moments = 2 if name.startswith("adam") else 1 if name.startswith(("lion", "rmsprop", "adagrad")) else 0

@@ -1,4 +1,4 @@
-"""The model to train, from what a user passes to a trainer, and its frozen copies."""
+"""Prepares the model that a trainer trains, and makes its frozen copies."""
 
 import copy
 import logging
@@ -87,7 +87,7 @@ def prepare_policy(
 
 
 def _train_in_float32(module: Model, autocasts: bool) -> None:
-    """bfloat16 rounds an optimizer's small steps away, and float16 overflows in it."""
+    """Hold the trained weights in float32. bfloat16 would lose small updates, and float16 overflows in Adam."""
     halved = [w for w in module.parameters() if type(w) is nn.Parameter and w.dtype in (torch.bfloat16, torch.float16)]
     if any(weight.requires_grad for weight in halved):
         logger.warning("The weights that train are held in float32, since half precision would lose small updates.")
@@ -97,7 +97,7 @@ def _train_in_float32(module: Model, autocasts: bool) -> None:
 
 
 def require_same_names(module: Model, checkpoint: PathLike) -> None:
-    """The Trainer would load no weight from such a checkpoint, and only warn."""
+    """Refuse a checkpoint of a multimodal model's language model alone. The Trainer would load nothing from it."""
     if hasattr(module.config, "text_config") and is_text_only(checkpoint):
         raise ValueError(
             f"Cannot resume {checkpoint}: it trained the language model alone. Resume it in its own output_dir, "
@@ -106,9 +106,9 @@ def require_same_names(module: Model, checkpoint: PathLike) -> None:
 
 
 def restore_renamed(module: Model, checkpoint: PathLike) -> bool:
-    """Load a checkpoint whose weights have other names than in memory, and say whether it was one.
+    """Load the checkpoint if its weights have other names than the model's, and return whether that was so.
 
-    transformers renames or splits many families' weights as it saves them, such as experts and multimodal models. The
+    transformers renames or splits some weights as it saves them, such as those of experts and multimodal models. The
     Trainer does not undo that, so it would keep the initial weights and only warn.
     """
     files = Path(checkpoint).glob("model*.safetensors")
@@ -121,7 +121,7 @@ def restore_renamed(module: Model, checkpoint: PathLike) -> bool:
 
 
 def declare_stops(module: Model, encoder: Encoder) -> None:
-    """A plain `generate` must stop where training taught the model to."""
+    """Add the stop tokens to the generation config, so that `generate` stops where the model was trained to."""
     config = module.generation_config
     declared = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if set(encoder.stop_ids) - set(declared):
@@ -129,7 +129,7 @@ def declare_stops(module: Model, encoder: Encoder) -> None:
 
 
 class Policy:
-    """Under FSDP and ZeRO-3 only the update runs on the sharded model. All else reads it gets an unsharded copy."""
+    """The model in training. Under FSDP and ZeRO-3, generation and scoring use an unsharded copy of it."""
 
     def __init__(self, module: Model, tokenizer: Any, args: TokenTrainerConfig, accelerator: Accelerator) -> None:
         self._args, self._sharded = args, _shards(accelerator, module)
@@ -155,16 +155,16 @@ class Policy:
             self.model.base.set_use_kernels(True)
         self._whole = LaggedCopy(module, self.frozen(offload=True)) if self._sharded else None
         self.copies_need_base = False  # whether sampling or scoring needs `gather_base`
-        # Tried now, on an unsharded copy, because one process cannot run a sharded model alone.
+        # The self-checks run now, on an unsharded copy, because one process cannot run a sharded model alone.
         readable = self.readable()
         readable.try_fast_paths()
         if args.disable_dropout:
             readable.require_same_in_training()
 
     def frozen(self, device: torch.device | None = None, offload: bool = False, rounded: bool = True) -> LanguageModel:
-        """A frozen copy of the policy as it is now, in the precision and the place that the config asks for.
+        """Return a frozen copy of the current policy, in the precision and on the device that the config asks for.
 
-        Unless it is to be saved, its matrices are `rounded` once as autocast would round them in every pass.
+        With `rounded`, its matrices are cast once to autocast's type. Turn that off for a copy that will be saved.
         """
         args, device, dtype = self._args, device or self.model.working_device, self._frozen_dtype
         autocast = self.model.autocast if dtype is None and rounded else None
@@ -190,7 +190,7 @@ class Policy:
             self._base.release()
 
     def readable(self) -> LanguageModel:
-        """The policy, such that each process can decode with it at its own pace. All processes must call it."""
+        """Return the policy in a form that each process can decode with alone. All processes must call it."""
         if self._whole is None:
             return self.model
         self.gather_base()

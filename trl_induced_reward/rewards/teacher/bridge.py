@@ -1,12 +1,12 @@
-"""A teacher's next-token distribution in the vocabulary of a student with another tokenizer.
+"""Carries a teacher's next-token distribution into the vocabulary of a student with another tokenizer.
 
-Both vocabularies are sorted into *groups*, each named after a student's token. A teacher's token belongs to the group
-of the longest student's token that it begins with, so a token that both have is its own group. A student's token
-belongs to the longest group that it begins with. The teacher gives each group's probability, and the student's own
-distribution divides it within the group.
+Both vocabularies are sorted into groups, and each group is named after a student token. A teacher token belongs to the
+group of the longest student token that it begins with, so a token in both vocabularies is its own group. A student
+token belongs to the longest group that it begins with. The teacher gives each group's probability, and the student's
+own distribution divides that probability within the group.
 
-A group whose name the teacher lacks is in the *family* of the longest shared token that it begins with, because the
-teacher spells it through that one: T5 writes " a" as a space and a letter.
+The teacher may lack a group's name, and spell it with several tokens: T5 writes " a" as a space and a letter. Such a
+group belongs to the family of the longest shared token that it begins with.
 """
 
 from bisect import bisect_left
@@ -25,12 +25,13 @@ _SPECIAL = "\0"
 _STOP = _SPECIAL * 2
 _LAST = chr(0x10FFFF)
 
-# Groups without a name: characters that take several tokens, tokens that the other side cannot write, and no text.
+# The groups without a name hold parts of characters, tokens that only the teacher has, tokens that only the student
+# has, and the empty text.
 _BYTES, _TEACHER_ALONE, _STUDENT_ALONE, ENDS_HERE = range(4)
 
 
 def pieces_of(encoder: Encoder) -> list[str]:
-    """Each token's text. Whatever ends a reply is one piece."""
+    """Return each token's text. All tokens that end a reply get the same text."""
     spelling, chat = encoder.spelling, encoder.chat
     pieces = [_SPECIAL * (token in spelling.special) + spelling.piece(token) for token in range(encoder.size)]
     for token in (*encoder.stop_ids, *(chat.tags(chat.closing)[:1] if chat else ())):
@@ -66,7 +67,7 @@ class Bridge:
         self._members: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
 
     def split(self, piece: str) -> list[str]:
-        """A teacher's token as the student's longest ones, as far as the student can spell it."""
+        """Split a teacher token into the longest student tokens, as far as the student can spell it."""
         steps = []
         while step := _longest(piece, self._student):
             steps.append(step)
@@ -74,7 +75,7 @@ class Bridge:
         return steps
 
     def members(self, start: str, like: int) -> tuple[Tensor, Tensor]:
-        """The student's tokens of one's family that begin with `start`, and the group of what follows that in each."""
+        """Return the student tokens in `like`'s family that begin with `start`, and each remainder's group."""
         key = start, int(self._roots[self.student_groups[like]])
         if key not in self._members:
             later = self._sorted[bisect_left(self._sorted, (start, 0)) : bisect_left(self._sorted, (start + _LAST, 0))]
@@ -85,14 +86,14 @@ class Bridge:
         return self._members[key]
 
     def within_families(self, wanted: Tensor, own: Tensor) -> Tensor:
-        """The teacher's `[states, groups]`, each shared token's mass divided over its family as the student's is."""
+        """Divide each shared token's probability in `wanted` over its family, in the proportions of `own`."""
         roots = to_device(self._roots, own.device)
         is_root = roots == torch.arange(len(roots), device=own.device)
         shares = own / torch.zeros_like(own).index_add_(-1, roots, own)[:, roots]
         return wanted * ~is_root + wanted[:, roots] * shares
 
     def of_teacher(self, probs: Tensor) -> Tensor:
-        """`[states, groups]` from `[states, vocabulary]`."""
+        """Sum the teacher's `[states, vocabulary]` probabilities into `[states, groups]`."""
         return self._summed(probs, _fitted(self.teacher_groups, probs, _TEACHER_ALONE))
 
     def of_student(self, probs: Tensor) -> Tensor:
@@ -124,5 +125,5 @@ def _nameless(piece: str, otherwise: int) -> int:
 
 
 def _fitted(groups: Tensor, probs: Tensor, padding: int) -> Tensor:
-    """A head may have more or fewer rows than its tokenizer has tokens."""
+    """Pad or cut `groups` to the width of `probs`. A head may have more or fewer rows than there are tokens."""
     return to_device(torch.nn.functional.pad(groups, (0, probs.shape[-1] - len(groups)), value=padding), probs.device)

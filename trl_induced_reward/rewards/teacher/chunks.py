@@ -1,4 +1,4 @@
-"""A sample in the policy's tokens and in a teacher's, side by side: what the teacher knows at each policy's state."""
+"""Aligns a sample's policy tokens with a teacher's tokens, to find what the teacher predicts at each policy state."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -9,26 +9,26 @@ from ...text.encoding import Encoder
 from ...text.spelling import PART_OF_A_CHARACTER
 from .bridge import Bridge, pieces_of
 
-MAX_LOG_RATIO = 10.0  # of a token drawn, to the behavior policy
-_LOOKBACK = 3  # teacher's tokens, in whose place one longer token might stand
+MAX_LOG_RATIO = 10.0  # between the teacher's and the behavior policy's probability of a sampled token
+_LOOKBACK = 3  # how many of the teacher's last tokens one longer token might replace
 
 
 class Path(NamedTuple):
     """A way in which the teacher could have written the text so far."""
 
-    state: int  # its last state on the way
-    written: str  # of the token that it began there. Empty if that state is at this very place
+    state: int  # the teacher's last state on this path
+    written: str  # the text so far of the token that starts at that state. It is empty at a token boundary
     log_prob: float  # of reaching that state
     may_end: bool = False  # whether a token that ends here counts too, though nothing is known of what follows it
 
 
 class State(NamedTuple):
     drawn: int
-    log_prob: float  # the drawn token's share of its chunk's
-    corrected: bool  # whether that share is better than what the bridge gives it
+    log_prob: float  # the sampled token's share of its chunk's log-probability
+    corrected: bool  # whether that share replaces the probability that the bridge gives the token
     first: bool
     paths: list[Path]
-    splits: list[Path]  # the teacher's states inside the token drawn, each with what is written of it there
+    splits: list[Path]  # the teacher's states inside the sampled token, each with the token's text so far
 
 
 class Aligner:
@@ -40,7 +40,7 @@ class Aligner:
             self.first_bridge = Bridge(*([piece.removeprefix(" ") for piece in side] for side in sides))
 
     def states(self, rollout: Rollout, ids: Ids, log_probs: Sequence[float], offset: int) -> list[State]:
-        """`ids` are the teacher's, with a stop token. Its states are numbered from `offset`."""
+        """Return a state for each policy token. `ids` are the teacher's tokens, and its states count from `offset`."""
         drawn, behavior, skipped = rollout.tokens.completion, rollout.log_probs.tolist(), len(self._teacher.opening)
         ours = _spans(self._policy, drawn, rollout.text, self._own_pieces)
         ids, log_probs, offset = ids[skipped:], log_probs[skipped:], offset + skipped
@@ -67,7 +67,7 @@ class Aligner:
         return states
 
     def _paths(self, ids: Ids, j: int, span: Span, place: int, reached: Sequence[float], offset: int) -> list[Path]:
-        """The teacher's token `j`, at `span`, is its first that is not yet wholly written at `place`."""
+        """Return the teacher's paths to `place`. Its token `j`, at `span`, is the first that is not complete there."""
         inside = span[0] < place < span[1]
         written = self._pieces[ids[j]][: place - span[1]] if inside else ""
         rests = self.bridge.rests
@@ -83,7 +83,7 @@ class Aligner:
         return [Path(offset + k, text.removeprefix(space), 0.0) for k, text in zip(chunk[1:], written, strict=False)]
 
     def _needs_correction(self, drawn: Ids, read: Ids, first: bool) -> bool:
-        """Not if the teacher read another text, such as a space for a newline: its verdict is then on that text."""
+        """Whether the bridge misses this chunk's probability. False if the teacher's tokenizer changed the text."""
         if len(drawn) == len(read) == 1:  # the usual case, in which the bridge already has the token
             return False
         own, other = self._policy.spelling.piece(*drawn), self._teacher.spelling.piece(*read)
@@ -95,7 +95,7 @@ class Aligner:
 
 
 def aligned_chunks(ours: Sequence[Span], theirs: Sequence[Span]) -> Iterator[tuple[range, range]]:
-    """The shortest runs of tokens that end together, each side's in order. The last may be empty on one side."""
+    """Yield the shortest runs of tokens that end at the same place. The last run may be empty on one side."""
     i = j = begun_i = begun_j = 0
     while i < len(ours) and j < len(theirs):
         our_end, their_end = ours[i][1], theirs[j][1]
@@ -118,6 +118,6 @@ def _is_open(spans: Sequence[Span], index: int) -> bool:
 
 
 def _spans(encoder: Encoder, ids: Ids, text: str, pieces: Sequence[str]) -> list[Span]:
-    """No token reaches over text that its tokenizer dropped."""
+    """Return the tokens' spans, cut so that none covers text that the tokenizer dropped."""
     spans = zip(ids, encoder.spans(ids, text), strict=True)
     return [(a, min(b, a + len(pieces[token])) if token < len(pieces) else b) for token, (a, b) in spans]

@@ -40,7 +40,7 @@ class HeadLogits:
 
 @dataclass(frozen=True)
 class TopLogProbs:
-    """The same for a served model. The tokens that it does not list share the mass that is left."""
+    """A served model's advantages. The tokens that it does not list share the remaining probability."""
 
     listed: Tensor  # [tokens, 2, k]: ids, and their log-probabilities
     vocabulary_size: int
@@ -63,7 +63,7 @@ class TopLogProbs:
 
 
 class Tables:
-    """Makes one of the two records from a model's statistics."""
+    """Turns a model's statistics into `HeadLogits` or, for a served model, `TopLogProbs`."""
 
     def __init__(self, model: LocalOrServedModel, scoring: Scoring, temperature: float = 1.0) -> None:
         self._size, self._scoring, self._temperature = model.vocabulary_size, scoring, temperature

@@ -1,6 +1,6 @@
-"""The informative score: how much a completion owes to its prompt, less how unlikely its words are.
+"""The informative score: how much likelier the prompt makes a completion, minus a penalty for unlikely tokens.
 
-Likelihood alone measures how ordinary a text is, so counting, refusals and echoes win it.
+Likelihood alone measures how ordinary a text is, so it would favour counting, refusals and copies of the prompt.
 """
 
 import math
@@ -30,7 +30,7 @@ def prompt_gains(
     tokens: Sequence[Tokens],
     log_probs: Sequence[Tensor],
 ) -> list[Tensor]:
-    """Each token's `log p` less its `log p` after an empty prompt. A pair of tokens seen before gains nothing."""
+    """Return each token's `log p` minus its `log p` after an empty prompt. A repeated token pair gains nothing."""
     encoder = encoder.with_view(Unfilled(encoder.view))
     bare = [
         Turns.of([Tokens(encoder.prompt(row, len(ids)), ids) for _, ids in completion.turns])
@@ -46,7 +46,7 @@ def prompt_gains(
 
 
 def informative_credits(gains: Tensor, advantages: Tensor, ids: Ids, stopped: bool) -> Tensor:
-    """Per-token rewards that add up to the score. The cost of stopping does not saturate: it reveals a cut answer."""
+    """Return per-token rewards that add up to the score. The stop token's cost has no cap, so a cut answer loses."""
     looping = torch.tensor(repeats(ids, LOOP_LENGTH))
     costs = COST_WEIGHT * ((looping & (looping.cumsum(0) > FREE_LOOP_SHARE * len(ids))).double() - advantages)
     words = torch.arange(len(ids)) < len(ids) - stopped

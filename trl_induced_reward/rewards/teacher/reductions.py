@@ -1,4 +1,4 @@
-"""From a completion's advantages to one score, kept as per-token rewards."""
+"""Reduces a completion's advantages to per-token rewards whose sum is its score."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -37,7 +37,7 @@ def credits_of(advantages: Tensor, ids: Sequence[int], empty: bool, reduction: R
 
 
 def _balanced(advantages: Tensor, ids: Sequence[int], empty: bool) -> Tensor:
-    """A sum in which a likely token gains a little, so that stopping early loses, and a repeated one never does."""
+    """Give each token a small bonus, so that stopping early loses. A repeated token always gets a penalty."""
     if empty:
         return torch.full_like(advantages, EMPTY_SCORE / len(advantages))
     repeated = torch.tensor(repeats(ids, REPEAT_LENGTH))

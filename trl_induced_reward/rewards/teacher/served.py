@@ -14,14 +14,14 @@ _CHOSEN_BY_THE_SERVER = ("device", "max_batch_tokens", "dtype", "device_map", "q
 
 
 class ServedRewardModel(InducedRewardModel):
-    """`InducedRewardModel` for a causal model that vLLM serves. It takes that one's settings by name, and these.
+    """An `InducedRewardModel` whose causal model runs on a vLLM server. It also takes that class's settings by name.
 
     Args:
         url: The server's address, such as `"http://localhost:8000"`. If it has several models or adapters, name one
             after a `#`.
         tokenizer: The model's tokenizer, or its name. By default that of the model that the server names.
         top_k: How many log-probabilities the server gives for each token that is trained on, at most its
-            `--max-logprobs`. The other tokens share the rest.
+            `--max-logprobs`. The other tokens share the remaining probability.
         api_key: By default the variable `VLLM_API_KEY`. It is never saved or pickled.
         timeout: Seconds to wait for a reply.
     """
@@ -41,7 +41,9 @@ class ServedRewardModel(InducedRewardModel):
         **settings: Any,
     ) -> None:
         if given := [name for name in _CHOSEN_BY_THE_SERVER if settings.pop(name, None) is not None]:
-            raise ValueError(f"{given[0]} is the server's to choose. Leave it out.")
+            raise ValueError(
+                f"{given[0]} does not apply to a served model, because the server chooses it. Leave it out."
+            )
         if isinstance(url, str):
             url = ServedModel(url, tokenizer, top_k, settings.get("max_length"), api_key, timeout)
         super().__init__(url, **settings)
@@ -53,7 +55,7 @@ class ServedRewardModel(InducedRewardModel):
 
     @classmethod
     def from_pretrained(cls, name: PathLike, **kwargs: Any) -> Any:
-        """Open what `save_pretrained` wrote. Pass `url` if the server has moved, or if it is to get your key."""
+        """Open what `save_pretrained` wrote. Pass `url` if the server has moved, or if it needs your API key."""
         return load_reward(name, **kwargs)
 
     def _place(self, scoring: Scoring) -> None:
@@ -81,7 +83,7 @@ class ServedRewardModel(InducedRewardModel):
 
 
 def server_signatures(rewards: Sequence[Any]) -> list[dict[str, Any]]:
-    """What a checkpoint keeps of the served models in these rewards, since no digest bears a server's rounding."""
+    """Return the signatures of the served models in these rewards, which a checkpoint stores to recognise them."""
     return [model.signature for model in _served_models(rewards)]
 
 
