@@ -31,6 +31,7 @@ from .rewards.teacher.scorer import AlignedScorer, InducedScorer
 from .storage.files import PathLike
 from .storage.formats import read_record
 from .text.messages import answer
+from .text.tool_calls import shared_vocabulary
 from .text.views import TemplateView
 from .text.vocabularies import SharedVocabulary
 
@@ -158,9 +159,10 @@ class InducedRewardModel(ModelReward):
         reward = self.variant(reduction="balanced") if only_logged else self
         reward = reward.variant(max_batch_tokens=self.max_batch_tokens or scoring.max_batch_tokens)
         parts = reward._placed(), reward._statistics, reward._credits, scoring
-        if vocabulary := SharedVocabulary.of(self._model.encoder, scoring.encoder):
+        shared = shared_vocabulary if scoring.has_tools else SharedVocabulary.of
+        if vocabulary := shared(self._model.encoder, scoring.encoder):
             return InducedScorer(*parts, vocabulary)
-        if scoring.exact:
+        if scoring.exact or scoring.has_tools:
             return BridgedScorer(*parts)
         return AlignedScorer(name, reward, reward._placed(), scoring)
 

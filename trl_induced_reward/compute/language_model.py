@@ -387,7 +387,8 @@ class LanguageModel(LocalOrServedModel):
         return packed if packed.size < (1 - _LEAST_SAVING) * padded.size else padded
 
     def _padded(self, rows: Sequence[Tokens]) -> packing.Layout:
-        return packing.padded(rows, self.encoder.decoder_prefix, self.encoder.pad_id, self.device)
+        joins_turns = not (self.encoder.is_encoder_decoder or self.rope_switch)  # LongRoPE depends on a row's length
+        return packing.padded(rows, self.encoder.decoder_prefix, self.encoder.pad_id, self.device, joins_turns)
 
     def _packed(self, rows: Sequence[Tokens], limit: int | None) -> packing.Layout:
         encoder, width = self.encoder, self.width

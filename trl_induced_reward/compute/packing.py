@@ -54,15 +54,24 @@ def distinct(prompts: Sequence[Ids]) -> tuple[list[Ids], Tensor]:
     return list(index), torch.tensor(rows)
 
 
-def padded(batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: torch.device) -> Layout:
-    """Give each sequence a row, padded on the right, where padding changes no position and no causal state."""
+def padded(
+    batch: Sequence[Tokens], decoder_prefix: Ids, pad_id: int, device: torch.device, joins_turns: bool = False
+) -> Layout:
+    """Give each sequence a row, padded on the right, where padding changes no position and no causal state.
+
+    With `joins_turns`, a sequence that the next one's prompt continues uses that one's row, so an episode takes one.
+    """
     contexts = [decoder_prefix or row.prompt for row in batch]
     inputs = [context + row.completion[:-1] for context, row in zip(contexts, batch, strict=True)]
-    ids = to_device(pad(inputs, pad_id), device)
+    continued = [
+        joins_turns and b.prompt[: len(a.prompt + a.completion)] == a.prompt + a.completion for a, b in pairwise(batch)
+    ]
+    owners = np.cumsum([0, *(not each for each in continued)]).tolist()
+    ids = to_device(pad(list(dict(zip(owners, inputs, strict=True)).values()), pad_id), device)
     places = [np.arange(len(context) - 1, len(row)) for context, row in zip(contexts, inputs, strict=True)]
-    picks = _picks(list(enumerate(places)), ids)
+    picks = _picks(list(zip(owners, places, strict=True)), ids)
     if not decoder_prefix:
-        paths = [index * ids.shape[1] + np.arange(len(row)) for index, row in enumerate(inputs)]
+        paths = [index * ids.shape[1] + np.arange(len(row)) for index, row in zip(owners, inputs, strict=True)]
         return Layout(ids, torch.ones_like(ids), picks, paths)  # a mask of ones leaves attention its causal kernel
     prompts, rows = distinct([row.prompt for row in batch])
     mask, rows = to_device(padding_mask(prompts), device), to_device(rows, device)

@@ -129,8 +129,12 @@ class Episodes:
         """Drop the kept episodes, because the behavior policy that wrote them has changed."""
         self._kept = {}
 
-    def save(self, folder: Path, process: int) -> None:
+    def save(self, folder: Path, process: int, processes: int) -> None:
+        """Every process writes its own file into the checkpoint."""
         folder.mkdir(parents=True, exist_ok=True)
+        for stale in folder.glob(EPISODE_FILES):  # from an earlier attempt with more processes
+            if int(stale.stem.partition("-")[2]) >= processes:
+                stale.unlink(missing_ok=True)
         with (folder / EPISODE_FILES.replace("*", str(process))).open("w") as file:
             json.dump(self._kept, file, default=str)
 

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from ..compute.inference import generate, map_over_ranks, on_every_process
 from ..compute.language_model import LanguageModel
-from ..compute.sampling import derive_seed, sample
-from ..compute.statistics import token_statistics
+from ..compute.sampling import derive_seed
 from ..evaluation.degeneration import is_loop
-from ..models.served import ServedModel
 from ..protocols import Decoding, Ids, Rollout, Row, Tokens
 from ..text.chat_settings import POLICY_SETTINGS
 from ..text.encoding import Encoder
@@ -21,7 +18,7 @@ from ..text.tool_calls import lead_in_ids, read_episode, reply_ids, shared_vocab
 from ..text.vocabularies import SharedVocabulary
 from .batch import Batch
 from .buffer import rollout_of
-from .episodes import Draw, Episodes
+from .episodes import Episodes
 
 Teachers = Callable[[Row], Sequence[Any]]  # the models that teach a row
 
@@ -53,21 +50,17 @@ class TeacherRows:
             own, seeds = self._as_read(rows[part]), [derive_seed(seed, i) for i in range(len(rows))[part]]
             if self._episodes:  # a whole reply, since a part of a tool call cannot be rewritten for the teacher
                 whole = replace(decoding, max_new_tokens=self._limit)
-                samples = self._episodes.play(encoder, draw_of(policy), own, seeds, whole, first_reply_only=True)
+                samples = self._episodes.play(encoder, policy.sample, own, seeds, whole, first_reply_only=True)
             else:
                 prompts = [encoder.prompt(row, self._limit) for row in own]
-                drawn = zip(own, prompts, sample(policy, prompts, decoding, seeds), strict=True)
+                drawn = zip(own, prompts, policy.sample(prompts, decoding, seeds), strict=True)
                 samples = [rollout_of(encoder, *each, None) for each in drawn]
             results = []
             for teacher, indices in by_teacher(self._teachers, own):
                 read = [self._read_by(teacher, encoder, samples[i]) for i in indices]
-                scored = (
-                    teacher.statistics(read) if isinstance(teacher, ServedModel) else token_statistics(teacher, read)
-                )
-                for i, row in zip(indices, scored, strict=True):
-                    results.append(
-                        ((samples[i].log_probs.sum() - row.advantages.sum()).item(), len(samples[i].log_probs))
-                    )
+                for i, row in zip(indices, teacher.statistics(read), strict=True):
+                    log_probs = samples[i].log_probs
+                    results.append(((log_probs.sum() - row.advantages.sum()).item(), len(log_probs)))
             return results
 
         nats, tokens = map(sum, zip(*map_over_ranks(len(rows), gaps), strict=True))
@@ -109,21 +102,20 @@ class TeacherRows:
         filler = Tokens(self._policy.encoder.stop_ids[:1], self._policy.encoder.stop_ids[:1])
         tokens = [written.get(i, filler) for i in range(len(rows))]
         weights = torch.cat([torch.full((len(row.completion),), float(i in written)) for i, row in enumerate(tokens)])
-        batch = Batch(tokens, weights, [len(row.completion) if i in written else 0 for i, row in enumerate(tokens)])
-        return (
-            replace(batch, rollouts=[output for _, output in sorted(zip(teacher_of, outputs, strict=True))])
-            if episodes and len(outputs) == len(rows)
-            else batch
+        counts = [len(row.completion) if i in written else 0 for i, row in enumerate(tokens)]
+        by_row = dict(zip(teacher_of, outputs, strict=True))  # for the logs of tool calls
+        return Batch(
+            tokens, weights, counts, rollouts=[by_row[i] for i in range(len(rows))] if len(by_row) == len(rows) else ()
         )
 
     def _write(self, teacher: Any, rows: Sequence[Row], seeds: Sequence[int]) -> list[Rollout]:
         """The teacher's greedy outputs, in its own tokens."""
         encoder, decoding = teacher.encoder, _greedy(teacher, self._limit)
         if self._episodes:
-            return self._episodes.play(encoder, draw_of(teacher), rows, seeds, decoding)
+            return self._episodes.play(encoder, teacher.sample, rows, seeds, decoding)
         prompts = [encoder.prompt(row, decoding.max_new_tokens) for row in rows]
         distinct = list(dict.fromkeys(prompts))
-        samples = dict(zip(distinct, draw_of(teacher)(distinct, decoding, range(len(distinct))), strict=True))
+        samples = dict(zip(distinct, teacher.sample(distinct, decoding, range(len(distinct))), strict=True))
         outputs = (rollout_of(encoder, row, ids, samples[ids], None) for row, ids in zip(rows, prompts, strict=True))
         return [output._replace(row=row) for output, row in zip(outputs, rows, strict=True)]
 
@@ -148,10 +140,6 @@ class TeacherRows:
         if (key := (reader, writer)) not in self._vocabularies:
             self._vocabularies[key] = (shared_vocabulary if self._episodes else SharedVocabulary.of)(reader, writer)
         return self._vocabularies[key]
-
-
-def draw_of(model: Any) -> Draw:
-    return model.sample if isinstance(model, ServedModel) else partial(sample, model)
 
 
 def retokenised(reader: Any, vocabulary: SharedVocabulary | None, writer: Encoder, row: Row, ids: Ids) -> Tokens:

@@ -16,7 +16,6 @@ from ..protocols import Decoding, Ids, Rollout, Row, Sample
 from ..rewards.mixture import RewardMixture
 from ..rollouts.buffer import rollout_of
 from ..rollouts.episodes import Episodes, tool_metrics
-from ..rollouts.teacher import draw_of
 from ..text.encoding import Encoder
 from ..text.messages import answer, plain
 from ..text.vocabularies import SharedVocabulary
@@ -92,7 +91,7 @@ def _play(
 
     def play(part: slice) -> list[tuple[Ids, str, bool]]:
         seeds = [derive_seed(args.seed, "evaluation", place) for place in range(len(rows))[part]]
-        rollouts = episodes.play(policy.encoder, draw_of(policy), rows[part], seeds, decoding, [state] * len(seeds))
+        rollouts = episodes.play(policy.encoder, policy.sample, rows[part], seeds, decoding, [state] * len(seeds))
         meter.add(tool_metrics(rollouts))
         _score(rollouts, rewards, meter, args, part.start == 0)
         return [(r.tokens.completion, answer(r.episode.messages[-1:]), r.truncated) for r in rollouts if r.episode]
