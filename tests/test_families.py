@@ -89,6 +89,7 @@ def check_balancing_loss(policy):
 def check_ratios_after_a_step_and_a_sync(policy):
     behavior = LaggedCopy(policy.module, policy.frozen())
     batch = next(batches())
+    policy.require_same_in_training()
     with WithoutDropout(policy.module.train()):
         policy.loss(batch, lambda logits, _: -logits.log_softmax(-1)[:, 3].sum()).backward()
     assert torch.nn.utils.clip_grad_norm_(policy.module.parameters(), 0.1) > 0

@@ -1,6 +1,8 @@
 """A teacher whose vocabulary is not the policy's."""
 
 import copy
+import random
+from itertools import product
 
 import pytest
 import torch
@@ -109,13 +111,29 @@ def test_tokens_that_cross_share_their_chunks_probability():
     assert_close((first[6] * second[5]).log(), (p("1") * p("1", "23")).log())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
+def test_if_the_policy_can_spell_every_teacher_token_any_sample_gives_distributions(kind, seed):
+    rng, longer = random.Random(seed), ["".join(each) for size in (2, 3) for each in product("123", repeat=size)]
+    teachers, policys = (piece_tokenizer(["x", *"123", *rng.sample(longer, 8)]) for _ in range(2))
+    drawn = rng.choices(range(2, len(policys)), k=20) + [STOP] * (seed % 2)
+    table = targets(tiny_model(kind, vocab_size=len(teachers)), teachers, policys, drawn)
+    assert_close(table.sum(-1), torch.ones(len(drawn)))
+
+
+def test_only_the_probability_of_tokens_that_the_policy_cannot_spell_is_left_out():
+    teachers, policys = piece_tokenizer(["x", "1", "2", "y", "y1"]), piece_tokenizer(["x", "1", "2", "12"])
+    teacher, p = teacher_of(teachers)
+    table = targets(teacher, teachers, policys, [4, 2, STOP])
+    assert_close(table.sum(-1), [1 - p(*before, "y") - p(*before, "y1") for before in ("", "2", "2x")])
+
+
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("reverse", [False, True])
-def test_any_sample_gives_a_distribution_at_every_state(kind, reverse, seed):
+def test_tokenizers_that_lose_text_leave_every_token_a_finite_reward(kind, reverse, seed):
     teachers, policys = (byte_tokenizer(), normalising_tokenizer())[:: -1 if reverse else 1]
     drawn = torch.randint(2, len(policys), (20,), generator=torch.Generator().manual_seed(seed)).tolist()
     table = targets(tiny_model(kind, vocab_size=len(teachers)), teachers, policys, [0, *drawn] + [STOP] * (seed % 2))
-    assert table.isfinite().all() and (table.sum(-1) < 1.001).all() and (table.sum(-1) > 0).all()
+    assert table.log().isfinite().all() and (table.sum(-1) < 1.001).all()
 
 
 def test_a_few_log_probabilities_leave_the_rest_to_the_policy():
