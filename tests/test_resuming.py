@@ -1,21 +1,26 @@
+import copy
 import os
+import random
 import shutil
 import signal
 import sys
 from contextlib import suppress
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from tiny import PAIRS, flat, settings, synced, tiny_model, word_tokenizer
-from transformers import TrainerCallback
+from tiny import PAIRS, PROMPTS, flat, logs, settings, synced, tiny_model, word_tokenizer
+from transformers import TrainerCallback, set_seed
 
 from trl_induced_reward import (
     InducedRewardModel,
+    LengthReward,
     OfflineGOLDTrainer,
     RegressionRewardModel,
+    RoutedReward,
     SelfTrainingTrainer,
     SparseReward,
     SyncedReinforceTrainer,
@@ -76,6 +81,10 @@ def test_ctrl_c_leaves_a_run_that_can_be_resumed(tmp_path):
     [
         ({"sync_steps": 2}, "sync_steps was 3 and is now 2"),
         ({"per_device_train_batch_size": 8}, "completions in a step was 4"),
+        ({"data": PROMPTS[:-1]}, "its train_dataset was '8 rows .* now '7 rows"),
+        ({"data": PROMPTS[::-1]}, "its train_dataset was"),
+        ({"data": [*PROMPTS[:-1], {**PROMPTS[-1], "answer": 1}]}, "its train_dataset was"),
+        ({"extra": {"labeled_dataset": PAIRS}}, "its labeled_dataset was 'not given'"),
         ({"reward_weights": [2.0]}, "its reward was"),
         ({"model": tiny_model(seed=1)}, "its reward was"),
         ({"reward": InducedRewardModel(tiny_model(), word_tokenizer(), "logsumexp")}, "its reward was"),
@@ -85,6 +94,55 @@ def test_resuming_another_run_is_refused_with_the_reason(change, message, tmp_pa
     synced(tmp_path, sync_steps=3, save_strategy="steps").train()
     with pytest.raises(ValueError, match=message):
         synced(tmp_path, **{"sync_steps": 3, **change}).train(True)
+
+
+def test_the_same_rows_resume_in_any_container_and_so_do_rows_that_are_drawn_at_random(tmp_path):
+    class Drawn(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (random.SystemRandom().choice(PROMPTS) for _ in count())
+
+    rows = [{"hint": "a", **PROMPTS[0]}, *PROMPTS[1:]]
+    for name, first, second in (("same", rows, Dataset.from_list(rows)), ("drawn", Drawn(), Drawn())):
+        synced(tmp_path / name, data=first, max_steps=1, sync_steps=1, save_strategy="steps").train()
+        assert synced(tmp_path / name, data=second, sync_steps=1).train(True).global_step == 2
+
+
+@pytest.mark.slow
+def test_an_eval_dataset_changes_nothing_in_training(tmp_path):
+    def noisy(completion_ids, **_):
+        return [len(ids) + random.random() + np.random.rand() + torch.rand(1).item() for ids in completion_ids]
+
+    def run(**extra):
+        options = {"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True} if extra else {}
+        options |= {"max_completion_length": None, "teacher_rows": None}
+        teacher = RoutedReward(
+            {"x": InducedRewardModel(tiny_model(seed=1), word_tokenizer()), "y": LengthReward()}, "kind"
+        )
+        model, rows = tiny_model(max_position_embeddings=160), [{**row, "kind": "x"} for row in PROMPTS]
+        trainers = [
+            synced(tmp_path, copy.deepcopy(model), each, rows, extra=extra, **options) for each in (teacher, noisy)
+        ]
+        for trainer in trainers:
+            set_seed(0)
+            trainer.train()
+        return [(trainer.settings, flat(trainer.model).tolist()) for trainer in trainers]
+
+    assert run(eval_dataset=[{**PAIRS[0], "kind": "y"}]) == run()
+
+
+def test_a_length_target_reads_the_reference_dataset_and_not_the_eval_dataset(tmp_path):
+    with pytest.raises(ValueError, match="reference_dataset"):
+        synced(tmp_path, target_length="references", extra={"eval_dataset": PAIRS})
+    pairs = [{"prompt": "a", "completion": " b c d"}]
+    trainer = synced(tmp_path, target_length="references", probe_steps=1, extra={"reference_dataset": pairs})
+    trainer.train()
+    assert logs(trainer)[0]["length/target"] == 4
+
+
+def test_rotation_leaves_a_folder_that_the_user_named_like_a_checkpoint(tmp_path):
+    (tmp_path / "checkpoint-0-best").mkdir()
+    synced(tmp_path, save_strategy="steps", save_steps=1, save_total_limit=1).train()
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-0-best", "checkpoint-2"]
 
 
 def test_a_half_written_or_newer_checkpoint_is_not_used(tmp_path):

@@ -293,8 +293,12 @@ class SyncedReinforceTrainer(TokenTrainer):
     def _target_length(self) -> float | None:
         if (target := self.settings.target_length) != "references":
             return None if target == "start" else float(target)
-        if not (pairs := [row for row in self._some_rows() if row.get("completion") is not None][:1000]):
-            raise ValueError("target_length='references' needs a completion column in one of the data sets.")
+        rows = self._reference_rows + self._some_rows()
+        if not (pairs := [row for row in rows if row.get("completion") is not None][:1000]):
+            raise ValueError(
+                "target_length='references' needs a completion column in train_dataset, or a labeled_dataset or "
+                "reference_dataset. It does not read eval_dataset."
+            )
         return typical_length([len(pair.completion) for pair in self._references(pairs)])
 
     def _make_buffer(self) -> RolloutBuffer:

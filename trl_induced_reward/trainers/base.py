@@ -4,14 +4,15 @@ import copy
 import logging
 import math
 import os
+import random
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from peft import PeftConfig, PeftModel
@@ -66,6 +67,18 @@ class _Pass:
     seed: int
 
 
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Rewards and metrics may draw random numbers during an evaluation, and training must not notice."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 class TokenTrainer(BaseTrainer):
     """A subclass defines `collect`, which gives a step's tokens and their weights, and calls `_configure` once built.
 
@@ -81,6 +94,8 @@ class TokenTrainer(BaseTrainer):
         callbacks: As for any Trainer.
         optimizers: As for any Trainer.
         labeled_dataset: Pairs for teacher forcing beside the main loss, a batch of them in every step.
+        reference_dataset: Pairs that are not trained on. Their lengths set the default `max_completion_length`, and
+            the target of `target_length="references"`.
         compute_metrics: A function of `predictions`, `references` and `sources`, lists of text, in place of
             `generation_metrics`.
 
@@ -118,6 +133,7 @@ class TokenTrainer(BaseTrainer):
         *,
         optimizers: tuple[Any, Any] = (None, None),
         labeled_dataset: Any = None,
+        reference_dataset: Any = None,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
     ) -> None:
         given = args or self.config_class(output_dir=type(self).__name__)
@@ -133,6 +149,11 @@ class TokenTrainer(BaseTrainer):
             self._labeled = Feed(labeled_dataset, "labeled_dataset", PAIR, lambda: args.completions_per_step, args)
         elif args.labeled_weight != 1:
             logger.warning("labeled_weight has no effect without a labeled_dataset.")
+        self._reference_rows: list[Row] = []
+        if reference_dataset is not None:
+            self._reference_rows = Feed(reference_dataset, "reference_dataset", PAIR, lambda: 1, args).first(
+                _ROWS_MEASURED
+            )
         for dataset in _parts(eval_dataset):
             check_dataset(dataset, "eval_dataset", ["prompt"])
         if self._feed.is_stream and args.max_steps <= 0:
@@ -179,6 +200,8 @@ class TokenTrainer(BaseTrainer):
             "trainer": self._name,
             "number of completions in a step": args.completions_per_step,
             "seed": args.seed,
+            "train_dataset": self._feed.fingerprint,
+            "labeled_dataset": self._labeled.fingerprint if self._labeled else "not given",
         }
 
     # What a subclass defines.
@@ -196,7 +219,8 @@ class TokenTrainer(BaseTrainer):
         )
 
     def _facts(self) -> RunFacts:
-        return RunFacts(**self._model_facts, completion_limit=completion_limit(self._policy.encoder, self._some_rows()))
+        limit = completion_limit(self._policy.encoder, self._some_rows() + self._reference_rows)
+        return RunFacts(**self._model_facts, completion_limit=limit)
 
     def _build(self) -> None:
         """Make the parts that depend on `settings`, in the state in which a run begins."""
@@ -294,9 +318,8 @@ class TokenTrainer(BaseTrainer):
         return Outputs.of(policy.encoder, rows, written, 0 if decoding.temperature else decoding.max_new_tokens)
 
     def _some_rows(self) -> list[Row]:
-        """A fixed sample of every data set."""
-        rows = [row for feed in (self._labeled, self._feed) if feed for row in feed.first(_ROWS_MEASURED)]
-        return rows + [row for part in _parts(self.eval_dataset) for row in islice(part, _ROWS_MEASURED)]
+        """A fixed sample of the training data. `eval_dataset` must never change a run, so it is left out."""
+        return [row for feed in (self._labeled, self._feed) if feed for row in feed.first(_ROWS_MEASURED)]
 
     @property
     def _planned_steps(self) -> int:
@@ -514,6 +537,7 @@ class TokenTrainer(BaseTrainer):
         padded = [pad(ids, self._policy.encoder.pad_id).numpy() if ids else None for ids in (completions, references)]
         return PredictionOutput(*padded, metrics)
 
+    @_keeping_random_state()
     def _measure(self, dataset: Any, name: str, prefix: str) -> tuple[list[Any], dict[str, float]]:
         check_dataset(dataset, name, PAIR if self.args.prediction_loss_only else ["prompt"])
         if self.buffer:

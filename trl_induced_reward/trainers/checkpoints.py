@@ -16,6 +16,7 @@ from ..protocols import Sampler
 from ..rewards.mixture import RewardMixture
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
+from .feed import UNKNOWN_DATA
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +84,10 @@ def read(checkpoint: Path) -> dict[str, Any]:
 
 def require_same_run(checkpoint: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     for name, now in identity.items():
-        if (then := stored.get(name, now)) != now:
+        if (then := stored.get(name, now)) != now and UNKNOWN_DATA not in (then, now):
             raise ValueError(
                 f"Cannot resume {checkpoint}: its {name} was {then!r} and is now {now!r}. "
-                "To go on with other settings, start a new run with the checkpoint as its model."
+                "To go on with other settings or data, start a new run with the checkpoint as its model."
             )
 
 

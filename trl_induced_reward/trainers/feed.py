@@ -1,9 +1,11 @@
-"""The rows of each optimizer step, as a function of the step alone.
+"""Gives each optimizer step its rows, which depend only on the step's number.
 
-Drawing ahead, resuming and changing the number of processes then need no state of their own.
+So a run can sample ahead, resume, or change its number of processes without saving the data's position.
 """
 
 import copy
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any
@@ -18,10 +20,11 @@ from ..text.messages import plain
 from .config import TokenTrainerConfig
 
 _CHECKED_STREAM_ROWS, _CHECKED_UNUSUAL_ROWS = 64, 512
+UNKNOWN_DATA = "rows that change at each reading"
 
 
 class Feed:
-    """`size()` rows a step. A map-style data set is shuffled anew for each epoch; a stream is read in its own order."""
+    """Gives `size()` rows for each step. A map-style data set is shuffled for each epoch. A stream keeps its order."""
 
     def __init__(
         self, dataset: Any, name: str, columns: Sequence[str], size: Callable[[], int], args: TokenTrainerConfig
@@ -34,7 +37,8 @@ class Feed:
         self._epoch, self._order = -1, np.arange(0)
         self._stream: Iterator[Row] = iter(())
         self._next_step: int | None = None
-        self.longest_row = 0  # in tokens, as `check_encodable` finds it
+        self.longest_row = 0  # in tokens, once `check_encodable` has run
+        self.fingerprint = UNKNOWN_DATA  # tells these rows from others, once `check_encodable` has run
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -51,23 +55,25 @@ class Feed:
         if epoch != self._epoch:
             arrange: Any = np.random.default_rng([self._seed, epoch]).permutation if self._shuffles else np.arange
             self._epoch, self._order = epoch, arrange(len(self._dataset))
-        # An epoch's last step is filled up from its first, so that every step is whole.
+        # An epoch's last step is filled up with its first rows, so that every step has the same size.
         indices = self._order.take(range(place * self._size(), (place + 1) * self._size()), mode="wrap")
         return [self._dataset[index] for index in indices.tolist()]
 
     def first(self, size: int) -> list[Row]:
-        """A fixed sample of different rows."""
+        """A fixed sample of the rows, without repeats."""
         if self.is_stream:
             return list(islice(self._in_epoch(0), size))
         order = np.random.default_rng(self._seed).permutation(len(self._dataset))
         return [self._dataset[index] for index in order[:size].tolist()]
 
     def check_encodable(self, encoder: Encoder) -> None:
-        """Find now what would stop the run later: a column that a template lacks, a completion that cannot fit."""
+        """Raise an error now for a row that would stop the run later, such as a completion that is too long."""
         encoder, labeled = copy.copy(encoder), "completion" in self._columns
         encoder.truncated_prompts = 1  # the run itself reports and counts the prompts that it cuts
         unusual, longest = count(), (-1, dict[str, Any]())
-        for number, row in enumerate(checked_rows(self._dataset)):
+        digest, number = hashlib.blake2b(digest_size=6), 0
+        for number, row in enumerate(checked_rows(self._in_epoch(0) if self.is_stream else self._dataset)):
+            digest.update(_contents(row))
             if number < _CHECKED_STREAM_ROWS or (_is_unusual(row) and next(unusual) < _CHECKED_UNUSUAL_ROWS):
                 _ = encoder.pair(row, row["completion"]) if labeled else encoder.prompt(row)
             encoder.view(row)
@@ -78,6 +84,11 @@ class Feed:
                 encoder.pair({**row, "prompt": ""}, row["completion"])
         row = longest[1]
         self.longest_row = sum(map(len, encoder.pair(row, row["completion"]) if labeled else [encoder.prompt(row)]))
+        # Random tasks or augmentations differ at each reading, so a resumed run cannot be compared with them.
+        once, again = ([*map(_contents, self.first(_CHECKED_STREAM_ROWS))] for _ in range(2))
+        if once == again:
+            rows = "a stream" if self.is_stream else f"{number + 1:,} rows"
+            self.fingerprint = f"{rows} with the digest {digest.hexdigest()}"
 
     def _streamed(self, step: int) -> list[Row]:
         if self._next_step is None or step < self._next_step:
@@ -100,8 +111,22 @@ class Feed:
         return self._dataset
 
 
+def _contents(row: Row) -> bytes:
+    """The row's values, the same from a list as from a `Dataset`, which fills missing keys with None.
+
+    Of an object that is not JSON data, only the type counts.
+    """
+
+    def given(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return sorted((str(key), given(each)) for key, each in value.items() if each is not None)
+        return [*map(given, value)] if isinstance(value, list | tuple) else value
+
+    return json.dumps(given(row), default=lambda value: type(value).__name__).encode()
+
+
 def _is_unusual(row: Row) -> bool:
-    """Whether a chat template might refuse the row though it took the first ones."""
+    """Whether the row has tools or chat settings, which a chat template may refuse."""
     messages = [m for name in ("prompt", "completion") if isinstance(row.get(name), list) for m in row[name]]
     return bool(row.get("chat_template_kwargs") or row.get("tools")) or any(m.get("tool_calls") for m in messages)
 
@@ -116,7 +141,7 @@ def checked_rows(dataset: Any) -> Iterable[Row]:
 
 
 class _Rows:
-    """A data set that has only `__getitem__` and `__len__` may not stop at its end by itself."""
+    """Iterates over a data set up to its length. One with only `__getitem__` may not stop by itself."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
