@@ -31,6 +31,7 @@ class Feedback(TrainerCallback):
         healthy: Keeps the last healthy weights. Without it, a collapse does not stop the run.
         has_samples: Whether the trainer often calls `read_samples`. Samples cost nothing and have their full length,
             so they then decide whether the run has collapsed. The probes are then short, and only warn.
+        short_probe_steps: The interval between those short probes, in place of `probe_steps`.
     """
 
     def __init__(
@@ -41,10 +42,12 @@ class Feedback(TrainerCallback):
         meter: Meter,
         healthy: "HealthyWeights | None" = None,
         has_samples: bool = False,
+        short_probe_steps: int = 1,
     ) -> None:
         self._controllers, self._guard, self._generate, self._meter = controllers, guard, generate, meter
         self.healthy, self._has_samples = healthy, has_samples
         self._steers = any(controller.reads_probe for controller in controllers)
+        self._short_probe_steps = short_probe_steps if has_samples and not self._steers else None
 
     @property
     def must_stop(self) -> bool:
@@ -70,13 +73,13 @@ class Feedback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, guard = state.global_step, self._guard
-        is_due, is_last = step % args.probe_steps == 0, step == state.max_steps
+        is_due, is_last = step % (self._short_probe_steps or args.probe_steps) == 0, step == state.max_steps
         outputs = self._probe(args) if is_due or (is_last and guard) else None
-        probe = outputs.probe if outputs and is_due and self._steers else None  # so a longer run is steered alike
+        probe = outputs.probe if outputs and is_due and self._steers else None  # the extra last probe steers nothing
         report = Report(step, self._meter.end_step(), probe)
         for controller in self._controllers:
             self._meter.keep(controller.observe(report))
-        if outputs and (self._steers or not self._has_samples):
+        if outputs and not self._short_probe_steps:
             self._meter.keep({"length/greedy": outputs.length})
         if guard is None:
             return
@@ -95,8 +98,8 @@ class Feedback(TrainerCallback):
     def _probe(self, args: Any) -> Outputs | None:
         if not (self._guard or self._steers):
             return None
-        limit, is_short = args.max_completion_length, self._has_samples and not self._steers
-        return self._generate(Decoding(min(limit, SHORT_PROBE_TOKENS) if is_short else limit))
+        limit = args.max_completion_length
+        return self._generate(Decoding(min(limit, SHORT_PROBE_TOKENS) if self._short_probe_steps else limit))
 
     def _check(self, step: int, outputs: Outputs | None) -> set[str] | None:
         """The guard's findings. If the outputs show that the weights are healthy, the weights are kept."""

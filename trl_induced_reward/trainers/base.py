@@ -1,4 +1,4 @@
-"""What connects every trainer here to the Trainer's loop: settings, passes, evaluation and checkpoints."""
+"""The base of this package's trainers. It connects them to the `Trainer`'s loop, evaluation and checkpoints."""
 
 import copy
 import logging
@@ -55,6 +55,7 @@ logger = logging.getLogger(__name__)
 
 PAIR = ("prompt", "completion")
 _ROWS_MEASURED = 1000
+_PERIODS_PER_PROBE = 4  # so that the guard's probes cost little beside sampling
 _SECONDS_BETWEEN_SAVES = 1800
 
 
@@ -63,7 +64,7 @@ class _Pass:
     """One forward and backward pass."""
 
     batch: Batch
-    scale: float  # turns its summed loss into its share of the step's
+    scale: float  # turns the pass's summed loss into its share of the step's loss
     seed: int
 
 
@@ -80,29 +81,29 @@ def _keeping_random_state() -> Iterator[None]:
 
 
 class TokenTrainer(BaseTrainer):
-    """A subclass defines `collect`, which gives a step's tokens and their weights, and calls `_configure` once built.
+    """The base of the trainers in this package. They all take the arguments below.
 
-    All trainers take these arguments.
+    A subclass defines `collect`, which gives a step's tokens and weights, and ends its `__init__` with `_configure`.
 
     Args:
         model: A causal or encoder-decoder model, a PEFT model, or a name or folder.
-        args: The trainer's config. It is copied: `trainer.args` has the defaults filled in.
-        train_dataset: Map-style or iterable. `prompt` and `completion` are text or chat messages.
-        eval_dataset: Prompts to decode greedily at each evaluation, with references if it has `completion`.
+        args: The trainer's config. It is never changed: `trainer.args` is a copy with the defaults filled in.
+        train_dataset: A map-style or iterable data set. `prompt` and `completion` are text or chat messages.
+        eval_dataset: Prompts to decode greedily at each evaluation. A `completion` column gives the references.
         processing_class: The tokenizer. By default, the one saved with the model.
-        peft_config: Train an adapter. The frozen copies then share the base weights.
+        peft_config: The adapter to train. Frozen copies of the policy then share its base weights.
         callbacks: As for any Trainer.
         optimizers: As for any Trainer.
-        labeled_dataset: Pairs for teacher forcing beside the main loss, a batch of them in every step.
-        reference_dataset: Pairs that are not trained on. Their lengths set the default `max_completion_length`, and
-            the target of `target_length="references"`.
-        compute_metrics: A function of `predictions`, `references` and `sources`, lists of text, in place of
-            `generation_metrics`.
+        labeled_dataset: Prompts with completions. Every step adds the fine-tuning loss on a batch of them.
+        reference_dataset: Prompts with completions that are not trained on. Their lengths set the default
+            `max_completion_length`, and the target of `target_length="references"`.
+        compute_metrics: Replaces `generation_metrics`. It gets `predictions`, `references` and `sources`, which are
+            lists of text, and also `truncated` if it has that parameter.
 
     Attributes:
-        settings: The frozen record of the settings that depend on the run.
-        memory_plan: From `train` on, the memory that the run expects, and the size of its passes.
-        failure: After `train`, why the run did not end well, or None.
+        settings: The values of the settings whose defaults depend on the run.
+        memory_plan: The memory that the run expects to use, and the size of its passes. `train` sets it.
+        failure: Why the run collapsed or learned nothing, or None if it ended well. `train` sets it.
     """
 
     config_class: ClassVar[type[TokenTrainerConfig]]
@@ -140,7 +141,7 @@ class TokenTrainer(BaseTrainer):
         if not isinstance(given, self.config_class):
             raise ValueError(f"This trainer takes a {self.config_class.__name__}, not a {type(given).__name__}.")
         self._given = copy.copy(given)
-        self._given.check()  # again, for values that were assigned
+        self._given.check()  # values may have been assigned since the config was built
         args = copy.copy(self._given)
         args.warn_of_idle_settings()
         self._feed = Feed(train_dataset, "train_dataset", self._columns, lambda: args.prompts_per_step, args)
@@ -165,12 +166,12 @@ class TokenTrainer(BaseTrainer):
             "parameters": module.num_parameters(),
             "has_adapter": isinstance(module, PeftModel),
         }
-        self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer reads some as it is built
+        self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer's __init__ reads some
         args.fill(self.settings.of(args))
         args.set_checkpointing(bool(args.checkpointing))
         if args.ddp_find_unused_parameters is None:  # text never reaches a multimodal model's other towers
             args.ddp_find_unused_parameters = bool(module.config.sub_configs)
-        args._n_gpu = min(args.n_gpu, 1)  # several GPUs take several processes, not DataParallel
+        args._n_gpu = min(args.n_gpu, 1)  # each GPU needs its own process, so DataParallel is off
         super().__init__(
             module,
             args,
@@ -207,7 +208,7 @@ class TokenTrainer(BaseTrainer):
     # What a subclass defines.
 
     def collect(self, step: int) -> Batch | None:
-        """This process's share of an optimizer step. None ends the run."""
+        """This process's rows for an optimizer step, or None to end the run."""
         raise NotImplementedError
 
     def loss(self, batch: Batch) -> Tensor:
@@ -223,15 +224,15 @@ class TokenTrainer(BaseTrainer):
         return RunFacts(**self._model_facts, completion_limit=limit)
 
     def _build(self) -> None:
-        """Make the parts that depend on `settings`, in the state in which a run begins."""
+        """Build the parts that depend on `settings`, in their initial state."""
 
     def _begin(self) -> None:
-        """Work before a run, while the policy still has its initial weights."""
+        """Called before a run starts or resumes, while the policy still has its initial weights."""
 
     # Settings and shared parts.
 
     def _configure(self, stored: Mapping[str, Any] | None = None) -> None:
-        # What was assigned to `trainer.args` counts as given, and what the last resolution filled in does not.
+        # A value that the user assigned to `trainer.args` counts as given. A default that was filled in does not.
         before, self._given = self._given, copy.copy(self.args)
         self._given.set_checkpointing(before.checkpointing)
         for name, value in self.settings.of(self.args).items():
@@ -252,7 +253,7 @@ class TokenTrainer(BaseTrainer):
         longest = self._feed.longest_row + (0 if "completion" in self._columns else args.max_completion_length)
         longest = max(longest, self._labeled.longest_row if self._labeled else 0)
         teachers = self.rewards.teachers() if self.rewards else []
-        has_buckets = args.world_size > 1 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)  # DDP's
+        has_buckets = args.world_size > 1 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)  # DDP copies
         return Workload(
             policy,
             longest_row=min(longest, encoder.max_length * (2 if encoder.is_encoder_decoder else 1)),
@@ -268,7 +269,7 @@ class TokenTrainer(BaseTrainer):
         )
 
     def _plan_memory(self) -> None:
-        """All processes take the plan of the one with the least room."""
+        """All processes use the plan of the process that has the least free memory."""
         args, work, readable = self.args, self._workload(), self._policy.readable()
         states = self.optimizer.state.values() if self.optimizer else ()
         held = [value for state in states for value in state.values() if isinstance(value, Tensor)]
@@ -305,7 +306,10 @@ class TokenTrainer(BaseTrainer):
         guard = CollapseGuard(self._remedy, teachers and teachers_probe, ignored, None if mode == "stop" else fatal)
         self.guard, self.controllers = None if mode == "off" else guard, controllers
         healthy = HealthyWeights(self.model, self._trained) if mode in ("auto", "stop") else None
-        self._feedback = Feedback(controllers, self.guard, self._outputs, self._meter, healthy, has_samples)
+        interval = self._given.probe_steps or max(
+            self.settings.probe_steps, _PERIODS_PER_PROBE * self.settings.sync_steps
+        )
+        self._feedback = Feedback(controllers, self.guard, self._outputs, self._meter, healthy, has_samples, interval)
         self.remove_callback(Feedback)
         self.add_callback(self._feedback)
 
@@ -335,7 +339,7 @@ class TokenTrainer(BaseTrainer):
     # A run.
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **kwargs: Any) -> Any:
-        """Train. `resume_from_checkpoint=True` takes the last whole checkpoint. Ctrl-C saves one and then raises."""
+        """Train. `resume_from_checkpoint=True` resumes from the last whole checkpoint. Ctrl-C saves a checkpoint."""
         args, checkpoint = self.args, checkpoints.choose(self.args.output_dir, resume_from_checkpoint)
         self._resumed = record = checkpoints.read(checkpoint) if checkpoint else {}
         self._configure(record.get("settings"))
@@ -366,7 +370,7 @@ class TokenTrainer(BaseTrainer):
             try:
                 with self._interrupt:
                     output = super().train(checkpoint and os.fspath(checkpoint), **kwargs)
-            except ConnectionError as error:  # servers are asked only between steps, and every process is told
+            except ConnectionError as error:  # it is raised between steps and on every process, so saving is safe
                 if not self.state.global_step:
                     raise
                 self._save_checkpoint(self.model_wrapped, None)
@@ -405,7 +409,9 @@ class TokenTrainer(BaseTrainer):
                 self.failure += f", which are saved in {folder}"
             self.failure += "."
         elif self.state.global_step and not self._had_gradient:
-            self.failure = "No step had a gradient, so nothing was learned: every sample was masked or rewarded alike."
+            self.failure = (
+                "No step had a gradient, so nothing was learned: the samples were masked or had equal rewards."
+            )
         if self.failure and self.args.should_log:
             logger.error(self.failure)
         self._require_sound_weights()
@@ -419,13 +425,13 @@ class TokenTrainer(BaseTrainer):
             return super()._prepare_for_training(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
-        """Only its length is used: `get_batch_samples` asks for each step's rows by number."""
+        """The Trainer uses only this loader's length. `get_batch_samples` gets the rows from the step's number."""
         size = self.args.completions_per_step
         indices: Any = range((self._feed.steps_per_epoch or self.args.max_steps) * size)
         return DataLoader(indices, batch_size=size // self.args.gradient_accumulation_steps)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, None]:
-        """A step's micro-batches, each as passes of at most `max_batch_tokens`."""
+        """A step's micro-batches. Each is split into passes of at most `max_batch_tokens` tokens."""
         args, step, cut_before = self.args, self.state.global_step, self._policy.encoder.truncated_prompts
         if step >= self.state.max_steps or self._feedback.must_stop or (collected := self.collect(step)) is None:
             self.control.should_training_stop = True
@@ -441,15 +447,14 @@ class TokenTrainer(BaseTrainer):
             parts = [batch.select(range(start, start + size)) for start in range(0, len(batch.rows), size)]
             own = [sum(batch.counts), *(len(plan_passes(part.sizes, budget)) for part in parts)]
             everyones = torch.tensor(gather_object([own]))
-            scale = (
-                weight * args.world_size / max(int(everyones[:, 0].sum()), 1)
-            )  # gradients are averaged over processes
-            # A sharded model needs every process in every pass, so all take as many as the one that needs most.
+            # Gradients are averaged over the processes, so the number of processes is multiplied back in.
+            scale = weight * args.world_size / max(int(everyones[:, 0].sum()), 1)
+            # A sharded model needs every process in every pass, so all processes make equally many passes.
             for number, (part, count) in enumerate(zip(parts, everyones[:, 1:].amax(0).tolist(), strict=True)):
                 for rows in plan_passes(part.sizes, budget, count):
                     seed = derive_seed(args.seed, step, args.own_places[number * size + rows[0]])
                     inputs[number]["passes"].append(_Pass(part.select(rows), scale, seed))
-        for micro_batch in inputs:  # the Trainer counts tokens by these two
+        for micro_batch in inputs:  # the Trainer counts the tokens seen from these keys
             seen = torch.ones(sum(sum(each.batch.sizes) for each in micro_batch["passes"]))
             micro_batch.update(input_ids=seen, attention_mask=seen)
         return inputs, None
@@ -469,7 +474,7 @@ class TokenTrainer(BaseTrainer):
         return torch.stack(losses).sum()
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        """DDP and FSDP do their work around the model's `forward`, so the loss is computed in its place."""
+        """The loss runs in place of the model's `forward`, because DDP and FSDP hook into that call."""
 
         def loss(_: Tensor) -> Tensor:
             with self._policy.model.precision():
@@ -488,7 +493,7 @@ class TokenTrainer(BaseTrainer):
         return norm
 
     def _require_sound_weights(self) -> None:
-        """The last step before a save has no later loss to show what it did."""
+        """Check that the weights and logits are finite. Before a save, no later loss has shown that yet."""
         policy = self._policy.readable()
         with policy.inference(layer_by_layer=True):
             [row] = token_statistics(policy, policy.examples()[:1])
@@ -510,7 +515,7 @@ class TokenTrainer(BaseTrainer):
     # Evaluation.
 
     def readable_model(self) -> LanguageModel:
-        """The policy, whole, for each process to decode with at its own pace. All processes must call it."""
+        """The unsharded policy, with which each process can decode on its own. All processes must call it."""
         return self._policy.readable()
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
@@ -529,7 +534,7 @@ class TokenTrainer(BaseTrainer):
         return metrics
 
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
-        """`evaluate`'s metrics, with the completions' and the references' ids, padded for `batch_decode`."""
+        """The metrics of `evaluate`, and the padded token ids of the completions and of the references."""
         completions, metrics = self._measure(test_dataset, "test_dataset", metric_key_prefix)
         rows = list(test_dataset)
         references = [pair.completion for pair in self._references(rows)] if evaluation.is_labeled(rows) else []
@@ -552,9 +557,9 @@ class TokenTrainer(BaseTrainer):
     # Checkpoints.
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Runs between steps, where a run can be saved: on Ctrl-C, and when a crash would lose half an hour."""
+        """Called between steps. It also saves after Ctrl-C, and when the last checkpoint is half an hour old."""
         saves, step = self._saves, self.state.global_step
-        if self.args.should_save and saves.step == step - 1:  # the last checkpoint's weights have given a finite loss
+        if self.args.should_save and saves.step == step - 1:  # the newest checkpoint has now given a finite loss
             saves.rotate(self.args.output_dir, self.state.best_model_checkpoint)
         own = [self._interrupt.requested, time.monotonic() - saves.time > _SECONDS_BETWEEN_SAVES]
         interrupted, overdue = map(any, zip(*gather_object([own]), strict=True))
@@ -576,7 +581,7 @@ class TokenTrainer(BaseTrainer):
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{step}"
         if folder.resolve() == self._saves.last:  # writing it again would only put it at risk
             return
-        if self._saves.last is None:  # a run that was not to save has not yet claimed its folder
+        if self._saves.last is None:  # with save_strategy="no", the folder has not been checked yet
             on_every_process(lambda: checkpoints.require_own_folder(folder.parent, None))
         self._require_sound_weights()
         if args.should_save:
@@ -610,7 +615,7 @@ class TokenTrainer(BaseTrainer):
             super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """A finished run's rate has decayed to 0. If the run is now longer, its schedule gives another."""
+        """A finished run's learning rate has decayed to 0. An extended run takes the rate from its new schedule."""
         super()._load_optimizer_and_scheduler(checkpoint)
         schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if checkpoint and isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
@@ -624,7 +629,7 @@ class TokenTrainer(BaseTrainer):
             super().create_model_card(*args, **kwargs)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """A checkpoint holds a tied weight once, so its other names are not missing."""
+        """A checkpoint stores a tied weight under one name, so its other names must not be reported as missing."""
         named = list(self.model.named_parameters(remove_duplicate=False))
         loaded = {id(weight) for name, weight in named if name not in load_result.missing_keys}
         tied = {name for name, weight in named if id(weight) in loaded}

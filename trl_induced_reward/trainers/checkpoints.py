@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk. Each is whole or ignored, whenever its writer or its deleter was killed."""
+"""Writes, reads and deletes checkpoints. If a process is killed meanwhile, each checkpoint is whole or ignored."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ from .feed import UNKNOWN_DATA
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "induced_reward_state.json"  # written last and deleted first, so it marks a checkpoint as whole
-_UNFINISHED_FILE = "_unfinished"  # tells a broken checkpoint of ours from a whole one of another trainer
+_UNFINISHED_FILE = "_unfinished"  # tells our half-written checkpoint from another trainer's whole one
 _REWARDS_FILE = "rewards.safetensors"
 
 
@@ -33,7 +33,7 @@ class Stateful(Protocol):
 
 
 def checkpoints_in(output_dir: PathLike) -> list[Path]:
-    """Whole or not, by step."""
+    """All the checkpoints, whole or not, in the order of their steps."""
     found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted((path for path in found if path.is_dir()), key=_step)
 
@@ -66,7 +66,7 @@ def require_own_folder(output_dir: PathLike, resumed: Path | None) -> None:
 def read(checkpoint: Path) -> dict[str, Any]:
     if not (checkpoint / STATE_FILE).is_file():
         raise ValueError(f"{checkpoint} is not a whole checkpoint of this trainer: it has no {STATE_FILE}.")
-    # The Trainer would go on without these, from a fresh optimizer or from step 0. DeepSpeed keeps two in one folder.
+    # Without these files the Trainer would silently start a fresh optimizer. DeepSpeed has its own folder for two.
     needed = {"state": "trainer_state.json"}
     if not any(checkpoint.glob("global_step*")):
         needed |= {"optimizer": "optimizer*", "scheduler": "scheduler.pt"}
@@ -92,7 +92,7 @@ def require_same_run(checkpoint: Path, stored: Mapping[str, Any], identity: Mapp
 
 
 def begin(folder: Path, sampler: Sampler | None, rewards: RewardMixture | None) -> None:
-    """Write our tensors, before the Trainer writes its own."""
+    """Start a checkpoint with the tensors of the sampler and the rewards. The Trainer then adds its files."""
     folder.mkdir(parents=True, exist_ok=True)
     _mark_unfinished(folder)
     if sampler:
@@ -130,18 +130,22 @@ def remove(checkpoint: Path) -> None:
 
 
 class Saves:
-    """What one run has saved, and which of it to keep."""
+    """Remembers what a run has saved, and deletes the checkpoints that are no longer needed."""
 
     def __init__(self, limit: int | None = None, resumed: Path | None = None) -> None:
         self._limit, self.last, self.time = limit, resumed and resumed.resolve(), time.monotonic()
         self.step: int | None = None
-        self.temporary: list[Path] = []  # saved only against a crash, and deleted once there is a later one
+        self.temporary: list[Path] = []  # saved by the clock, and deleted once there is a later checkpoint
 
     def add(self, folder: Path, step: int) -> None:
         self.last, self.step, self.time = folder.resolve(), step, time.monotonic()
 
     def rotate(self, output_dir: PathLike, best: str | None, finished: bool = False) -> None:
-        """Keep the newest, and the best. As in the Trainer, a finished run with a limit of 1 keeps the best alone."""
+        """Keep the newest checkpoints and the best. As in the Trainer, a finished run with limit 1 keeps only the best.
+
+        transformers' `rotate_checkpoints` is not safe here. It can keep a half-written checkpoint in place of a whole
+        one, a kill leaves a half-deleted one that looks whole, and it deletes a user's `checkpoint-5-best`.
+        """
         if self.last is None:
             return
         found = sorted(checkpoints_in(output_dir), key=lambda path: (_written(path), _step(path)), reverse=True)
@@ -171,7 +175,7 @@ class DeferredInterrupt:
             signal.signal(signal.SIGINT, self._previous)
 
     def _defer(self, *_: object) -> None:
-        if self.requested and self._processes == 1:  # under a launcher, each process gets the one Ctrl-C twice
+        if self.requested and self._processes == 1:  # a launcher sends each Ctrl-C to a process twice
             raise KeyboardInterrupt
         self.requested = True
         logger.warning("Interrupted: saving a checkpoint at the end of this step.")
