@@ -31,7 +31,7 @@ class Feedback(TrainerCallback):
         healthy: Keeps the last healthy weights. Without it, a collapse does not stop the run.
         has_samples: Whether the trainer often calls `read_samples`. Samples cost nothing and have their full length,
             so they then decide whether the run has collapsed. The probes are then short, and only warn.
-        short_probe_steps: The interval between those short probes, in place of `probe_steps`.
+        short_probe_steps: The interval between those short probes, in place of `probe_steps`. With 0 there are none.
     """
 
     def __init__(
@@ -42,12 +42,12 @@ class Feedback(TrainerCallback):
         meter: Meter,
         healthy: "HealthyWeights | None" = None,
         has_samples: bool = False,
-        short_probe_steps: int = 1,
+        short_probe_steps: int = 0,
     ) -> None:
         self._controllers, self._guard, self._generate, self._meter = controllers, guard, generate, meter
         self.healthy, self._has_samples = healthy, has_samples
         self._steers = any(controller.reads_probe for controller in controllers)
-        self._short_probe_steps = short_probe_steps if has_samples and not self._steers else None
+        self._is_short, self._short_probe_steps = has_samples and not self._steers, short_probe_steps
 
     @property
     def must_stop(self) -> bool:
@@ -57,7 +57,7 @@ class Feedback(TrainerCallback):
         """Show the guard what the policy wrote right after a sync. All processes must call it."""
         if self._guard and self._has_samples:
             own = [(request(r.row["prompt"]), r.text, r.truncated) for r in rollouts[:MOST_SAMPLES]]
-            self._check(step, Outputs(*zip(*gather_object(own)[-MOST_SAMPLES:], strict=True)))
+            self._check(step, Outputs.of_samples(gather_object(own)[-MOST_SAMPLES:]))
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if not (step := state.global_step):
@@ -73,13 +73,14 @@ class Feedback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, guard = state.global_step, self._guard
-        is_due, is_last = step % (self._short_probe_steps or args.probe_steps) == 0, step == state.max_steps
+        interval = self._short_probe_steps if self._is_short else args.probe_steps
+        is_due, is_last = interval and step % interval == 0, step == state.max_steps
         outputs = self._probe(args) if is_due or (is_last and guard) else None
         probe = outputs.probe if outputs and is_due and self._steers else None  # the extra last probe steers nothing
         report = Report(step, self._meter.end_step(), probe)
         for controller in self._controllers:
             self._meter.keep(controller.observe(report))
-        if outputs and not self._short_probe_steps:
+        if outputs and not self._is_short:
             self._meter.keep({"length/greedy": outputs.length})
         if guard is None:
             return
@@ -96,10 +97,10 @@ class Feedback(TrainerCallback):
             control.should_save = False
 
     def _probe(self, args: Any) -> Outputs | None:
-        if not (self._guard or self._steers):
+        if not (self._guard or self._steers) or (self._is_short and not self._short_probe_steps):
             return None
         limit = args.max_completion_length
-        return self._generate(Decoding(min(limit, SHORT_PROBE_TOKENS) if self._short_probe_steps else limit))
+        return self._generate(Decoding(min(limit, SHORT_PROBE_TOKENS) if self._is_short else limit))
 
     def _check(self, step: int, outputs: Outputs | None) -> set[str] | None:
         """The guard's findings. If the outputs show that the weights are healthy, the weights are kept."""

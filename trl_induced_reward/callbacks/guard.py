@@ -65,6 +65,12 @@ class Outputs(NamedTuple):
         length = typical_length([len(ids) for ids in written])
         return cls(prompts, texts, [encoder.is_truncated(ids) for ids in written], greedy_limit, length)
 
+    @classmethod
+    def of_samples(cls, samples: Sequence[tuple[str, str, bool]]) -> "Outputs":
+        """From each sample's prompt, its text and whether it was truncated."""
+        prompts, texts, truncated = zip(*samples, strict=True)
+        return cls(prompts, texts, truncated)
+
     @property
     def probe(self) -> Probe:
         return Probe(self.prompts, self.texts, self.length, fmean(self.truncated))
@@ -97,6 +103,7 @@ class CollapseGuard:
     """
 
     stored_as = "CollapseGuard"
+    _waiting: list[tuple[str, str, bool]]  # samples that are too few for a check
 
     def __init__(
         self,
@@ -117,7 +124,7 @@ class CollapseGuard:
             self._waiting += zip(outputs.prompts, outputs.texts, outputs.truncated, strict=True)
             if len(self._waiting) < LEAST_SAMPLES:
                 return None
-            outputs, self._waiting = Outputs(*zip(*self._waiting, strict=True)), []
+            outputs, self._waiting = Outputs.of_samples(self._waiting), []
         now = _Summary(outputs)
         if (start := self._starts.setdefault(way, now)) is now:
             return set()
@@ -149,7 +156,7 @@ class CollapseGuard:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._starts = {start["greedy_limit"]: _Summary(Outputs(**start)) for start in state.get("starts", ())}
-        self._waiting: list[Any] = list(state.get("waiting", ()))
+        self._waiting = list(state.get("waiting", ()))
         self._first_entropy, self._lasting = state.get("first_entropy", 0.0), Counter(state.get("lasting"))
         self.findings: dict[str, str] = dict(state.get("findings", {}))
 

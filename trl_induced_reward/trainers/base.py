@@ -39,6 +39,7 @@ from ..rewards.mixture import RewardMixture
 from ..rewards.teacher.served import require_same_servers, server_signatures
 from ..rollouts.batch import Batch, plan_passes
 from ..rollouts.buffer import RolloutBuffer
+from ..rollouts.episodes import Episodes
 from ..rollouts.local import LAGGED_FILE, LaggedCopy
 from ..rollouts.teacher import teachers_outputs
 from ..storage.files import PathLike, sole_use
@@ -115,6 +116,7 @@ class TokenTrainer(BaseTrainer):
     sampler: Sampler | None = None
     rewards: RewardMixture | None = None
     buffer: RolloutBuffer | None = None
+    episodes: Episodes | None = None
     guard: CollapseGuard | None = None
     controllers: Sequence[Controller] = ()
     _run_state: Sequence[checkpoints.Stateful] = ()  # other parts whose state a checkpoint keeps
@@ -309,6 +311,8 @@ class TokenTrainer(BaseTrainer):
         interval = self._given.probe_steps or max(
             self.settings.probe_steps, _PERIODS_PER_PROBE * self.settings.sync_steps
         )
+        if self.episodes:  # a probe calls no tools, so it would not show what the policy writes in an episode
+            interval = 0
         self._feedback = Feedback(controllers, self.guard, self._outputs, self._meter, healthy, has_samples, interval)
         self.remove_callback(Feedback)
         self.add_callback(self._feedback)
@@ -549,7 +553,7 @@ class TokenTrainer(BaseTrainer):
             self.buffer.wait()
         started, policy = time.perf_counter(), self._policy.readable()
         outputs, metrics = evaluation.measure(
-            policy, list(dataset), self.rewards, self._metrics_of, self.args, self.state
+            policy, list(dataset), self.rewards, self._metrics_of, self.args, self.state, self.episodes
         )
         metrics["runtime"] = time.perf_counter() - started
         return outputs, {f"{prefix}_{key}": value for key, value in metrics.items()}

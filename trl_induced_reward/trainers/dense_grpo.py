@@ -157,7 +157,7 @@ class DenseGRPOTrainer(GRPOTrainer):
         truncated = [self._encoder.is_truncated(ids) for ids in completion_ids_list]
         if self.model.training:  # the guard reads one sample for each prompt
             samples = gather_object(list(zip(map(request, prompts), map(answer, completions), truncated, strict=True)))
-            self.guard.check(self.state.global_step, Outputs(*zip(*samples[:: self.num_generations], strict=True)))
+            self.guard.check(self.state.global_step, Outputs.of_samples(samples[:: self.num_generations]))
         settings = [trainer_settings(self)] * len(prompts)
         if self._has_environments:
             settings = [settings[0] | chat_settings(None, self._env_tools[name]) for name in self._batch_environments]
