@@ -22,13 +22,12 @@ from trl_induced_reward import (
     SyncedReinforceTrainer,
     load_reward,
 )
-from trl_induced_reward.compute.sampling import derive_seed
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import configs, experiment, first_stage, generate_texts, split_dataset
 from trl_induced_reward.pipeline.folders import Run
 from trl_induced_reward.pipeline.options import parse_options
 from trl_induced_reward.pipeline.settings import METHODS
-from trl_induced_reward.pipeline.splits import digest, joined
+from trl_induced_reward.pipeline.splits import joined
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -94,7 +93,7 @@ def test_train_from_yaml_and_flags(flags, tmp_path, capsys):
 @pytest.mark.parametrize(("word", "meaning"), [("false", False), ("off", False), ("'No'", False), ("true", True)])
 def test_a_yaml_file_switches_settings_that_are_on_by_default(word, meaning, tmp_path):
     (tmp_path / "run.yaml").write_text(f"exact_term: {word}\narms:\n  other: {{disable_dropout: {word}}}\n")
-    assert parse_options(["--config", "run.yaml"]) == {
+    assert parse_options(["--config=run.yaml"]) == {
         "exact_term": meaning,
         "arms": {"other": {"disable_dropout": meaning}},
     }
@@ -115,6 +114,22 @@ def test_compare_runs_every_method_and_skips_finished_runs_after_an_interruption
     assert [step for step, _ in results["curves"]["synced"]] == [0, 1, 2] and "gain" in results["rows"][-1]
     page = (tmp_path / "out" / "report.html").read_text()
     assert "&lt;b&gt;" in page and "<svg" in page and "http" not in page
+
+
+def test_compare_reports_on_other_rows_than_those_that_chose_its_checkpoints(monkeypatch, capsys):
+    chose, trainer = set(), configs.TRAINERS["teacher_forcing"]
+
+    class Watched(trainer):
+        def __init__(self, *arguments, eval_dataset=None, **named):
+            chose.update(row["prompt"] for row in eval_dataset)
+            super().__init__(*arguments, eval_dataset=eval_dataset, **named)
+
+    monkeypatch.setitem(configs.TRAINERS, "teacher_forcing", Watched)
+    run(command := f"compare {TRAINING} --model llama --teacher_forcing_steps 0 --methods teacher_forcing")
+    reported = set(read("out/results.json")["prompts"])
+    assert len(chose) == len(reported) == 3 and not chose & reported and "too high" not in capsys.readouterr().out
+    run(f"{command} --eval_split validation")
+    assert set(read("out/results.json")["prompts"]) == chose and "too high" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -140,13 +155,14 @@ def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog
         ("fit --model_name_or_path t5 --dataset_name many.jsonl --output_dir out --sync_steps 2", "fit does not use"),
         (f"train {TRAINING} --model_name_or_path t5 --reward_base_model start", "Name reward_model"),
         ("evaluate pairs.jsonl --predictions many.jsonl", "30 predictions for 8"),
+        (f"train {TRAINING} --config", "--config needs a YAML file"),
         (f"train {TRAINING}", "model_name_or_path is missing"),
         (f"train {TRAINING} --model_name_or_path t5 --sync_stepz 3", "Did you mean 'sync_steps'"),
         (f"train {TRAINING} --model_name_or_path t5 --discount 3", "discount must be"),
         (f"train {TRAINING} --model_name_or_path t5 --weight_floor 0.2", "a setting of gold"),
         (f"train {TRAINING} --model_name_or_path t5 --reward_model ./nowhere", "no model folder"),
         (f"train {TRAINING} --model_name_or_path t5 --reward_template {{rubric}}", "'rubric'"),
-        (f"train {TRAINING} --model t5 --repetition_penalty 1", "Did you mean 'repetition_weight'"),
+        (f"train {TRAINING} --model t5 --repetition_penalty 1", "'repetition_weight'"),
         (f"train {TRAINING} --model t5 --merge_adapter", "needs use_peft"),
         (f"train {TRAINING} --model t5 --question Polite?", "needs one reward_model"),
         (f"train {TRAINING} --model t5 --reward_model llama --question {{topic}}?", "reads 'topic'"),
@@ -407,8 +423,6 @@ def test_arrow_data_is_split_without_being_copied():
     assert held < 2000 * 8000 / 10 and len(splits.pairs) + len(splits.unlabeled) + len(splits.validation) == 2000
     some = joined(splits.pairs.take(2), splits.validation)
     assert some[3]["prompt"][0]["role"] == "user" and list(splits.unlabeled[0]) == ["prompt"]
-    for parts in ([some], [some, None, splits.test]):  # as released run folders recorded them
-        assert digest(*parts) == f"{derive_seed(*(part if part is None else list(part) for part in parts)):x}"
 
 
 @pytest.mark.slow

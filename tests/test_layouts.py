@@ -229,6 +229,13 @@ def test_our_own_table_reads_back_after_pandas_has_saved_it_again(name, tmp_path
     assert list(read_rows(tmp_path / name)) == rows
 
 
+def test_escapes_are_found_under_headings_in_another_style(tmp_path):
+    write_rows(tmp_path / "a.csv", [row := {"prompt": [ASK], "completion": "- milk"}])
+    table = pandas.read_csv(tmp_path / "a.csv").rename(columns=lambda name: name.replace("_", " ").title())
+    table.to_csv(tmp_path / "b.csv", index=False)
+    assert list(read_rows(tmp_path / "b.csv")) == [row]
+
+
 @pytest.mark.parametrize("reply", ["- milk", [YES]])
 def test_a_renamed_column_that_is_still_escaped_is_refused(reply, tmp_path):
     write_rows(tmp_path / "a.csv", [{"prompt": "a", "completion": reply}])

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from command import TRAINING, optimizer_steps, read, refusal, run
+from command import TRAINING, optimizer_steps, read, refusal, run, write
 from tiny import assert_close, flat, tiny_model
 
 from trl_induced_reward import PatternReward
 from trl_induced_reward.models.loading import load_model
-from trl_induced_reward.pipeline.folders import Folders
+from trl_induced_reward.pipeline.folders import Folders, Run, saving, weights_digest
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -54,6 +54,30 @@ def test_a_users_own_files_in_the_folder_stay(capsys):
     assert Path("out/README.md").read_text() == "My notes" and "synced" in Path("out/start/../results.json").read_text()
 
 
+def test_a_users_file_with_a_name_that_the_run_writes_is_kept():
+    Path("out/checkpoint-1").mkdir(parents=True)
+    mine = {"results.json": b"1", "run.json": b"2", "checkpoint-1/a": b"3", "vocab.json": b"4"}
+    for name, text in mine.items():
+        Path("out", name).write_bytes(text)
+    with Folders(Path("out"), True, "none").claim(Path("out"), {}) as folder:
+        with saving(Path("out")) as scratch:
+            (scratch / "vocab.json").write_text("ours")
+        folder.finish(Run("out", Path("out")))
+    assert set(contents("out/_replaced").values()) == set(mine.values())
+
+
+def test_a_change_anywhere_in_a_models_files_is_noticed():
+    digests = {weights_digest("llama")}
+    with Path("llama/model.safetensors").open("r+b") as file:
+        file.truncate(2**27)
+        digests.add(weights_digest("llama"))
+        file.seek(2**14 + 1)  # between the blocks that a sampled digest would read
+        file.write(b"changed")
+    digests.add(weights_digest("llama"))
+    Path("llama/chat_template.jinja").write_text("changed")
+    assert len(digests | {weights_digest("llama")}) == 4
+
+
 @pytest.mark.slow
 def test_what_is_overwritten_is_kept_until_the_new_run_has_finished(capsys):
     run(TRAIN)
@@ -71,7 +95,7 @@ def test_a_finished_run_is_not_reported_again_after_weights_changed(changed, mes
     run(command := f"{TRAIN} --teacher_forcing_steps 0 --reward_model t5")
     run(command)
     tiny_model(changed, seed=5).save_pretrained(changed)
-    assert f"its {message} have changed" in refusal(command, capsys)
+    assert f"its {message} changed" in refusal(command, capsys)
 
 
 @pytest.mark.slow
@@ -101,7 +125,7 @@ def test_overwrite_starts_a_finished_run_again_and_goes_on_with_an_interrupted_o
     run(command := f"{TRAIN} --max_steps 4")
     first = flat(load_model("out"))
     with optimizer_steps(interrupt_at=2 + 3) as taken:
-        assert "same command goes on" in refusal(f"{command} --overwrite", capsys)
+        assert "same command resumes" in refusal(f"{command} --overwrite", capsys)
         run(f"{command} --overwrite")
         assert len(taken) == 2 + 4
         run(command)
@@ -123,16 +147,18 @@ def test_more_steps_extend_a_finished_run(capsys):
     assert extended["rows"][-1]["outputs"] == whole["rows"][-1]["outputs"]
     assert [step for step, _ in extended["curves"]["synced"]] == [0, 1, 2, 3, 4]
     assert "max_steps was 4 and is now 3" in refusal(f"{command} --max_steps 3", capsys)
+    write("other.jsonl", read("many.jsonl")[1:])
+    assert "run: its training data changed. " in refusal(f"{command} --max_steps 6 --dataset_name other.jsonl", capsys)
     shutil.rmtree("out/checkpoint-4")
-    assert "no checkpoint to go on from" in refusal(f"{command} --max_steps 6", capsys)
+    assert "no checkpoint to resume from" in refusal(f"{command} --max_steps 6", capsys)
 
 
 def test_an_unfinished_run_may_go_on_with_another_length_target():
     folders = Folders(Path("out"), overwrite=False, last_file="results.json")
-    folders.open(Path("out"), {"seed": 1}).claim()
-    Path("out/checkpoint-2").mkdir()
-    folders.open(Path("out"), {"seed": 1, "target_length": "start"}).claim()
-    assert read("out/run.json")["settings"]["target_length"] == "start" and Path("out/checkpoint-2").is_dir()
+    with folders.claim(Path("out"), {"seed": 1}):
+        Path("out/checkpoint-2").mkdir()
+    with folders.claim(Path("out"), {"seed": 1, "target_length": "start"}):
+        assert read("out/run.json")["settings"]["target_length"] == "start" and Path("out/checkpoint-2").is_dir()
 
 
 def test_a_failed_run_keeps_its_model_and_report_and_fails_the_command_each_time(capsys):
@@ -169,6 +195,44 @@ def test_a_fitted_run_of_the_last_release_goes_on_as_it_began():
     with optimizer_steps() as taken:
         run(f"{STORED_COMMAND} --method fitted --num_samples 8 --output_dir fitted_broken")
     assert len(taken) == 2 and not read("fitted_broken/results.json")["start_is_fine_tuned"]
+
+
+# The release cebaac3 wrote these folders from the model and the rows in runs_2. Files that no test reads are left out.
+COMMANDS_3 = {
+    "trained": f"{STORED_COMMAND} --teacher_forcing_steps 2 --learning_rate 0.01",
+    "compared": f"compare {STORED_COMMAND.removeprefix('train')} --teacher_forcing_steps 1 --config arms.yaml",
+}
+
+
+@pytest.fixture
+def runs_3(workplace):
+    shutil.copytree(STORED / "model", "model")
+    shutil.copy(STORED / "rows.jsonl", ".")
+    shutil.copytree(STORED.with_name("runs_3"), ".", dirs_exist_ok=True)
+
+
+@pytest.mark.usefixtures("runs_3")
+def test_an_interrupted_run_of_format_3_resumes_on_its_own_rows_only(capsys):
+    write("other.jsonl", read("rows.jsonl")[::-1])
+    command = f"{COMMANDS_3['trained']} --output_dir broken"
+    assert "its training data changed" in refusal(f"{command} --dataset_name other.jsonl", capsys)
+    with optimizer_steps() as taken:
+        run(command)
+        run(command)
+    assert len(taken) == 2
+    assert_close(flat(load_model("broken")), flat(load_model("unbroken")))
+
+
+@pytest.mark.usefixtures("runs_3")
+def test_a_comparison_of_format_3_is_reported_on_its_own_rows(capsys):
+    then, folders = read("compared/results.json"), set(Path("compared").glob("start*"))
+    with optimizer_steps() as taken:
+        for _ in range(2):
+            run(f"{COMMANDS_3['compared']} --output_dir compared")
+    now = read("compared/results.json")
+    assert not taken and now["prompts"] == then["prompts"] and "too high" in capsys.readouterr().out
+    assert [row["scores"]["rougeL"] for row in now["rows"]] == [row["scores"]["rougeL"] for row in then["rows"]]
+    assert read("compared/_replaced/results.json") == then and set(Path("compared").glob("start*")) == folders
 
 
 @pytest.mark.slow

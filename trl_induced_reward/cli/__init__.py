@@ -25,8 +25,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         getattr(import_module(f".{module}", __package__), function)(args)
     except KeyboardInterrupt as error:
-        goes_on = ["The same command goes on from here."] if hasattr(args, "flags") else []
-        print("Interrupted.", *getattr(error, "__notes__", goes_on), file=sys.stderr)
+        resumes = ["The same command resumes from here."] if hasattr(args, "flags") else []
+        print("Interrupted.", *getattr(error, "__notes__", resumes), file=sys.stderr)
         sys.exit(130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -32,7 +32,7 @@ def fit(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    commands.compare(Experiment.from_command_line(args.flags))
+    commands.compare(Experiment.from_command_line(args.flags, load_best_model_at_end=True))
 
 
 def evaluate(args: Namespace) -> None:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from ..storage.tables import key
 from ..text.messages import plain
-from .layouts import key
 from .lines import kind_of, text_lines
 from .readers import reader_for
 from .rows import REPLIES, Placed, Row, place_of

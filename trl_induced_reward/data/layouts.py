@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..storage.tables import key
 from .rows import Row, as_conversation, as_text, normalized
 
 _REQUESTS = ("prompt", "instruction", "question", "query", "problem", "input")
@@ -19,11 +20,6 @@ _SYSTEMS = ("system", "systemprompt", "systemmessage", "systeminstruction")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _OWN_NAMES = ("prompt", "completion", "chosen", "rejected", "candidates", "score")
 _HEADER_NAMES = {*_REQUESTS, *_SOURCES, *_COMPLETIONS, *_CONVERSATIONS, *_OWN_NAMES, "text"} - {"score"}
-
-
-def key(name: str) -> str:
-    """A column's name without regard to letter case, spacing, hyphens or underscores."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from .layouts import key
+from ..storage.tables import key
 from .rows import Formatted, Row
 from .tables import HEADER_WITHIN, find_header, records
 

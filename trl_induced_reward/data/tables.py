@@ -9,8 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..storage.tables import ESCAPES_COLUMN, could_be_earlier, earlier_escapes, is_earlier_score_header
-from .layouts import key
+from ..storage.tables import ESCAPES_COLUMN, could_be_earlier, earlier_escapes, is_earlier_score_header, key
 from .lines import MAX_ROW_CHARACTERS, kind_of, read_lines
 from .rows import Row
 
@@ -91,7 +90,7 @@ def records(path: Path, rows: Iterable[Numbered]) -> Iterator[tuple[int, Row]]:
         if len(cells) < width or _width((line, cells[width:])):
             raise ValueError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
-                f"Text that holds the separator must be in quotation marks. {listing}"
+                f"Put text that holds the separator in quotation marks, or remove a line that is no row. {listing}"
             )
         if [cell.strip() for cell in cells[:width]] == header[:width]:
             raise ValueError(f"{path}, line {line}: the header occurs again. Remove it, or split the file there.")

@@ -1,4 +1,4 @@
-"""Runs' results as text for the terminal and as one self-contained page."""
+"""Formats the results of runs as text for the terminal, and as one self-contained HTML page."""
 
 from importlib.resources import files
 from typing import Any
@@ -32,15 +32,15 @@ _LABELS = {
 _ONE_DECIMAL = ("length", "empty", "copied", "looping", "different", "cut")
 _LOG_TITLES = {
     "reward": "Reward of the samples",
-    "kl": "KL from the start, per token",
+    "kl": "KL from the initial policy, per token",
     "kl/teacher": "KL from the teacher, per token",
     "completions/mean_length": "Tokens in a sample",
     "eval_reward": "Validation reward, greedy",
 }
 _PHRASES = {"better": "beats", "worse": "is worse than", "within noise": "added nothing measurable to"}
-_VARIETY_KEPT = 0.75  # of the different outputs, below which the loss is pointed out
+_VARIETY_KEPT = 0.75  # the report warns if less than this share of the distinct outputs remains
 _WIDTH, _HEIGHT = 200, 110
-_LONGEST_SHOWN = 300  # characters of a text, in the terminal
+_LONGEST_SHOWN = 300  # the most characters of one text that the terminal shows
 
 
 def markdown_table(results: Results) -> str:
@@ -51,7 +51,7 @@ def markdown_table(results: Results) -> str:
 
 
 def text_report(results: Results) -> str:
-    """The table, the first outputs that the last method changed, whether for the better or not, and the findings."""
+    """The table, the first few outputs that the last method changed, and the findings."""
     last = results["rows"][-1]
     parts = [_coverage(results), markdown_table(results)]
     if "changed" in last:
@@ -132,20 +132,23 @@ def _findings(results: Results) -> list[str]:
             findings.append(f"By the references, {name} {_PHRASES[_verdict(row)]} {start}: {gain}.")
         then, now = (each["scores"].get("different", 0) for each in (rows[1], row))
         if now < _VARIETY_KEPT * then:
-            findings.append(f"{name} lost variety: {now:.0f}% of its outputs differ, against {then:.0f}% before.")
+            findings.append(f"{name} lost diversity: {now:.0f}% of its outputs are distinct, down from {then:.0f}%.")
+    if results.get("chose_on_these_rows"):
+        findings.append("These rows also chose each run's checkpoint, so the gains and their intervals are too high.")
     if any(row.get("cut_rows") for row in rows):
         findings.append(
-            "Cut % counts the rows whose prompt or output did not fit max_completion_length or the model, or whose "
-            "output looped without end. results.json lists them as cut_rows."
+            "Cut % counts the rows whose prompt was too long for the model, or whose output reached a length limit or "
+            "looped. results.json lists them as cut_rows."
         )
     return findings
 
 
 def _of_samples(samples: dict[str, Any]) -> str:
     reward, variety, cut = (samples[name] for name in ("reward", "distinct2", "cut"))
-    text = f"On samples for {samples['prompts']:,} held-out prompts it went from {reward[0]:.2f} to {reward[1]:.2f}, "
-    text += f"{_interval(samples['gain'])}, and distinct bigrams from {variety[0]:.0f}% to {variety[1]:.0f}%."
-    return f"{text} {cut[0]:.0f}% and then {cut[1]:.0f}% were cut at the run's length limit." if any(cut) else text
+    text = f"On samples for {samples['prompts']:,} held-out prompts, the reward went "
+    text += f"from {reward[0]:.2f} to {reward[1]:.2f}: {_interval(samples['gain'])}. "
+    text += f"Distinct bigrams went from {variety[0]:.0f}% to {variety[1]:.0f}%."
+    return f"{text} The length limit cut {cut[0]:.0f}% of them before, and {cut[1]:.0f}% after." if any(cut) else text
 
 
 def _charts(results: Results, method: str) -> list[dict[str, Any]]:

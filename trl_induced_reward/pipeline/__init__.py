@@ -1,4 +1,4 @@
-"""The two-stage run that the command makes, and its parts that suit a script of your own."""
+"""The command's two-stage run, and the parts of it that you can use in your own scripts."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ _MODULES = {"Experiment": "experiment", "generate_texts": "predictions", "split_
 
 
 def __getattr__(name: str) -> Any:
-    """Imports are late, so that `--help` can list the settings without importing torch."""
+    """Import on first use, so that `--help` can list the settings without importing torch."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_MODULES[name]}", __name__), name)

@@ -1,5 +1,6 @@
-"""A run's options as the arguments of its trainer and of `from_pretrained`."""
+"""Turns a run's options into its trainer's config and its adapter's config."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ..trainers.induced_reward import InducedRewardTrainer
 from ..trainers.self_training import SelfTrainingTrainer
 from ..trainers.synced_config import THESIS
 from ..trainers.teacher_forcing import TeacherForcingTrainer
-from .options import Options, given, subset
+from .settings import Options, policy_loading, subset
 
 TRAINERS: dict[str, Any] = {
     "teacher_forcing": TeacherForcingTrainer,
@@ -23,9 +24,7 @@ TRAINERS: dict[str, Any] = {
     "synced": SyncedReinforceTrainer,
     "thesis": SyncedReinforceTrainer,
 }
-READING = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")  # how a model reads a row
-LOADING = ("dtype", "attn_implementation", "trust_remote_code")  # for any model of the run
-# How the machine runs and logs a trainer, which the first stage and a fitted reward share with the second stage.
+# These say how the machine runs and logs a trainer. The first stage and a fitted reward use them too.
 MACHINE = ("use_cpu", "bf16", "fp16", "activation_checkpointing", "max_batch_tokens")
 MACHINE += ("disable_tqdm", "report_to", "logging_steps")  # type: ignore[assignment]
 _SAVING = {"save_steps": 100, "save_total_limit": 1}
@@ -33,17 +32,15 @@ _SAVING = {"save_steps": 100, "save_total_limit": 1}
 
 def trainer_config(kind: str, options: Options, folder: Path) -> Any:
     config_class, preset = TRAINERS[kind].config_class, THESIS if kind == "thesis" else {}
-    loading = policy_loading(options)
-    if quantization := get_quantization_config(ModelConfig(**subset(options, ModelConfig))):
-        loading["quantization_config"] = quantization
-    defaults = {**_SAVING, **preset, "model_init_kwargs": loading}
-    return config_class(**defaults | subset(options, config_class) | {"output_dir": str(folder)})
+    own = subset(options, config_class) | {"output_dir": str(folder), "model_init_kwargs": model_init_kwargs(options)}
+    return config_class(**_SAVING | preset | own)
 
 
-def policy_loading(options: Options) -> Options:
-    """Arguments of `from_pretrained` for the policy, which alone has a revision."""
-    revision = options.get("model_revision")
-    return given(options, *LOADING) | ({"revision": revision} if revision else {})
+def model_init_kwargs(options: Options) -> Options:
+    if (own := options.get("model_init_kwargs")) is not None:
+        return json.loads(own) if isinstance(own, str) else own
+    quantization = get_quantization_config(ModelConfig(**subset(options, ModelConfig)))
+    return policy_loading(options) | ({"quantization_config": quantization} if quantization else {})
 
 
 def new_adapter(model: str, options: Options) -> Any:
@@ -52,7 +49,7 @@ def new_adapter(model: str, options: Options) -> Any:
         return None
     config = ModelConfig(**subset(options, ModelConfig))
     if (config.load_in_4bit or config.load_in_8bit) and not config.use_peft:
-        raise ValueError("Quantised weights cannot be trained. Add use_peft, for QLoRA.")
+        raise ValueError("Quantized weights cannot be trained. Add use_peft, for QLoRA.")
     return get_peft_config(config)
 
 

@@ -1,5 +1,6 @@
 """Teacher forcing on the pairs, which gives the SFT model that the second stage starts from."""
 
+import glob
 import math
 from functools import cache
 from pathlib import Path
@@ -9,34 +10,33 @@ from trl import ModelConfig
 
 from ..compute.sampling import derive_seed
 from ..models.loading import load_tokenizer, require_folder
-from ..storage.runs import earlier_defaults
-from .configs import MACHINE, READING, TRAINERS, new_adapter, policy_loading, trainer_config
-from .folders import Folders, Run, holding, holds_users_model
-from .options import Options, given, run_settings, subset
-from .sources import weights_digest
+from ..storage.runs import changed_settings, read_run
+from .configs import MACHINE, TRAINERS, new_adapter, trainer_config
+from .folders import Folders, Run, holds_users_model, weights_digest
+from .settings import READING, Options, given, policy_loading, run_settings, subset
 from .splits import digest, first
 from .training import train_and_save
 
 _LEAST_STEPS = 50
 _SIZES = ("max_pairs", "teacher_forcing_steps")
-_ASKING = ("teacher_forcing_learning_rate", "teacher_forcing_batch_size", "start_dir")  # each asks for this stage
+_ASKING = ("teacher_forcing_learning_rate", "teacher_forcing_batch_size", "start_dir")  # each turns this stage on
 
 
 class FirstStage:
-    """An experiment's SFT models. A run whose options need another than the shared one gets its own folder."""
+    """An experiment's SFT models. Runs share one, unless their options change how it is trained."""
 
-    pairs: Dataset  # set once the data is divided, which depends on `is_skipped`
+    pairs: Dataset  # set later, because how the data is split depends on `is_skipped`
 
     def __init__(self, shared: Options, folders: Folders) -> None:
         self._shared, self._folders = shared, folders
         self.path = Path(shared.get("start_dir") or folders.root / "start")
-        self._defaults = {} if folders.starts_again(self.path) else earlier_defaults(self.path)
-        self._world_size = trainer_config("teacher_forcing", shared, self.path).world_size
+        self._defaults = folders.defaults(self.path)
+        self._world_size = trainer_config("teacher_forcing", given(shared, *MACHINE), self.path).world_size
         self._is_chat: dict[str, bool] = {}
         self._digest = cache(lambda count: digest(first(self.pairs, count)))
 
     def is_skipped(self, options: Options) -> bool:
-        """A chat model has been tuned already, and more would undo some of that, so it is tuned only when asked."""
+        """A chat model is already fine-tuned, and more fine-tuning can harm it. So by default it skips this stage."""
         if options.get("teacher_forcing_steps") is not None:
             return options["teacher_forcing_steps"] == 0
         if given(self._defaults | options, *_ASKING):
@@ -50,20 +50,22 @@ class FirstStage:
         """Where the second stage will find its model."""
         return str(self._path(options)) if "pairs" in self._identity(options) else options["model_name_or_path"]
 
+    def identity(self, options: Options) -> Options:
+        """All that decides the SFT model's weights."""
+        return self._identity(options) | {"starting weights": weights_digest(options["model_name_or_path"])}
+
     def run(self, options: Options, reads: list[object]) -> Run:
-        model, path, identity = options["model_name_or_path"], self._path(options), self._identity(options)
+        model, path, identity = options["model_name_or_path"], self._path(options), self.identity(options)
         own = subset(options, ModelConfig) | self._training(options)
         own |= given(options, *MACHINE, "dataset_name", "max_completion_length")
-        with holding(path):
-            if options.get("start_dir") and holds_users_model(path):
-                raise ValueError(
-                    "start_dir holds a model that no run of ours wrote. To start from it, pass it as the model, with "
-                    f"--teacher_forcing_steps 0 and without start_dir: {path}"
-                )
-            folder = self._folders.open(path, identity | {"starting weights": weights_digest(model)}, reads)
+        if options.get("start_dir") and holds_users_model(path):
+            raise ValueError(
+                f"start_dir holds a model that this command did not write: {path}. To start from that model, pass it "
+                "as --model, with --teacher_forcing_steps 0 and without start_dir."
+            )
+        with self._folders.claim(path, identity, reads) as folder:
             if run := folder.finished(own):
                 return run
-            folder.claim()
             if "pairs" not in identity:
                 return folder.finish(Run(model, path, options=own))
             config, pairs = trainer_config("teacher_forcing", own, path), first(self.pairs, options.get("max_pairs"))
@@ -71,7 +73,7 @@ class FirstStage:
             return folder.finish(train_and_save(trainer, own))
 
     def _training(self, options: Options) -> Options:
-        """The trainer's settings. Without a learning rate among them, the trainer chooses one for the model's size."""
+        """The trainer's settings. If they have no learning rate, the trainer chooses one for the model's size."""
         settings = run_settings(self._defaults | options)
         pairs, batch = len(first(self.pairs, settings.max_pairs)), settings.teacher_forcing_batch_size
         two_epochs = math.ceil(2 * pairs / (batch * self._world_size))
@@ -91,7 +93,11 @@ class FirstStage:
 
     def _path(self, options: Options) -> Path:
         sizes = {name: options[name] for name in _SIZES if options.get(name) != self._shared.get(name)}
-        suffix = "".join(f"-{name}-{value}" for name, value in sizes.items())
-        if (identity := self._identity(options)) != self._identity(self._shared | sizes):  # such as another template
-            suffix += f"-{derive_seed(sorted(identity.items())) % 16**6:06x}"
-        return Path(f"{self.path}{suffix}")
+        path = Path(str(self.path) + "".join(f"-{name}-{value}" for name, value in sizes.items()))
+        if (identity := self._identity(options)) == self._identity(self._shared | sizes):
+            return path
+        # The run differs in some other setting, such as its template. Reuse a folder that has the same settings.
+        for other in sorted(path.parent.glob(f"{glob.escape(path.name)}-??????")):
+            if not changed_settings(read_run(other).get("settings", {}), identity):
+                return other
+        return Path(f"{path}-{derive_seed(sorted(identity.items())) % 16**6:06x}")

@@ -12,14 +12,23 @@ from ..data.rows import is_undesirable
 from ..models.loading import load_model, load_tokenizer
 from ..rewards.judges.regression import RegressionRewardModel
 from ..storage.formats import write_record
-from ..storage.runs import read_run
+from ..storage.ownership import adding
 from ..trainers.checkpoints import last_whole_checkpoint
 from ..trainers.induced_reward import InducedRewardConfig, InducedRewardTrainer
-from .configs import MACHINE, READING, new_adapter, policy_loading, trainer_config
-from .folders import Folders, Run, holding
-from .options import Options, field_names, given, require_model_and_folder, run_settings
-from .settings import DATA, INCIDENTAL, MOST_CURVE_ROWS
-from .sources import weights_digest
+from .configs import MACHINE, new_adapter, trainer_config
+from .folders import Folders, Run, saving, weights_digest
+from .options import require_model_and_folder
+from .settings import (
+    DATA,
+    INCIDENTAL,
+    MOST_CURVE_ROWS,
+    READING,
+    Options,
+    field_names,
+    given,
+    policy_loading,
+    run_settings,
+)
 from .splits import Splits, as_chats, digest, first, joined, load_splits, load_unlabeled, templated_columns
 
 _FitData = tuple[
@@ -53,12 +62,14 @@ def fit(options: Options) -> None:
     _fit_reward(options["model_name_or_path"], options, (rows, held_out, unlabeled), path, folders)
 
 
-def learn_reward(start: Run, options: Options, data: Splits, path: Path, folders: Folders) -> str | None:
+def learn_reward(
+    start: Run, start_identity: Options, options: Options, data: Splits, path: Path, folders: Folders
+) -> str | None:
     """The folder of the fitted or the regression reward of the run in `path`, if it has one."""
     settings = run_settings(options)
     pairs = first(data.pairs, settings.max_pairs)
     if settings.reward == "regression":
-        return _fit_regression(start, pairs, options, folders).model
+        return _fit_regression(start, start_identity, pairs, options, folders).model
     if settings.reward != "fitted":
         return None
     own = given(options, *MACHINE, *field_names(ModelConfig), *READING, "num_samples", "seed")
@@ -77,42 +88,41 @@ def _fit_reward(model: str, options: Options, data: _FitData, path: Path, folder
     identity = given(options, *sorted(options.keys() - _ROWS - (INCIDENTAL - _BATCH)))
     identity |= {"model": model, "data": digest(*data), "starting weights": weights_digest(model)}
     tests = [row for row in held_out if (row.get("completion") or row.get("chosen")) and not is_undesirable(row)]
-    with holding(path):
-        reads = [model, *given(options, "dataset_name", "completions_file", "unlabeled_dataset_name").values()]
-        folder = folders.open(path, identity, reads)
+    reads = [model, *given(options, "dataset_name", "completions_file", "unlabeled_dataset_name").values()]
+    with folders.claim(path, identity, reads) as folder:
         if not (run := folder.finished()):
-            folder.claim()
             trainer = InducedRewardTrainer(
                 model, config, rows, tests or None, peft_config=adapter, unlabeled_dataset=unlabeled
             )
             trainer.train(config.resume_from_checkpoint or last_whole_checkpoint(path))
-            trainer.save_model()
+            with saving(path) as scratch:
+                trainer.save_model(str(scratch))
             if tests:
                 trainer.evaluate()
             run = folder.finish(Run(str(path), path, history=trainer.state.log_history, options=options))
         if PartialState().is_main_process:
             figures = {name: value for name, value in run.history[-1].items() if name.startswith("eval_")}
             sentence = _verdict(figures, len(tests))
-            write_record(path / _FIT_FILE, {"held_out_rows": len(tests), **figures, "verdict": sentence})
+            with adding(path) as scratch:
+                write_record(scratch / _FIT_FILE, {"held_out_rows": len(tests), **figures, "verdict": sentence})
             print(f"\n{sentence}\nThe reward is in {path}. `induced-reward check` tries cheap tricks on it.")
     return run
 
 
-def _fit_regression(start: Run, pairs: Dataset, options: Options, folders: Folders) -> Run:
+def _fit_regression(start: Run, start_identity: Options, pairs: Dataset, options: Options, folders: Folders) -> Run:
     """It is kept beside the SFT model, so that runs share it."""
     path, steps = Path(f"{start.folder}-regression"), run_settings(options).regression_steps
-    with holding(path):
-        folder = folders.open(path, read_run(start.folder)["settings"] | {"regression_steps": steps})
+    with folders.claim(path, start_identity | {"regression_steps": steps}) as folder:
         if run := folder.finished():
             return run
-        folder.claim()
         if PartialState().is_main_process:
             model, tokenizer = (load(start.model, **policy_loading(options)) for load in (load_model, load_tokenizer))
             reward = RegressionRewardModel(
                 model, tokenizer, **given(options, "template", "chat_template_kwargs", "tools")
             )
             reward.fit(pairs, steps, **given(options, "max_completion_length"), seed=options.get("data_seed") or 0)
-            reward.save_pretrained(path)
+            with adding(path) as scratch:
+                reward.save_pretrained(scratch)
         return folder.finish(Run(str(path), path))
 
 

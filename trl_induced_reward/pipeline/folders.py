@@ -1,10 +1,11 @@
-"""A run's folder: the run goes on, or is skipped, if its settings match, and nothing is replaced unasked."""
+"""Decides what a run does in its folder: start, resume, extend, skip or replace. A user's files are never deleted."""
 
 import json
 import logging
+import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,20 @@ from accelerate import PartialState
 from ..compute.inference import on_every_process
 from ..storage.files import sole_use
 from ..storage.formats import write_record
-from ..storage.runs import RUN_FILE, read_run
+from ..storage.ownership import LIST_FILE, REPLACED, SCRATCH, adding, delete_own, own_files, record_own, set_aside
+from ..storage.runs import RUN_FILE, Digest, changed_settings, model_digest, read_run
 from ..trainers.checkpoints import checkpoints_in, last_whole_checkpoint, remove
-from .options import Options
-from .sources import local_paths
+from .settings import Options
 
 logger = logging.getLogger(__name__)
 
 RESULTS_FILE = "results.json"
 MERGED = "merged"
-_REPLACED = "_replaced"
-_OUTPUTS = (
-    *(RESULTS_FILE, "report.html", "predictions-*.json", "fit.json", "reward.json", "readout.safetensors"),
-    *("model*.safetensors*", "adapter_*", "config.json", "generation_config.json", "training_args.bin"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "initial_adapter", "healthy-[0-9]*"),
+# A file with one of these names would be taken for a part of the run's model or results, whoever wrote it.
+_OUTPUT_NAME = re.compile(
+    r"(results|fit|reward|predictions-[0-9a-f]+|(adapter_|generation_|tokenizer_)?config|tokenizer)\.json"
+    r"|(model(-\d+-of-\d+)?|adapter_model|readout)\.safetensors(\.index\.json)?"
+    r"|report\.html|training_args\.bin|chat_template\.jinja|initial_adapter|healthy-\d+"
 )
 
 
@@ -36,15 +37,15 @@ class Run:
     """A finished run.
 
     Attributes:
-        model: A name or folder for `from_pretrained`.
-        folder: Where its records and predictions are.
-        seconds: Time spent training, evaluations included. A resumed run counts its last part.
+        model: The trained model's name or folder, for `from_pretrained`.
+        folder: The folder with the run's records and predictions.
+        seconds: The time spent training, evaluations included. A resumed run counts only its last part.
         history: The trainer's logs.
-        warnings: What the guard found.
-        failure: Why it ended badly, if it did. After a collapse, `model` has the last healthy weights.
-        fine_tuned: The folder of the model that it began from, if fitting its reward made that model.
-        samples: Held-out samples' reward before and after, where references cannot show what the reward asks for.
-        options: The settings that trained it, and with which it is scored.
+        warnings: The collapse guard's warnings.
+        failure: Why the run failed, if it did. After a collapse, `model` has the last healthy weights.
+        fine_tuned: If fitting the reward also fine-tuned the policy, the folder of that fine-tuned model.
+        samples: The reward of held-out samples before and after training, under a judge, a ratio or a fitted reward.
+        options: The settings that the run was trained with. They are also used to score it.
     """
 
     model: str
@@ -59,10 +60,10 @@ class Run:
 
 
 class Folders:
-    """The folders of the runs in `root`.
+    """The run folders of one command, in and under `root`.
 
-    With `overwrite`, a run replaces any other in its folder. An interrupted run with its own settings still goes on.
-    Once `root` has its `last_file`, all its work is done, and then `overwrite` starts every run in it again.
+    With `overwrite`, a run replaces any other run in its folder, but an interrupted run with the same settings is still
+    resumed. `last_file` is the file that the command writes last. If it exists, `overwrite` starts every run again.
     """
 
     def __init__(self, root: Path, overwrite: bool, last_file: str) -> None:
@@ -70,149 +71,152 @@ class Folders:
         records = root.rglob(RUN_FILE) if overwrite and (root / last_file).exists() else ()
         self._outdated = {path.parent.resolve() for path in records}
 
-    def open(self, path: Path, settings: Options, reads: Iterable[object] = ()) -> "RunFolder":
-        """Changes nothing, and refuses a folder that the run may not use.
+    def defaults(self, path: Path) -> Options:
+        """The defaults that the run in this folder began with, where today's are different."""
+        return {} if path.resolve() in self._outdated else read_run(path).get("defaults", {})
 
-        `settings` are all that decides the run's weights. A name that ends in " weights" holds a digest of some.
-        `reads` are the models and files that the run reads, which it may never replace.
+    def inspect(self, path: Path, settings: Options, reads: Iterable[object] = ()) -> "RunFolder":
+        """Compare a folder with a run, and refuse the folder if the run may not use it. Nothing is written.
+
+        `settings` are all that decides the run's weights. `reads` are the models and files that the run reads.
         """
-        return RunFolder(self, path, settings, reads)
+        folder = RunFolder(path, settings, self.defaults(path), self.overwrite, path.resolve() in self._outdated)
+        written = [output.resolve() for output in (*_outputs(path), path / RUN_FILE, path / REPLACED)]
+        for read in _local_paths(reads):
+            is_model = read == path.resolve() and any([*read.glob("*.safetensors"), *read.glob("*model*.bin")])
+            if is_model or any(read.is_relative_to(output) for output in written):
+                raise ValueError(f"This run reads {read}, and would replace it in {path}. Write to another folder.")
+        if folder.obstacle and not self.overwrite:
+            raise FileExistsError(f"{path} holds {folder.obstacle}. Choose another output_dir, or pass --overwrite.")
+        return folder
 
-    def starts_again(self, path: Path) -> bool:
-        return path.resolve() in self._outdated
-
-    def mark_claimed(self, path: Path) -> None:
-        self._outdated.discard(path.resolve())
+    @contextmanager
+    def claim(self, path: Path, settings: Options, reads: Iterable[object] = ()) -> Iterator["RunFolder"]:
+        """Lock and inspect a folder. Unless the run has finished there, make room for it and record its settings."""
+        with holding(path):
+            folder = self.inspect(path, settings, reads)
+            if not folder.finished():
+                self._outdated.discard(path.resolve())
+                folder.begin()
+            yield folder
 
 
 class RunFolder:
-    """What a folder means for one run: it is new, finished, to be resumed, to be extended or to be replaced."""
+    """A folder as one run finds it. `obstacle` describes what the run would have to replace, if anything."""
 
-    def __init__(self, folders: Folders, path: Path, settings: Options, reads: Iterable[object]) -> None:
-        self._folders, overwrite = folders, folders.overwrite
-        self.path, self._settings = path, json.loads(json.dumps(settings, default=str))
-        self._record, self._outputs = read_run(path), _outputs(path)
-        self._spare(reads)
-        was_finished = "finished" in self._record or (path / RESULTS_FILE).exists()
-        # A run that failed before it saved anything must not stand in the way of the corrected one.
-        changed = self._changed_settings() if self._record and self._outputs else []
-        self._extends = changed == ["max_steps"] and not overwrite and self._can_extend()
-        obstacle = self._foreign_files() or (None if self._extends else self._other_run(changed))
-        if obstacle and not overwrite:
-            raise FileExistsError(f"{path} holds {obstacle}. Choose another output_dir, or pass --overwrite.")
-        self._replaces = bool(obstacle) or (was_finished and folders.starts_again(path))
+    def __init__(self, path: Path, settings: Options, defaults: Options, overwrite: bool, is_outdated: bool) -> None:
+        self.path, self._settings, self._defaults = path, settings, defaults
+        self._found, self._outputs = read_run(path), _outputs(path)
+        # A run that failed before it saved anything must not stand in the way of the corrected command.
+        changed = changed_settings(self._found["settings"], settings) if self._found and self._outputs else []
+        if "finished" not in self._found and "target_length" in changed:
+            changed.remove("target_length")  # the guard advises users to set it when they resume
+        self._extends = "max_steps" in changed and not overwrite and self._can_extend()
+        self.obstacle = self._describe([name for name in changed if not (self._extends and name == "max_steps")])
+        was_finished = "finished" in self._found or (path / RESULTS_FILE).exists()
+        self._makes_room = bool(self.obstacle) or self._extends or (was_finished and is_outdated)
 
     def finished(self, options: Options | None = None) -> Run | None:
-        """The run, if nothing is left to train. It is scored with `options`."""
-        if "finished" not in self._record or not self._outputs or self._replaces or self._extends:
+        """The run, if nothing is left to train. It will be scored with `options`."""
+        if "finished" not in self._found or not self._outputs or self._makes_room:
             return None
-        return Run(**{"model": str(self.path), **self._record["finished"]}, folder=self.path, options=options or {})
+        return Run(**{"model": str(self.path), **self._found["finished"]}, folder=self.path, options=options or {})
 
-    def claim(self, more_settings: Options | None = None) -> None:
-        """Record the folder as this run's, and move what it replaces out of the way."""
-        self._settings |= more_settings or {}
-        self._folders.mark_claimed(self.path)
+    def begin(self) -> None:
+        """Move what the run replaces into `_replaced`, where it waits until the run has finished."""
         with _on_main_process() as is_main:
+            if is_main and self._makes_room:
+                staying = [*checkpoints_in(self.path), self.path / RUN_FILE] if self._extends else []
+                place = set_aside(self.path, [path for path in _run_files(self.path) if path not in staying])
+                if staying:  # the record is copied, so that a crash cannot leave the checkpoints without one
+                    shutil.copy(self.path / RUN_FILE, place)
+                if (self.path / MERGED).is_dir() and not any((self.path / MERGED).iterdir()):
+                    (self.path / MERGED).rmdir()
+                logger.warning(f"What {self.path} held is kept in {place} until this run has finished.")
             if is_main:
-                if self._replaces or self._extends:
-                    self._set_aside()
-                write_record(self.path / RUN_FILE, {"settings": self._settings})
+                self._write()
 
     def finish(self, run: Run, extendable: bool = False) -> Run:
-        """Record the run as finished, and delete what it replaced unless it failed.
+        """Record the run as finished. Unless it failed, delete the run that it replaced.
 
-        Checkpoints fill disks, so they stay only if the options set their number or the run is to be `extendable`.
+        Checkpoints fill disks, so they are kept only if the run is `extendable` or the user set `save_total_limit`.
         """
-        keep_checkpoints = extendable or "save_total_limit" in run.options
         finished = {name: value for name, value in vars(run).items() if name not in ("model", "folder", "options")}
         if run.model != str(self.path):
             finished["model"] = run.model
         with _on_main_process() as is_main:
             if is_main:
-                write_record(self.path / RUN_FILE, {"settings": self._settings, "finished": finished})
-                for checkpoint in [] if keep_checkpoints else checkpoints_in(self.path):
+                self._write(finished=finished)
+                for checkpoint in [] if extendable or "save_total_limit" in run.options else checkpoints_in(self.path):
                     remove(checkpoint)
                 if not run.failure:
                     delete_replaced(self.path)
         return run
 
-    def _spare(self, reads: Iterable[object]) -> None:
-        written = [path.resolve() for path in (*self._outputs, self.path / RUN_FILE, self.path / _REPLACED)]
-        for path in local_paths(reads):
-            is_model = path == self.path.resolve() and any([*path.glob("*.safetensors"), *path.glob("*model*.bin")])
-            if is_model or any(path.is_relative_to(output) for output in written):
-                raise ValueError(
-                    f"This run reads {path}, and would replace it in {self.path}. Write to another folder."
-                )
-
-    def _changed_settings(self) -> list[str]:
-        then, now = self._record["settings"], self._settings
-        names = set(then | now)
-        if "finished" not in self._record:
-            names.discard("target_length")  # the guard advises setting it when a run is resumed
-        digests = {name for name in names if name.endswith(" weights")}
-        known = [name for name in sorted(digests) if then.get(name) and now.get(name)]  # recorded, and still there
-        return [name for name in [*sorted(names - digests), *known] if then.get(name) != now.get(name)]
+    def _write(self, **more: Any) -> None:
+        settings = json.loads(json.dumps(self._settings, default=str))
+        write_record(self.path / RUN_FILE, {"settings": settings, "defaults": self._defaults, **more})
+        record_own(self.path, [self.path / RUN_FILE])
 
     def _can_extend(self) -> bool:
         checkpoint = last_whole_checkpoint(self.path)
-        if not checkpoint or "after" in self._settings or self._record.get("finished", {}).get("failure"):
+        if not checkpoint or "after" in self._settings or self._found.get("finished", {}).get("failure"):
             return False
-        planned = self._record["settings"].get("max_steps", int(checkpoint.name.partition("-")[2]))
+        planned = self._found["settings"].get("max_steps", int(checkpoint.name.partition("-")[2]))
         return self._settings.get("max_steps", 0) > planned
 
-    def _other_run(self, changed: list[str]) -> str | None:
-        if not changed:
-            return None
-        name, then, now = changed[0], self._record["settings"].get(changed[0]), self._settings.get(changed[0])
-        if name.endswith(" weights"):
-            return f"another run: its {name} have changed"
-        difference = f"another run: its {name} was {then!r} and is now {now!r}"
-        if changed == ["max_steps"] and not last_whole_checkpoint(self.path):
-            return f"{difference}, and it has no checkpoint to go on from. A new run can take that folder as its model"
-        return difference
-
-    def _foreign_files(self) -> str | None:
-        if self._record:
-            names = [path.name for path in self._outputs if _is_users_config(path)]
-        else:
+    def _describe(self, changed: list[str]) -> str | None:
+        if not self._found:
             names = [path.name for path in (*self._outputs, *self.path.glob(RUN_FILE))]
-        return f"files that this run would replace: {', '.join(names[:5])}" if names else None
-
-    def _set_aside(self) -> None:
-        """What a run replaces is kept until that run has finished. Of two such, the one that had finished is kept."""
-        staying = checkpoints_in(self.path) if self._extends else []
-        if not (moving := [path for path in _outputs(self.path) if path not in staying]) and self._record:
-            return
-        aside = self.path / _REPLACED
-        target = aside / "unfinished" if aside.exists() else aside
-        shutil.rmtree(target, ignore_errors=True)
-        target.mkdir()
-        logger.warning(f"What {self.path} held is kept in {target} until this run has finished.")
-        for path in [*moving, *self.path.glob(RUN_FILE)]:
-            if path.name == RUN_FILE and self._extends:
-                shutil.copy(path, target)  # the checkpoints must not be left without a record
-            else:
-                path.rename(target / path.name)
+            return f"files that this run would replace: {', '.join(names[:5])}" if names else None
+        differences = []
+        for name in changed:
+            then, now = self._found["settings"].get(name), self._settings.get(name)
+            change = "changed" if isinstance(now, Digest) else f"was {then!r} and is now {now!r}"
+            differences.append(f"its {name} {change}")
+        if changed == ["max_steps"] and not last_whole_checkpoint(self.path):
+            differences.append("it has no checkpoint to resume from, but a new run can use that folder as its model")
+        return f"another run: {'; '.join(differences)}" if differences else None
 
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """No other process may use the folder meanwhile. One that was made for this, and stayed empty, is removed."""
+    """Lock a folder against other commands. If the folder was made for this and is still empty, it is removed."""
     with ExitStack() as stack:
 
         def lock() -> None:
             if PartialState().is_main_process:
                 if not folder.exists():
-                    stack.callback(_remove_if_empty, folder)
+                    stack.callback(lambda: any(folder.iterdir()) or folder.rmdir())
                 stack.enter_context(sole_use(folder))
 
         on_every_process(lock)
         yield
 
 
+@contextmanager
+def saving(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder that all processes can save into. Its files then move into `folder` as the run's own."""
+    with adding(folder) if PartialState().is_main_process else nullcontext(), _on_main_process():
+        yield folder / SCRATCH
+    PartialState().wait_for_everyone()
+
+
 def delete_replaced(folder: Path) -> None:
-    shutil.rmtree(folder / _REPLACED, ignore_errors=True)
+    """Delete the runs that wait in `_replaced`. Files that are not known to be theirs stay."""
+    for record in list((folder / REPLACED).rglob(RUN_FILE)):
+        for checkpoint in checkpoints_in(record.parent) if read_run(record.parent) else ():
+            remove(checkpoint)
+    for listing in sorted((folder / REPLACED).rglob(LIST_FILE), key=lambda path: -len(path.parts)):
+        delete_own(listing.parent)
+    delete_own(folder / REPLACED)
+    if (folder / REPLACED).exists():
+        logger.warning(f"{folder / REPLACED} holds files that may be yours. Delete it when you no longer need them.")
+
+
+def weights_digest(*names: object) -> Digest | None:
+    """Identifies the models in these folders by their files. A model on the Hub or on a server has no digest."""
+    return model_digest([part for path in _local_paths(names) for part in (path, *sorted(path.glob("part-*")))])
 
 
 def holds_users_model(folder: Path) -> bool:
@@ -221,21 +225,30 @@ def holds_users_model(folder: Path) -> bool:
 
 @contextmanager
 def _on_main_process() -> Iterator[bool]:
-    """Every process has read the folder before the block, and none reads it again until after."""
+    """All processes enter the block together and leave it together. It yields whether this is the main one."""
     PartialState().wait_for_everyone()
     yield PartialState().is_main_process
     PartialState().wait_for_everyone()
 
 
 def _outputs(folder: Path) -> list[Path]:
-    merged = [folder / MERGED] if read_run(folder / MERGED) else []
-    return sorted({path for pattern in _OUTPUTS for path in folder.glob(pattern)}) + merged + checkpoints_in(folder)
+    merged = _run_files(folder / MERGED) if read_run(folder / MERGED) else []
+    named = [path for path in sorted(folder.glob("*")) if _OUTPUT_NAME.fullmatch(path.name)]
+    return named + merged + checkpoints_in(folder)
 
 
-def _is_users_config(path: Path) -> bool:
-    return path.name == "config.json" and bool(path.stat().st_size) and b"transformers_version" not in path.read_bytes()
+def _run_files(folder: Path) -> list[Path]:
+    """All that must leave a folder before another run uses it. The records come last, in case of a crash."""
+    outputs, records = _outputs(folder), [*folder.glob(LIST_FILE), *folder.glob(RUN_FILE)]
+    others = [path for path in own_files(folder) if not any(map(path.is_relative_to, outputs + records))]
+    return outputs + others + records
 
 
-def _remove_if_empty(folder: Path) -> None:
-    if not any(folder.iterdir()):
-        folder.rmdir()
+def _local_paths(names: Iterable[object]) -> Iterator[Path]:
+    """The names that are files or folders on this machine, and the base model of each adapter among them."""
+    for name in filter(None, names):
+        if (path := Path(str(name)).expanduser()).exists():
+            yield path.resolve()
+            if (adapter := path / "adapter_config.json").is_file():
+                base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
+                yield from _local_paths([base] if base and Path(base).resolve() != path.resolve() else [])

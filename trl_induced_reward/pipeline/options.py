@@ -1,25 +1,20 @@
-"""Flags and a YAML file as one flat dictionary of the settings that were given, and its split into configs."""
+"""Reads flags and a YAML file into one dictionary of the settings that the user gave."""
 
 import argparse
-import dataclasses
 import difflib
-import os
+import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 from transformers.hf_argparser import string_to_bool
 from trl import ModelConfig, TrlParser
 
-from ..storage.runs import RENAMED_SETTINGS
 from ..trainers.gold import OfflineGOLDConfig
 from ..trainers.induced_reward import InducedRewardConfig
 from ..trainers.self_training import SelfTrainingConfig
 from ..trainers.synced_config import SyncedReinforceConfig
-from .settings import RunSettings
-
-Options = dict[str, Any]
+from .settings import Options, RunSettings, field_names
 
 _CLASSES: tuple[Any, ...] = (
     RunSettings,
@@ -32,24 +27,38 @@ _CLASSES: tuple[Any, ...] = (
 
 
 class _Parser(TrlParser):
+    """TRL's parser, changed to return only the given settings, because each trainer has its own defaults."""
+
     def __init__(self) -> None:
         super().__init__(_CLASSES, conflict_handler="resolve", allow_abbrev=False)
-        self.add_argument("--config", help="A YAML file of settings. Flags override it.")
         self.add_argument("--model", dest="model_name_or_path")
         for action in self._actions:
-            action.default = argparse.SUPPRESS  # each trainer has its own defaults
+            action.default = argparse.SUPPRESS
             action.type = str if action.type is Any else action.type
+        self._from_file: Options = {}
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
-    def typed(self, settings: Mapping[str, Any]) -> Options:
-        """YAML reads 1e-4 as text, and people write one item where a list may stand."""
-        # A flag that is on by default has a later twin, --no_flag, which has no type.
+    def set_defaults_with_config(self, **file: Any) -> list[str]:
+        arms = {str(name): self._typed(settings or {}) for name, settings in (file.pop("arms", None) or {}).items()}
+        self._from_file = self._typed(file) | ({"arms": arms} if arms else {})
+        return []
+
+    def parse_args_into_dataclasses(self, args: Any = None, *_: Any, **__: Any) -> Any:
+        flags, unknown = self.parse_known_args(args)
+        if unknown:
+            check_names([unknown[0].lstrip("-").partition("=")[0].replace("-", "_")])
+            raise ValueError(f"Unexpected argument {unknown[0]!r}.")
+        return self._from_file | vars(flags)
+
+    def _typed(self, settings: Mapping[str, Any]) -> Options:
+        """Convert the file's values as flags are converted, because YAML reads a number such as 1e-4 as text."""
+        # A flag that is on by default has a second action, --no_flag, which comes later and has no type.
         actions, options = {action.dest: action for action in reversed(self._actions)}, {}
         for key, value in settings.items():
             check_names([name := "model_name_or_path" if key == "model" else str(key).replace("-", "_")])
-            if name in ("tools", "routes"):  # nested values, which their readers check
+            if name in ("tools", "routes"):  # these are nested, and are checked where they are used
                 options[name] = value
                 continue
             convert = actions[name].type if callable(actions[name].type) else str
@@ -66,43 +75,12 @@ class _Parser(TrlParser):
 
 
 def parse_options(argv: Sequence[str] | None = None) -> Options:
-    parser = _Parser()
-    namespace, unknown = parser.parse_known_args(argv)
-    if unknown:
-        check_names([unknown[0].lstrip("-").partition("=")[0].replace("-", "_")])
-        raise ValueError(f"Unexpected argument {unknown[0]!r}.")
-    flags = vars(namespace)
-    if "config" not in flags:
-        return flags
-    path = Path(flags.pop("config"))
+    given = sys.argv[1:] if argv is None else argv
+    words = [part for word in given for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     try:
-        file = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(file, dict):
-        raise ValueError(f"{path} must hold lines of the form `setting: value`.")
-    os.environ.update({name: str(value) for name, value in (file.pop("env", None) or {}).items()})
-    arms = {str(name): parser.typed(settings or {}) for name, settings in (file.pop("arms", None) or {}).items()}
-    return {**parser.typed(file), **flags, **({"arms": arms} if arms else {})}
-
-
-def field_names(kind: Any) -> set[str]:
-    return {field.name for field in dataclasses.fields(kind) if field.init}
-
-
-def subset(options: Mapping[str, Any], kind: Any) -> Options:
-    """The options that a dataclass takes."""
-    names = field_names(kind)
-    return {name: value for name, value in options.items() if name in names}
-
-
-def given(options: Mapping[str, Any], *names: str) -> Options:
-    """Those of these options that have a value."""
-    return {name: options[name] for name in names if options.get(name) is not None}
-
-
-def run_settings(options: Mapping[str, Any]) -> RunSettings:
-    return RunSettings(**subset(options, RunSettings))
+        return _Parser().parse_args_and_config(words)  # type: ignore[return-value]
+    except (yaml.YAMLError, IndexError, TypeError) as error:
+        raise ValueError(f"--config needs a YAML file with lines of the form `setting: value`: {error}") from None
 
 
 def require_model_and_folder(options: Mapping[str, Any]) -> None:
@@ -115,5 +93,5 @@ def check_names(names: Any) -> None:
     known = set().union(*map(field_names, _CLASSES))
     for name in names:
         if name not in known:
-            close = [RENAMED_SETTINGS[name]] if name in RENAMED_SETTINGS else difflib.get_close_matches(name, known, 1)
-            raise ValueError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+            close = " or ".join(map(repr, difflib.get_close_matches(name, known, 2)))
+            raise ValueError(f"There is no setting {name!r}." + (f" Did you mean {close}?" if close else ""))

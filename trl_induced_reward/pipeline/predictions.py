@@ -1,4 +1,4 @@
-"""A model's outputs for some rows, each to its end."""
+"""Generates a model's outputs for scoring. By default no output is cut at a fixed length."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ from ..text.views import TemplateView
 from .tasks import parse_decoding
 
 _LEAST_LIMIT = 64
-_GROWTH = 4  # of the limit, each time that outputs reach it
+_GROWTH = 4  # the limit is multiplied by this for outputs that reach it
 
 
 class Outputs(NamedTuple):
     texts: list[str]
-    cut_rows: list[int]  # those whose prompt or output did not fit, counted from 1
+    cut_rows: list[int]  # the rows whose prompt or output was truncated, counted from 1
 
     @property
     def truncated(self) -> list[bool]:
@@ -44,11 +44,11 @@ def generate_texts(
     """A saved model's output for each row. The processes of a run share the work, so all must call it.
 
     Args:
-        model: A name or a folder.
-        rows: Each has a `prompt`.
+        model: The model's name or folder.
+        rows: Dictionaries that each have a `prompt`.
         decoding: `"greedy"`, `"num_beams=5"`, `"temperature=0.7,top_k=20"` and the like.
         max_completion_length: The most tokens in an output. By default each runs to its end, or until it loops.
-        reading: The `template`, `system_prompt`, `chat_template_kwargs`, `tools` and `max_length` that trained it.
+        reading: The `template`, `system_prompt`, `chat_template_kwargs`, `tools` and `max_length` used in training.
     """
     return predict(open_model(str(model), reading, {}), list(rows), decoding, max_completion_length)
 
@@ -76,7 +76,7 @@ def decode(model: LanguageModel, rows: Sequence[Row], decoding: str, limit: int 
                     cut_before = encoder.truncated_prompts
                     prompts.append(encoder.prompt(rows[place], size))
                     lost_prompt[place] = encoder.truncated_prompts > cut_before
-                seeds = [derive_seed(0, place) for place in places]  # a longer try begins as the last did
+                seeds = [derive_seed(0, place) for place in places]  # so a longer attempt repeats the shorter one
                 samples = sample(model, prompts, Decoding(size, **settings), seeds)
                 outputs |= {place: drawn.ids for place, drawn in zip(places, samples, strict=True)}
             pending = [place for place in pending if allowed < room[place] and _goes_on(encoder, outputs[place])]
@@ -88,12 +88,12 @@ def decode(model: LanguageModel, rows: Sequence[Row], decoding: str, limit: int 
 
 
 def _room(encoder: Encoder, row: Row, needed: int) -> int:
-    """The longest output that fits beside the prompt. A prompt that leaves less than is `needed` must give way."""
+    """The longest output that fits beside the prompt. If that is less than `needed`, the prompt is truncated."""
     if encoder.is_encoder_decoder:
         return encoder.max_length - len(encoder.decoder_prefix)
     return max(encoder.max_length - len(encoder.prompt(row)), min(needed, encoder.max_length // 2))
 
 
 def _goes_on(encoder: Encoder, ids: Ids) -> bool:
-    """Whether an output reached the limit while it was still saying something new."""
+    """Whether an output reached its limit without looping, so that it deserves a higher limit."""
     return encoder.is_truncated(ids) and not is_loop(encoder.decode(ids), truncated=True)

@@ -1,4 +1,4 @@
-"""Finished runs' outputs and scores, as `results.json`, a table and a report."""
+"""Decodes and scores finished runs, and writes `results.json` and the report."""
 
 import sys
 from collections.abc import Sequence
@@ -16,28 +16,22 @@ from ..evaluation.report import html_report, text_report
 from ..protocols import Row
 from ..storage.files import write_text
 from ..storage.formats import read_record, write_record
+from ..storage.ownership import adding
 from ..storage.runs import fine_tuned_reading
 from ..text.messages import answer, plain, printable
-from .configs import READING, trainer_config
+from .configs import model_init_kwargs
 from .folders import RESULTS_FILE, Run
-from .options import Options, given
 from .predictions import Outputs, decode, open_model
-from .settings import RunSettings
+from .settings import READING, Options, RunSettings, given
 from .splits import Splits, first, with_references
 from .tasks import TASKS
 
 _EXAMPLES, _CHANGES_SHOWN = 12, 3
-_CURVES = (
-    "reward",
-    "kl",
-    "kl/teacher",
-    "completions/mean_length",
-    "eval_reward",
-)  # the logs that are drawn beside the metric
+_CURVES = ("reward", "kl", "kl/teacher", "completions/mean_length", "eval_reward")  # the report draws these logs
 
 
 class Scoreboard:
-    """The data, and the way of scoring on it, that an experiment's runs share."""
+    """Scores an experiment's runs, all on the same rows and with the same metrics."""
 
     def __init__(self, options: Options, settings: RunSettings, data: Splits) -> None:
         self.options, self.settings, self.data = options, settings, data
@@ -55,7 +49,7 @@ class Scoreboard:
         return self._rows[split]
 
     def predictions(self, run: Run, decoding: str | None = None, split: str | None = None) -> list[str]:
-        """A run's outputs. They are kept in its folder, so a split is decoded once."""
+        """A run's outputs. They are cached in its folder, so each split is decoded only once."""
         return self._outputs(run, [decoding or self.decodings[0]], split)[0].texts
 
     def scores(self, run: Run, decoding: str | None = None, split: str | None = None) -> dict[str, float]:
@@ -87,13 +81,12 @@ class Scoreboard:
 
     def _open(self, run: Run) -> LanguageModel:
         options = run.options or self.options
-        loading = trainer_config("teacher_forcing", options, run.folder).model_init_kwargs
-        return open_model(run.model, given(options, *READING), loading)
+        return open_model(run.model, given(options, *READING), model_init_kwargs(options))
 
     def _outputs(
         self, run: Run, decodings: Sequence[str], split: str | None = None, model: LanguageModel | None = None
     ) -> list[Outputs]:
-        """For each decoding. A caller that has the run's `model` in memory saves loading it."""
+        """A run's outputs under each decoding. A caller that has the run's model in memory can pass it as `model`."""
         rows, options, found = self.rows(split), run.options or self.options, []
         limit, state = options.get("max_completion_length"), PartialState()
         for decoding in decodings:
@@ -108,7 +101,8 @@ class Scoreboard:
                 record = {"split": split or self.split, "decoding": decoding, "predictions": texts}
                 record["cut_rows"] = cut_rows
                 if state.is_main_process:
-                    write_record(path, record)
+                    with adding(run.folder) as scratch:
+                        write_record(scratch / path.name, record)
                 state.wait_for_everyone()
             found.append(Outputs(record["predictions"], record["cut_rows"]))
         return found
@@ -126,12 +120,14 @@ class Scoreboard:
                 row = self._row([seed[place] for seed in outputs[name]], None if name == "start" else baseline)
                 table.append({"name": name, "decoding": decoding, **row, "seconds": fmean(r.seconds for r in seeds)})
 
+        chose_checkpoints = any(run.options.get("load_best_model_at_end") for seeds in runs.values() for run in seeds)
         results = {
             "task": self.settings.task,
             "metric": metric,
             "split": self.split,
             "evaluated_rows": len(sources),
             "split_rows": len(getattr(self.data, self.split)),
+            "chose_on_these_rows": self.split == "validation" and chose_checkpoints,
             "start_is_fine_tuned": bool(start.history) or fine_tuned_reading(start.model) is not None,
             "settings": {
                 name: value if isinstance(value, int | float | list | None) else str(value)
@@ -148,13 +144,14 @@ class Scoreboard:
             "references": (references or [])[:_EXAMPLES],
         }
         if PartialState().is_main_process:
-            write_text(self.output_dir / "report.html", html_report(results))
-            write_record(self.output_dir / RESULTS_FILE, results)
+            with adding(self.output_dir) as scratch:
+                write_text(scratch / "report.html", html_report(results))
+                write_record(scratch / RESULTS_FILE, results)
             print(f"\n{text_report(results)}\n\nWrote {RESULTS_FILE} and report.html in {self.output_dir}")
         return results
 
     def _row(self, seeds: Sequence[Outputs], baseline: list[str] | None) -> dict[str, Any]:
-        """One method with one decoding. Its examples are the first seed's."""
+        """The table's row for one method and one decoding. Its example outputs come from the first seed."""
         scores, texts = [self._figures(outputs) for outputs in seeds], [outputs.texts for outputs in seeds]
         row: dict[str, Any] = {
             "scores": {key: fmean(seed[key] for seed in scores) for key in scores[0]},
@@ -179,7 +176,7 @@ class Scoreboard:
 
 
 def _rewards(runs: Sequence[Run]) -> dict[str, float]:
-    """The held-out outputs' mean reward at the first step and at the last, unless other weights were kept."""
+    """The mean held-out reward at the first and the last step. Empty if another step's weights were saved."""
     curve = _curve(runs, "eval_reward")
     if len(curve) < 2 or any(run.failure or run.options.get("load_best_model_at_end") for run in runs):
         return {}

@@ -26,9 +26,7 @@ from ..rewards.rules import CopyReward, RepetitionReward
 from ..rewards.teacher.served import ServedRewardModel
 from ..storage.formats import read_record
 from ..text.messages import template_fields
-from .configs import LOADING, READING, policy_loading
-from .options import Options, given, run_settings
-from .settings import JUDGE_FLAGS, LEARNED_REWARDS
+from .settings import JUDGE_FLAGS, LEARNED_REWARDS, LOADING, READING, Options, given, policy_loading, run_settings
 
 START = "start"  # in place of a reward model's name, this means the SFT model
 _REWARD_LOADING = ("dtype", "load_in_4bit", "load_in_8bit", "device_map")  # `train` has them as `--reward_dtype` etc.

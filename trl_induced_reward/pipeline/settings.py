@@ -1,11 +1,13 @@
 """The settings of a run that belong to no trainer: data, first stage, rewards and evaluation."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from typing import Any
 
 from .tasks import TASKS, parse_decoding
+
+Options = dict[str, Any]  # the settings that the user gave, by the names of their flags
 
 # For each method, its trainer and the settings that it gives that trainer.
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -32,6 +34,8 @@ _FOR_A_ROUTE = (
     *("reward_dtype", "reward_load_in_4bit", "reward_load_in_8bit", "reward_device_map"),
 )
 
+READING = ("template", "system_prompt", "chat_template_kwargs", "tools", "max_length")  # how a model reads a row
+LOADING = ("dtype", "attn_implementation", "trust_remote_code")  # these apply to every model in a run
 # These settings decide which rows are loaded.
 DATA = {"dataset_name", "dataset_config", "completions_file", "unlabeled_dataset_name", "prompt_column"}
 DATA |= {"completion_column", "chat", "validation_fraction"}
@@ -191,6 +195,31 @@ class RunSettings:
             raise ValueError(
                 "reward_base_model is the reward model itself, so their ratio would be 1. Name reward_model."
             )
+
+
+def run_settings(options: Mapping[str, Any]) -> RunSettings:
+    return RunSettings(**subset(options, RunSettings))
+
+
+def field_names(kind: Any) -> set[str]:
+    return {field.name for field in fields(kind) if field.init}
+
+
+def subset(options: Mapping[str, Any], kind: Any) -> Options:
+    """The options that a dataclass takes."""
+    names = field_names(kind)
+    return {name: value for name, value in options.items() if name in names}
+
+
+def given(options: Mapping[str, Any], *names: str) -> Options:
+    """The named options, leaving out those that have no value."""
+    return {name: options[name] for name in names if options.get(name) is not None}
+
+
+def policy_loading(options: Options) -> Options:
+    """Arguments of `from_pretrained` for the policy. No other model in a run has a revision."""
+    revision = options.get("model_revision")
+    return given(options, *LOADING) | ({"revision": revision} if revision else {})
 
 
 def _as_routes(routes: Any) -> dict[Any, list[dict[str, Any]]]:

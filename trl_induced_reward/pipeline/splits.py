@@ -1,8 +1,6 @@
-"""A user's data as labeled pairs, unlabeled prompts, and held-out rows. Arrow data is selected from, never copied."""
+"""Splits a user's data into labeled pairs, unlabeled prompts and held-out rows, without copying Arrow data."""
 
-import hashlib
 import logging
-import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +10,7 @@ from datasets import Dataset, concatenate_datasets
 from ..data.layouts import Columns
 from ..data.loading import desirable, load_all_rows
 from ..data.rows import Row
+from ..storage.runs import Digest, rows_digest, shuffled_order
 from ..text.messages import as_messages, plain, template_fields, words
 from .settings import RunSettings
 
@@ -24,13 +23,13 @@ _SPLITS = ("train", "unlabeled", "validation", "test")
 
 @dataclass
 class Splits:
-    """Pairs and prompts come shuffled, so that any opening part of them is a fair sample."""
+    """The pairs and the unlabeled prompts are shuffled, so their first rows are a fair sample."""
 
     pairs: Dataset
     unlabeled: Dataset
     validation: Dataset
     test: Dataset
-    preferences: Dataset  # training rows with a chosen and a rejected completion, and no other
+    preferences: Dataset  # training rows that have `chosen` and `rejected`, but no `completion`
 
 
 def split_dataset(dataset_name: str, max_pairs: int | None = None, seed: int = 0, **settings: Any) -> Splits:
@@ -55,7 +54,8 @@ def load_splits(settings: RunSettings, seed: int, templated: tuple[str, ...] = (
             raise ValueError(f"{settings.dataset_name} has no split named train. It has: {', '.join(loaded)}.")
         logger.warning(f"{settings.dataset_name}: these splits are not used: {', '.join(sorted(unused))}.")
     for name in loaded.keys() & {"train", "unlabeled"}:  # held-out splits are scored whole
-        loaded[name] = _shuffled(desirable(loaded[name], f"{settings.dataset_name} ({name})"), seed)
+        rows = desirable(loaded[name], f"{settings.dataset_name} ({name})")
+        loaded[name] = rows.select(shuffled_order(len(rows), seed))
     train, unlabeled, validation, test = (
         as_chats(loaded[name]) if settings.chat and name in loaded else loaded.get(name, Dataset.from_list([]))
         for name in _SPLITS
@@ -83,7 +83,7 @@ def load_splits(settings: RunSettings, seed: int, templated: tuple[str, ...] = (
 
 
 def templated_columns(options: Mapping[str, Any]) -> tuple[str, ...]:
-    """The columns that the policy's templates name. Such a column does not also join the prompt."""
+    """The columns that the policy's templates name. Such a column is not also added to the prompt."""
     return tuple(name for key in ("template", "system_prompt") for name in template_fields(options.get(key) or ""))
 
 
@@ -97,7 +97,7 @@ def first(rows: Dataset, count: int | None) -> Dataset:
 
 
 def joined(*parts: Dataset) -> Dataset:
-    """Selections from one split, one after the other."""
+    """Concatenate selections from one split."""
     filled = [part for part in parts if part]
     return concatenate_datasets(filled) if len(filled) > 1 else next(iter(filled), parts[0])
 
@@ -108,24 +108,26 @@ def as_chats(rows: Dataset) -> Dataset:
 
 
 def with_references(rows: Dataset) -> list[Row]:
-    """Among rows with completions, a preference pair's chosen completion is its reference."""
+    """The rows as a list. In a data set that has completions, a preference pair's reference is its chosen side."""
     return [{**row, "completion": row["chosen"]} if row.get("completion", "") is None else row for row in rows]
 
 
-def digest(*splits: Dataset | None) -> str:
-    """That of the lists' `repr`, which is what run folders record, without building it."""
-    hashed = hashlib.blake2b(b"(", digest_size=7)
-    for place, rows in enumerate(splits):
-        hashed.update(b", " if place else b"")
-        if rows is None:
-            hashed.update(b"None")
-            continue
-        hashed.update(b"[")
-        for number, row in enumerate(_rows(rows)):
-            hashed.update(f"{', ' if number else ''}{row!r}".encode())
-        hashed.update(b"]")
-    hashed.update(b",)" if len(splits) == 1 else b")")
-    return f"{int.from_bytes(hashed.digest()):x}"
+def digest(*splits: Dataset | None) -> Digest:
+    return rows_digest(_rows, *splits)
+
+
+def with_test_rows(data: Splits) -> Splits:
+    """Without a test split, make one from every second validation prompt.
+
+    A checkpoint that was chosen on some rows scores too well on them, so it must be reported on others.
+    """
+    if data.test:
+        return data
+    test = set(list(dict.fromkeys(_keys(data.validation)))[1::2])
+    if not test:
+        raise ValueError("Choosing a checkpoint needs two held-out prompts or more. Raise validation_fraction.")
+    validation = _where(data.validation, lambda row: _key(row) not in test)
+    return replace(data, validation=validation, test=_where(data.validation, lambda row: _key(row) in test))
 
 
 def _as_chats(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -143,13 +145,6 @@ def _where(rows: Dataset, holds: Callable[[Row], bool]) -> Dataset:
     return rows.select([place for place, row in enumerate(_rows(rows)) if holds(row)]) if rows else rows
 
 
-def _shuffled(rows: Dataset, seed: int) -> Dataset:
-    """Not `Dataset.shuffle`, whose order differs from the one by which run folders know their data."""
-    order = list(range(len(rows)))
-    random.Random(seed).shuffle(order)
-    return rows.select(order)
-
-
 def _key(row: Row) -> tuple[str, ...]:
     return tuple(words(plain(row["prompt"]) or plain(row.get("completion") or ""))[0])
 
@@ -165,6 +160,6 @@ def _warn_of_overlap(splits: Splits, settings: RunSettings) -> None:
     for name, rows in (("validation", splits.validation), ("test", splits.test)):
         if seen and (leaked := _where(rows, lambda row: _key(row) in seen)):
             logger.warning(
-                f"{len(leaked):,} of {len(rows):,} {name} prompts occur in the training data, which may flatter the "
+                f"{len(leaked):,} of {len(rows):,} {name} prompts occur in the training data, which may inflate the "
                 f"scores. One is {plain(leaked[0]['prompt'])[:80]!r}."
             )

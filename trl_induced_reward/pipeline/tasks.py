@@ -1,10 +1,10 @@
-"""Each task's metrics and decoding, as its source uses them."""
+"""The metrics and the decoding of each task."""
 
 from typing import NamedTuple
 
 
 class Task(NamedTuple):
-    metrics: tuple[str, ...]  # the first chooses checkpoints and gets an interval
+    metrics: tuple[str, ...]  # the first one chooses checkpoints and gets a confidence interval
     decoding: str
 
 
@@ -21,7 +21,7 @@ _DECODING_TYPES = {"temperature": float, "top_k": int, "top_p": float, "num_beam
 
 
 def parse_decoding(text: str) -> dict[str, float]:
-    """`greedy`, or settings such as `temperature=0.7,top_k=20`. Naming `top_k` or `top_p` implies sampling."""
+    """Parse `greedy`, or settings such as `temperature=0.7,top_k=20`. `top_k` or `top_p` alone implies sampling."""
     if text == "greedy":
         return {}
     try:

@@ -1,4 +1,4 @@
-"""A trainer from a run's options, and what is measured as it trains: curves, and the reward of held-out samples."""
+"""Builds and runs a trainer from a run's options, and measures its learning curves and its held-out reward."""
 
 import gc
 import time
@@ -23,21 +23,20 @@ from ..text.messages import fill
 from ..trainers.checkpoints import last_whole_checkpoint
 from ..trainers.settings import OWN_REWARD
 from .configs import TRAINERS, new_adapter, trainer_config
-from .folders import Run
-from .options import Options, given, run_settings
+from .folders import Run, saving
 from .rewards import columns_read, reward_models
-from .settings import LEARNED_REWARDS, MOST_CURVE_ROWS
+from .settings import LEARNED_REWARDS, MOST_CURVE_ROWS, Options, given, run_settings
 from .splits import Splits, first, with_references
 from .tasks import TASKS
 
-EVALUATIONS = 4  # in a run, after the one at its start
+EVALUATIONS = 4  # in each run, not counting the one at its start
 _FEWEST_CURVE_ROWS, _SAMPLES_FOR_A_CURVE_ROW = 32, 40
-_NOT_SHOWN_BY_REFERENCES = {"fitted", "judge", "ratio"}  # kinds of reward, whose gain is measured on samples
+_NOT_SHOWN_BY_REFERENCES = {"fitted", "judge", "ratio"}  # these rewards' gain is measured on samples
 _SCORED_AT_ONCE = 256
 
 
 class CurvePoints(TrainerCallback):
-    """Logs and evaluates at even intervals, up to the last step. Unlike `eval_steps`, it suits an extended run too."""
+    """Logs and evaluates at even intervals, ending at the last step. Unlike `eval_steps`, it adapts to an extension."""
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, steps = state.global_step, state.max_steps
@@ -59,17 +58,17 @@ def check_options(kind: str, options: Options, config: Any, data: Splits) -> Non
     if settings.routes and (unknown := {*map(str, rows[settings.route_column])} - {*map(str, settings.routes)}):
         raise ValueError(f"Some rows have the {settings.route_column} {min(unknown)!r}, for which there is no route.")
     if settings.after and config.max_steps < 2:
-        raise ValueError("A method that follows another needs max_steps, of at least 2.")
+        raise ValueError("A method that follows another needs max_steps to be at least 2.")
     if kind == "synced" and settings.reward == "induced" and not reward_models(options):
         config.num_generations = config.num_generations or OWN_REWARD.num_generations
     _ = config.prompts_per_step  # refuses a step that cannot be filled
     require_folder(options["model_name_or_path"])
-    new_adapter(options["model_name_or_path"], options)  # refuses quantised weights without one
+    new_adapter(options["model_name_or_path"], options)  # refuses quantized weights without an adapter
 
 
 def build_trainer(kind: str, model: str, options: Options, data: Splits, path: Path, rewards: Any, curves: bool) -> Any:
-    """With `curves`, a run whose options ask for no evaluation gets one that costs little beside its training."""
-    gc.collect()  # the last trainer's models
+    """With `curves`, a run that has no `eval_strategy` gets a few small evaluations for its learning curves."""
+    gc.collect()  # frees the previous trainer's models
     settings = run_settings(options)
     pairs, held_out = first(data.pairs, settings.max_pairs), data.validation
     rows = pairs if _trains_on_pairs(kind, options, data) else first(data.unlabeled, settings.max_unlabeled)
@@ -100,14 +99,15 @@ def train_and_save(trainer: Any, options: Options) -> Run:
     trainer.train(trainer.args.resume_from_checkpoint or last_whole_checkpoint(folder))
     seconds = time.perf_counter() - started
     trainer.create_model_card(dataset_name=None if Path(source).exists() else source)
-    trainer.save_model()
+    with saving(folder) as scratch:
+        trainer.save_model(str(scratch))
     warnings = list(trainer.guard.findings.values()) if trainer.guard else []
     return Run(str(folder), folder, seconds, trainer.state.log_history, warnings, trainer.failure, options=options)
 
 
 def rewarded_samples(trainer: Any, rows: Sequence[Row]) -> list[tuple[Rollout, float]]:
-    """Samples as training draws them, each with its reward or NaN. None where references can show the run's gain."""
-    if not (isinstance(trainer, SyncedReinforceTrainer) and trainer.rewards.kinds & _NOT_SHOWN_BY_REFERENCES):
+    """A sample for each row, with its reward or NaN. The list is empty if references can show the run's gain."""
+    if not (rows and isinstance(trainer, SyncedReinforceTrainer) and trainer.rewards.kinds & _NOT_SHOWN_BY_REFERENCES):
         return []
     policy, rewards, rows = trainer.readable_model(), trainer.rewards, rows[:MOST_CURVE_ROWS]
     encoder, completions = policy.encoder, generate(policy, rows, Decoding(trainer.settings.max_completion_length, 1.0))
@@ -117,13 +117,13 @@ def rewarded_samples(trainer: Any, rows: Sequence[Row]) -> list[tuple[Rollout, f
     ]
 
     def score(part: slice) -> list[float]:
-        return dict(rewards.columns(rewards.signals(rollouts[part], penalties=False)))["reward"].tolist()
+        return rewards.total(rewards.signals(rollouts[part], penalties=False)).tolist()
 
     return list(zip(rollouts, map_over_ranks(len(rows), score, _SCORED_AT_ONCE), strict=True))
 
 
 def compare_samples(before: Sequence[tuple[Rollout, float]], after: Sequence[tuple[Rollout, float]]) -> dict[str, Any]:
-    """The gain in reward over the rows that it judged both times, and each side's variety."""
+    """The gain in reward, on the rows that the reward judged both times, and the samples' diversity."""
     scores = np.array([[score for _, score in side] for side in (before, after)])
     scores = scores[:, ~np.isnan(scores).any(0)]
     if not (judged := scores.shape[1]):

@@ -1,13 +1,15 @@
-"""Our own files: written whole or not at all."""
+"""Writes a file whole or not at all, and locks files and folders against other processes."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 _LOCK_FILE = "_running.lock"  # the Trainer pushes no name that begins with an underscore
+_BLOCK_BYTES = 2**14
 
 PathLike = str | os.PathLike[str]
 
@@ -16,7 +18,7 @@ PathLike = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
     target = Path(path)
-    scratch = target.with_name(f".{target.name}.partial")  # one name, so that what a kill left is replaced
+    scratch = target.with_name(f".{target.name}.partial")  # a fixed name, so a killed run's file is reused
     with locked(target.with_name(f".{target.name}.lock")):
         try:
             yield scratch
@@ -27,9 +29,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Holds a lock file, and deletes it afterwards. If another process has it, waits, or else raises `refusal`.
+    """Hold a lock file, and delete it afterwards.
 
-    One process may nest it. The lock ends with the process, however that dies.
+    If another process holds the lock, this waits, or raises an error with the message `refusal` if one is given. One
+    process may take the same lock several times. The lock ends when the process does, even if that is killed.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.resolve(), is_singleton=True, thread_local=False)
@@ -41,16 +44,28 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
         yield
     finally:
         if lock.lock_counter == 1:
-            with suppress(OSError):  # Windows deletes no open file, and there `release` does it
+            with suppress(OSError):  # Windows cannot delete an open file, so there `release` deletes it
                 os.unlink(lock.lock_file)
         lock.release()
 
 
 def sole_use(folder: PathLike) -> AbstractContextManager[None]:
-    """Refuses a folder that another process is using."""
+    """Lock a folder, or refuse it if another process is using it."""
     return locked(Path(folder) / _LOCK_FILE, f"Another run is using {folder}. Wait for it, or choose another place.")
 
 
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def sampled_digest(paths: Iterable[Path], blocks: int) -> str:
+    """A quick digest, from this many evenly spaced blocks of each file."""
+    hashed = hashlib.blake2b(digest_size=6)
+    for path in paths:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for start in range(0, size, max(size // blocks, _BLOCK_BYTES)):
+                file.seek(start)
+                hashed.update(file.read(_BLOCK_BYTES))
+    return hashed.hexdigest()

@@ -110,7 +110,21 @@ def _from_format_3(record: dict[str, Any]) -> dict[str, Any]:
         _guard_from_format_3(record)
     if "num_generations" in record.get("identity", {}) and "settings" in record:
         _synced_checkpoint_from_format_3(record)
+    if "settings" in record and record.keys() <= {"settings", "finished"}:
+        _run_from_format_3(record)
     return record
+
+
+def _run_from_format_3(record: dict[str, Any]) -> None:
+    """Migrate `run.json`. Its digests of rows and weights stay, and `runs.Digest` can check them."""
+    settings = record["settings"]
+    settings.pop("limit_copying", None)
+    if "repetition_penalty" in settings:
+        settings["repetition_weight"] = settings.pop("repetition_penalty")
+    record["defaults"] = {"protects_test_rows": False}  # checkpoints were chosen on all the held-out rows
+    # Format 2 fine-tuned chat models too, at this rate unless the user gave another, and always recorded the rate.
+    if "pairs" in settings and settings.get("learning_rate") == 3e-4:
+        record["defaults"]["teacher_forcing_learning_rate"] = 3e-4
 
 
 def _synced_checkpoint_from_format_3(record: dict[str, Any]) -> None:

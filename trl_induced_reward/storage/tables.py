@@ -13,7 +13,9 @@ import csv
 import json
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +57,16 @@ def _could_run(text: str) -> bool:
 
 def restore(cells: Any) -> Any:
     """Undo `escape`. A row without the column of escapes is returned as it is."""
-    if not isinstance(cells, dict) or ESCAPES_COLUMN not in cells:
+    if not isinstance(cells, dict) or not (column := _escapes_column(cells)):
         return cells
     row = dict(cells)
-    noted = row.pop(ESCAPES_COLUMN)
+    noted, renamed_to = row.pop(column), {key(name): name for name in row}
     try:
         escapes = json.loads(noted) if isinstance(noted, str) and noted.strip() else {}
-        quoted, encoded, headings = (set(escapes.get(kind, ())) for kind in ("apostrophe", "json", "heading"))
+        quoted, encoded, headings = (
+            {name if name in row else renamed_to.get(key(name), name) for name in escapes.get(kind, ())}
+            for kind in ("apostrophe", "json", "heading")
+        )
     except (ValueError, AttributeError, TypeError):
         raise ValueError(f"its {ESCAPES_COLUMN} cell was edited. Restore it, or empty it") from None
     texts = {name: value for name, value in row.items() if isinstance(value, str)}
@@ -79,6 +84,16 @@ def restore(cells: Any) -> Any:
         if gone := renamed - row.keys():
             raise ValueError(f"if {name!r} used to be {min(gone)!r}, rename it in the {ESCAPES_COLUMN} cells too")
     return {name.removeprefix("'") if name in headings else name: value for name, value in row.items()}
+
+
+@lru_cache(1024)
+def key(name: str) -> str:
+    """A column's name without regard to letter case, spacing, hyphens or underscores."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def _escapes_column(names: Iterable[str]) -> str | None:
+    return next((name for name in names if key(name) == key(ESCAPES_COLUMN)), None)
 
 
 def _is_chat(cell: str) -> bool:
@@ -105,7 +120,7 @@ def earlier_escapes(cells: dict[str, str]) -> str:
 def could_be_earlier(header_line: str, header: list[str]) -> bool:
     """Whether a table begins as those of formats 1 to 3 did. pandas can be asked to write the same."""
     has_scores = "score" in header or "score_chosen" in header
-    return has_scores and header_line.startswith(f'{BYTE_ORDER_MARK}"') and ESCAPES_COLUMN not in header
+    return has_scores and header_line.startswith(f'{BYTE_ORDER_MARK}"') and not _escapes_column(header)
 
 
 def is_earlier_score_header(header: list[str]) -> bool:

@@ -1,0 +1,2 @@
+arms:
+  other: {method: synced, system_prompt: a}
