@@ -54,6 +54,24 @@ def test_a_users_own_files_in_the_folder_stay(capsys):
     assert Path("out/README.md").read_text() == "My notes" and "synced" in Path("out/start/../results.json").read_text()
 
 
+@pytest.mark.parametrize("again", ["--max_steps 4", pytest.param("--overwrite", marks=pytest.mark.slow)])
+def test_a_users_files_outlive_the_run_that_they_were_put_into(again):
+    run(command := f"{TRAIN} --teacher_forcing_steps 0 --reward_model t5 --use_peft --merge_adapter")
+    in_place = ["merged/q4.gguf", "adapter_notes.txt", "model-q4.safetensors", "predictions-mine.json"]
+    moved = ["checkpoint-2/q4.gguf", "_replaced/notes.txt", "model.safetensors", "report.html", "merged/config.json"]
+    mine = {name: f"{name} generated_from_trainer".encode() for name in in_place + moved}
+    for name, text in mine.items():
+        Path("out", name).parent.mkdir(exist_ok=True)
+        Path("out", name).write_bytes(text)
+    run(f"{command} {again}")
+    assert all(Path("out", name).read_bytes() == mine[name] for name in in_place)
+    assert set(contents("out/_replaced").values()) | set(contents("out/checkpoint-2").values()) >= {
+        mine[name] for name in moved
+    }
+    assert set(contents("out/_replaced").values()) <= set(mine.values())  # the earlier run itself is gone
+    assert len(list(Path("out").glob("checkpoint-*/optimizer.pt"))) == 1 and load_model("out/merged")
+
+
 def test_a_users_file_with_a_name_that_the_run_writes_is_kept():
     Path("out/checkpoint-1").mkdir(parents=True)
     mine = {"results.json": b"1", "run.json": b"2", "checkpoint-1/a": b"3", "vocab.json": b"4"}

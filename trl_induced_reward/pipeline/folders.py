@@ -27,7 +27,7 @@ MERGED = "merged"
 # A file with one of these names would be taken for a part of the run's model or results, whoever wrote it.
 _OUTPUT_NAME = re.compile(
     r"(results|fit|reward|predictions-[0-9a-f]+|(adapter_|generation_|tokenizer_)?config|tokenizer)\.json"
-    r"|(model(-\d+-of-\d+)?|adapter_model|readout)\.safetensors(\.index\.json)?"
+    r"|(model(-\d+-of-\d+)?|adapter_model|readout|rounded_buffers)\.safetensors(\.index\.json)?"
     r"|report\.html|training_args\.bin|chat_template\.jinja|initial_adapter|healthy-\d+"
 )
 

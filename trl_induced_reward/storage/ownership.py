@@ -64,8 +64,10 @@ def adding(folder: Path) -> Iterator[Path]:
                 (scratch / "README.md").unlink(missing_ok=True)
             listed = _listed(folder)
             written = {_name(path, scratch): _digest(path) for path in files_in(scratch)}
-            present = [name for name in written if (folder / name).exists()]
-            others = [folder / x for x in present if _digest(folder / x) not in (listed.get(x), written[x])]
+            # A subfolder is replaced whole, because a loader would mix its earlier files with the new ones.
+            targets = [folder / path.name for path in scratch.iterdir() if (folder / path.name).exists()]
+            present = [_name(x, folder) for path in targets for x in (files_in(path) if path.is_dir() else [path])]
+            others = [folder / x for x in present if _digest(folder / x) not in (listed.get(x), written.get(x))]
             if others:
                 place = set_aside(folder, others)
                 logger.warning(f"To make room, {', '.join(path.name for path in others)} moved to {place}.")

@@ -2,11 +2,11 @@
 
 import logging
 import re
-import shutil
 import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from ..protocols import Sampler
 from ..rewards.mixture import RewardMixture
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
+from ..storage.ownership import LIST_FILE, delete_own, files_in, record_own
 from .feed import UNKNOWN_DATA
 
 logger = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ def begin(folder: Path, sampler: Sampler | None, rewards: RewardMixture | None) 
 def finish(folder: Path, record: dict[str, Any], parts: Sequence[Stateful]) -> None:
     states = {key: part.state_dict() for key, part in _by_key(parts).items()}
     write_record(folder / STATE_FILE, record | {"state": states})
+    _record_written(folder)
     (folder / _UNFINISHED_FILE).unlink()
 
 
@@ -124,9 +126,25 @@ def load_parts(
 
 
 def remove(checkpoint: Path) -> None:
-    _mark_unfinished(checkpoint)
-    (checkpoint / "trainer_state.json").unlink(missing_ok=True)  # before the mark goes
-    shutil.rmtree(checkpoint)
+    """Delete the files that saving the checkpoint wrote. A file that was added later stays."""
+    if (checkpoint / _UNFINISHED_FILE).exists():
+        _record_written(checkpoint)
+    if (checkpoint / LIST_FILE).exists():
+        _mark_unfinished(checkpoint)
+        (checkpoint / "trainer_state.json").unlink(missing_ok=True)  # before the mark goes
+    delete_own(checkpoint)
+    if checkpoint.exists():
+        _warn_of_kept(checkpoint)
+
+
+def _record_written(checkpoint: Path) -> None:
+    began = (checkpoint / _UNFINISHED_FILE).stat().st_mtime_ns
+    record_own(checkpoint, [path for path in files_in(checkpoint) if path.stat().st_mtime_ns >= began])
+
+
+@cache
+def _warn_of_kept(checkpoint: Path) -> None:
+    logger.warning(f"{checkpoint} is kept, because it holds files that this run did not write.")
 
 
 class Saves:
