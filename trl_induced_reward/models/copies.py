@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import zip_longest
 
 import torch
+import xxhash
 from peft import PeftModel
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from .sharding import whole, whole_weights
 
 # TRL, Accelerate and transformers attach these to a model that they train. In a copy, they would call the original.
 _ATTACHMENTS = ("forward", "generate", "_original_forward", "_require_grads_hook", "_require_grads_hooks")
+_VALUES_HASHED_AT_ONCE = 2**17  # their float32 copy fits in the processor's cache
 
 
 def frozen_copy(
@@ -67,11 +69,18 @@ def copy_types(model: Model, dtype: torch.dtype | None, autocast: torch.dtype | 
     return {name: changed(name, weight) or weight.dtype for name, weight in model.named_parameters()}
 
 
-def checksum(model: nn.Module, adapter: bool = True, dtype: torch.dtype | None = None) -> str:
-    """A quick digest of some entries of every weight, as they are in `dtype`, which tells one model from another."""
-    weights = (weight for name, weight in whole_weights(model) if adapter or "lora_" not in name)
-    picked = [w.flatten()[:: max(w.numel() // 32, 1)].to("cpu", dtype).float() for w in weights]
-    return hashlib.blake2b(torch.cat(picked).numpy().tobytes(), digest_size=4).hexdigest()
+def checksum(model: nn.Module) -> str:
+    """Return a digest of the values of all weights, in the form that `storage.digests` describes.
+
+    It does not depend on the device, or on a type that holds the same values.
+    """
+    sampled, full = hashlib.blake2b(digest_size=4), xxhash.xxh3_64()
+    for _, weight in whole_weights(model):
+        values = weight.flatten()
+        sampled.update(values[:: max(len(values) // 32, 1)].cpu().float().numpy().tobytes())
+        for part in values.cpu().split(_VALUES_HASHED_AT_ONCE):
+            full.update(part.float().contiguous().numpy().data)
+    return f"{sampled.hexdigest()}+{full.hexdigest()}"
 
 
 def is_copy(model: nn.Module, policy: nn.Module) -> bool:

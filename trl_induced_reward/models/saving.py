@@ -208,7 +208,7 @@ def _set_buffers(model: Model, buffers: dict[str, Tensor]) -> None:
 
 def _base_folder(base: PreTrainedModel) -> str:
     """Name the folder by the base's weights, so that it replaces no other run's base."""
-    return f"base-{checksum(base)}"
+    return f"base-{checksum(base)[-16:]}"
 
 
 def _naming_base(config: dict[str, Any], name: str) -> dict[str, Any]:

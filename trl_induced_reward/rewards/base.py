@@ -16,6 +16,7 @@ from ..models.copies import checksum
 from ..models.saving import saving_into
 from ..models.server import loading_saved
 from ..protocols import Row, Scorer, Span, Text
+from ..storage.digests import as_in_format_3
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
 from .adapters.samples import reading_tags
@@ -261,7 +262,8 @@ def fingerprint(reward: Any) -> str:
         model = getattr(reward, "model", None)
         name, content = name_of(reward), [checksum(model)] if isinstance(model, nn.Module) else []
     text = json.dumps(content, sort_keys=True, default=name_of)
-    return f"{name} {hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}"
+    sampled = hashlib.blake2b(as_in_format_3(text).encode(), digest_size=4).hexdigest()
+    return f"{name} {sampled}+{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
 
 def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from ..protocols import Sampler
 from ..rewards.mixture import RewardMixture
+from ..storage.digests import as_in_format_3
 from ..storage.files import PathLike
 from ..storage.formats import read_record, write_record
 from ..storage.ownership import LIST_FILE, delete_own, files_in, record_own
@@ -85,7 +86,7 @@ def read(checkpoint: Path) -> dict[str, Any]:
 
 def require_same_run(checkpoint: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     for name, now in identity.items():
-        if (then := stored.get(name, now)) != now and UNKNOWN_DATA not in (then, now):
+        if (then := stored.get(name, now)) not in (now, as_in_format_3(now)) and UNKNOWN_DATA not in (then, now):
             raise ValueError(
                 f"Cannot resume {checkpoint}: its {name} was {then!r} and is now {now!r}. "
                 "To go on with other settings or data, start a new run with the checkpoint as its model."
