@@ -440,3 +440,10 @@ def test_two_processes_train_and_report_what_one_does():
     assert_close(flat(load_model("two/merged")), flat(load_model("out/merged")), 1e-3)
     assert read("two/results.json")["rows"][-1]["scores"] == read("out/results.json")["rows"][-1]["scores"]
     assert not list(Path("two").rglob("*.lock"))
+
+
+@pytest.mark.slow
+def test_a_length_target_comes_from_the_training_pairs():
+    run(f"train {TRAINING} --model t5 --target_length references --probe_steps 1 --logging_steps 1 --save_steps 2")
+    states = [read(str(path)) for path in Path("out").rglob("trainer_state.json")]
+    assert {entry.get("length/target") for state in states for entry in state["log_history"]} == {None, 6}

@@ -8,7 +8,6 @@ from itertools import combinations, pairwise
 
 from ..text.messages import ngrams, words
 
-_LOOP_CHARACTERS = 256  # how much of a long output's end must be a repetition
 _PHRASE_WORDS = 4
 _TWINS_OVERLAP = 0.6
 
@@ -29,17 +28,17 @@ def is_copy(text: str, source: str) -> bool:
     return bool(content_words(text)) and content_words(text) == content_words(source)
 
 
-def is_loop(text: str, truncated: bool) -> bool:
+def is_loop(text: str, truncated: bool, characters: int = 256) -> bool:
     """Whether an output reached the length limit while it was repeating one passage, character for character.
 
     JSON, tables and code repeat by nature, but they come to an end. So an output that reached its stop token is never
-    a loop. The repetition must fill the second half of the text, or the last 256 characters of a longer one.
+    a loop. The repetition must fill the second half of the text, or the last `characters` of a longer one.
     `examples/benchmarks/loops.py` measures the false alarms and the misses.
     """
     text = text.rstrip("\ufffd")  # the limit may fall inside a character
     if not truncated or len(text) < 2:
         return False
-    end = text[-min(len(text) // 2, _LOOP_CHARACTERS) :]
+    end = text[-min(len(text) // 2, characters) :]
     earlier = text.rfind(end, 0, len(text) - 1)
     period = len(text) - len(end) - earlier
     return earlier >= 0 and text.endswith(2 * text[-period:])

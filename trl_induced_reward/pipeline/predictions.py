@@ -17,6 +17,7 @@ from .tasks import parse_decoding
 
 _LEAST_LIMIT = 64
 _GROWTH = 4  # the limit is multiplied by this for outputs that reach it
+_LOOP_CHARACTERS = 4096  # a loop must be this sure before decoding gives it up
 
 
 class Outputs(NamedTuple):
@@ -96,4 +97,4 @@ def _room(encoder: Encoder, row: Row, needed: int) -> int:
 
 def _goes_on(encoder: Encoder, ids: Ids) -> bool:
     """Whether an output reached its limit without looping, so that it deserves a higher limit."""
-    return encoder.is_truncated(ids) and not is_loop(encoder.decode(ids), truncated=True)
+    return encoder.is_truncated(ids) and not is_loop(encoder.decode(ids), truncated=True, characters=_LOOP_CHARACTERS)

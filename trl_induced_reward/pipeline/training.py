@@ -72,7 +72,7 @@ def build_trainer(kind: str, model: str, options: Options, data: Splits, path: P
     settings = run_settings(options)
     pairs, held_out = first(data.pairs, settings.max_pairs), data.validation
     rows = pairs if _trains_on_pairs(kind, options, data) else first(data.unlabeled, settings.max_unlabeled)
-    arguments = {"labeled_dataset": pairs if settings.mix_pairs else None}
+    arguments = {"labeled_dataset": pairs} if settings.mix_pairs else {"reference_dataset": pairs or None}
     if rewards:
         arguments["reward_funcs"], weights = rewards
         options = {"reward_weights": weights} | options
