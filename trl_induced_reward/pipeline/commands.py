@@ -73,7 +73,7 @@ def _merge_adapter(run: Run, overwrite: bool) -> None:
     with Folders(path, overwrite, "config.json").claim(path, identity) as folder:
         if not folder.finished():
             if PartialState().is_main_process:
-                loading = policy_loading(run.options) | {"dtype": "float32"}
+                loading: Options = policy_loading(run.options) | {"dtype": "float32"}
                 model, tokenizer = load_model(run.model, **loading), load_tokenizer(run.model, **loading)
                 declare_stops(model, Encoder(model, tokenizer))
                 with adding(path) as scratch:

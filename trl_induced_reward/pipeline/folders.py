@@ -187,7 +187,7 @@ def holding(folder: Path) -> Iterator[None]:
         def lock() -> None:
             if PartialState().is_main_process:
                 if not folder.exists():
-                    stack.callback(lambda: any(folder.iterdir()) or folder.rmdir())
+                    stack.callback(_remove_if_empty, folder)
                 stack.enter_context(sole_use(folder))
 
         on_every_process(lock)
@@ -229,6 +229,11 @@ def _on_main_process() -> Iterator[bool]:
     PartialState().wait_for_everyone()
     yield PartialState().is_main_process
     PartialState().wait_for_everyone()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def _outputs(folder: Path) -> list[Path]:

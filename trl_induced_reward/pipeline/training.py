@@ -117,7 +117,8 @@ def rewarded_samples(trainer: Any, rows: Sequence[Row]) -> list[tuple[Rollout, f
     ]
 
     def score(part: slice) -> list[float]:
-        return rewards.total(rewards.signals(rollouts[part], penalties=False)).tolist()
+        total = rewards.total(rewards.signals(rollouts[part], penalties=False))
+        return [np.nan] * len(rollouts[part]) if total is None else total.tolist()
 
     return list(zip(rollouts, map_over_ranks(len(rows), score, _SCORED_AT_ONCE), strict=True))
 
