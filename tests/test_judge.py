@@ -32,12 +32,10 @@ def judge_of(questions=POLITE, kind="llama", chat=False, **options):
 
 
 def read_text(completion, question=POLITE, kind="llama", prompt="a", above=""):
-    quoted = f'{above}Text: "{completion}"'
-    if prompt and kind == "t5":
-        quoted += f'\n(written in reply to the prompt "{prompt}")'
-    elif prompt:
-        quoted = f'Prompt: "{prompt}"\n{above}Reply: "{completion}"'
-    return f"{quoted}\n{question} Answer yes or no." + ("" if kind == "t5" else "\nAnswer:")
+    quoted = f'{above}Text: "{completion}"\n'
+    if prompt:
+        quoted = f'Prompt: "{prompt}"\n{above}Reply: "{completion}"\nQuestion about the reply: '
+    return f"{quoted}{question} Answer yes or no." + ("" if kind == "t5" else "\nAnswer:")
 
 
 def expected(completion, question=POLITE, kind="llama", **more):
@@ -71,7 +69,7 @@ def test_the_score_is_the_weighted_mean_probability_of_the_wanted_answers(kind):
     reward, texts = judge_of({POLITE: 3, RAMBLES: -1}, kind), ["the cat", STORY]
     for text, row, score in zip(texts, reward.judge(["a", "a"], texts), reward(["a", "a"], texts), strict=True):
         polite, rambles = (expected(text, question, kind) for question in (POLITE, RAMBLES))
-        assert 0.001 < polite < 0.999 and abs(polite - rambles) > 5e-4
+        assert 0.001 < polite < 0.999 and abs(polite - rambles) > 3e-4
         assert_close([row.answers[POLITE], row.answers[RAMBLES]], [polite, rambles])
         assert_close(score, (3 * polite + 1 - rambles) / 4)
 
@@ -273,7 +271,7 @@ def test_the_trainer_scores_an_episode_as_a_whole(tmp_path):
     trainer = agent(tmp_path, [calls(x=2), "It is. Four."], judge, ASKED[:1] * 4, max_steps=1)
     trainer.train()
     seen = 'Prompt: "a"\nTool call: """\ndouble({"x": 2})\n"""\nTool result: "4"\nReply: "It is. Four."\n'
-    wanted = plain_yes(*tiny_judge(), f"{seen}{POLITE} Answer yes or no.\nAnswer:")
+    wanted = plain_yes(*tiny_judge(), f"{seen}Question about the reply: {POLITE} Answer yes or no.\nAnswer:")
     assert logs(trainer)[0]["rewards/judge/mean"] == pytest.approx(wanted, abs=1e-4)
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -80,10 +79,11 @@ class JudgeReward(ModelReward):
     """
 
     _read_only = _READ_ONLY
-    _incidental = (*ModelReward._incidental, "url", "base_url")
+    _incidental = (*ModelReward._incidental, "url", "base_url", "bare_question")
     _takes_server_options = True
     _run_batch_tokens: int | None = None
     _announced = False
+    _bare_question = False  # set for some judges that were saved in format 3, so that they keep their scores
     _model: Any
 
     def __init__(
@@ -127,7 +127,7 @@ class JudgeReward(ModelReward):
         self.api = opened if isinstance(opened, ChatAPI) else None
         self.dense = not self.api if dense is None else dense
         self._reader: Any = HostedReader(scale) if self.api else LocalReader(opened.encoder, chat_settings, scale)
-        self._message = partial(message, reply_first=not self.api and opened.encoder.is_encoder_decoder)
+        self._is_chat = bool(self.api or opened.encoder.chat)
         self._warnings: set[str] = set()
         with self._briefly_placed():
             self._require_answers()
@@ -239,6 +239,9 @@ class JudgeReward(ModelReward):
             for text in {**self.questions, **own}
         }
 
+    def _message(self, question: Question, reply: Sequence[Block]) -> str:
+        return message(question, reply, point_to_reply=not (self._is_chat or self._bare_question))
+
     def _result(
         self, questions: Questions, text: str, stages: list[tuple[Span, list[Block]]], said: dict[str, Answer]
     ) -> JudgedCompletion | None:
@@ -295,7 +298,7 @@ class JudgeReward(ModelReward):
     def _require_answers(self) -> None:
         """Try each question on an ordinary text, so that an unfit judge is refused before any long work."""
         row = {"prompt": "When do you open?"} | {name: f"the {name}" for name in self._columns}
-        show_prompt = self.show_prompt is not False and bool(self.api or self._model.encoder.chat)
+        show_prompt = self.show_prompt is not False and self._is_chat
         asked = {
             text: self._message(question_for(text, row, self.scale, show_prompt, is_template=True), _TRIAL_REPLY)
             for text in self.questions or [_TRIAL_QUESTION]
@@ -342,6 +345,8 @@ class JudgeReward(ModelReward):
 
     def _settings(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in _SETTINGS}
+        if self._bare_question:
+            settings["bare_question"] = True
         if self.api:
             return settings | {name: getattr(self.api, name) for name in ("model", "base_url", "top_k", "extra_body")}
         if isinstance(self._model, ServedModel):
@@ -371,9 +376,16 @@ class JudgeReward(ModelReward):
             api = ChatAPI(settings["model"], given or saved, trusted=bool(given), **options)
             return cls(api, **{name: own[name] for name in _SETTINGS})  # loading arguments are for local models
         options = {name: own.pop(name) for name in ("url", *_SERVER_OPTIONS) if name in own}
-        if "url" not in settings:
-            return cls(folder, dtype=own.pop("dtype", "auto"), **own)  # the precision in which it gave its scores
-        return cls(ServedModel.from_pretrained(folder, settings["url"], max_length=own["max_length"], **options), **own)
+        if "url" in settings:
+            judge = cls(
+                ServedModel.from_pretrained(folder, settings["url"], max_length=own["max_length"], **options), **own
+            )
+        else:
+            judge = cls(folder, dtype=own.pop("dtype", "auto"), **own)  # the precision in which it gave its scores
+        judge._bare_question = settings.get("bare_question", False)
+        if "note_without_chat" in settings and not judge._is_chat and judge.show_prompt is None:
+            logger.warning(f"{folder}: {settings['note_without_chat']}")
+        return judge
 
 
 def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any, loading: Any) -> LanguageModel:

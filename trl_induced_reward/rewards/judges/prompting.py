@@ -42,19 +42,16 @@ def question_for(text: str, row: Row, scale: Scale, show_prompt: bool, is_templa
     return Question(tuple(context.items()), f"{asked} Answer {scale}.")
 
 
-def message(question: Question, reply: Sequence[Block], reply_first: bool) -> str:
-    """A small model tends to answer about the first quotation, so the reply comes first where that costs nothing.
+def message(question: Question, reply: Sequence[Block], point_to_reply: bool) -> str:
+    """The prompt comes first, so that a causal model reads it once for all of a row's messages.
 
-    That is so for an encoder-decoder. A causal model with the prompt first reads it once for all of a row's messages.
+    A model without a chat template tends to answer about the prompt, unless it is told that the reply is meant.
     """
-    context = dict(question.context)
-    later_prompt = context.pop("prompt", None) if reply_first else None
-    labels = {"assistant": "Reply" if "prompt" in context else "Text", "tool": "Tool result"}
-    blocks = [*context.items(), *((labels.get(role, role), text) for role, text in reply)]
-    lines = [f"{label.capitalize()}: {_quoted(text)}" for label, text in blocks]
-    if later_prompt:
-        lines.append(f"(written in reply to the prompt {_quoted(later_prompt)})")
-    return "\n".join([*lines, question.text])
+    has_prompt = "prompt" in dict(question.context)
+    labels = {"assistant": "Reply" if has_prompt else "Text", "tool": "Tool result"}
+    blocks = [*question.context, *((labels.get(role, role), text) for role, text in reply)]
+    asked = f"Question about the reply: {question.text}" if has_prompt and point_to_reply else question.text
+    return "\n".join([*(f"{label.capitalize()}: {_quoted(text)}" for label, text in blocks), asked])
 
 
 def _quoted(text: str) -> str:
