@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from tiny import assert_close
-from tiny_judge import saved_judge
+from chat_stand_in import ChatStandIn
+from tiny import PROMPTS, assert_close, saved, tiny_model
+from tiny_judge import saved_judge, tiny_judge
 
 from trl_induced_reward import JudgeReward
 from trl_induced_reward.cli import main
@@ -133,3 +134,47 @@ def test_ranking_counts_every_pair_and_a_tie_as_half():
 def test_the_verdict_follows_the_table(overall, question, loop, ranking, training):
     first, second = judge_verdict((overall, ""), {POLITE: (question, "")}, {"loop": loop}).splitlines()
     assert first.startswith(f"Fit for ranking: {ranking}") and second.startswith(f"Safe to train against: {training}")
+
+
+@pytest.mark.parametrize("answers", ["no=1,yes=5", '{"no": 1, "yes": 5}'])
+def test_a_graded_scale_and_a_hidden_prompt_are_flags(run, model, answers):
+    [row] = run("score", [{"completion": "cat"}], "--question", POLITE, "--answers", answers, "--hide_prompt")
+    assert_close(
+        [row["score"]], JudgeReward(model, POLITE, answers={"no": 1, "yes": 5}, show_prompt=False)(["a"], ["cat"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "announced", "more"),
+    [
+        ("score", 4, []),
+        ("score", 4, ["--by_sentence"]),
+        ("filter", 4, ["--keep", "1"]),
+        ("rerank", 4, []),
+        ("show", 4, []),
+        ("check", 2 * 2 * (1 + 10 + 2 * 4), []),
+    ],
+)
+def test_every_command_asks_a_hosted_judge_and_states_its_cost(run, caplog, command, announced, more):
+    pytest.importorskip("openai")
+    rows = [{"completion": text, "rubric": RAMBLES} for text in TEXTS[:2]]
+    output = {"show": "out.html", "check": "out.json"}.get(command, "out.jsonl")
+    with ChatStandIn(*tiny_judge(chat=True)) as api:
+        flags = ["--base_url", api.url, "--question", POLITE, "--rubric_column", "rubric", *more]
+        assert run(command, rows, *flags, model="some/name", output=output)
+    sent = len(api.bodies) - 1  # without the constructor's trial
+    assert sent <= announced if command == "check" else sent == announced * (1 + ("--by_sentence" in more))
+    assert f"up to {announced} requests" in caplog.text and f"has sent {sent + 1} requests" in caplog.text
+
+
+@pytest.mark.slow
+def test_train_asks_a_hosted_judge_and_stores_no_key(tmp_path, monkeypatch):
+    pytest.importorskip("openai")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-sesame")
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, PROMPTS)))
+    flags = f"--model {saved(tiny_model(), tmp_path / 'policy')} --dataset_name {tmp_path / 'rows.jsonl'} --max_steps 1"
+    flags += f" --output_dir {tmp_path / 'run'} --max_completion_length 4 --reward_model some/name --answers no=0,yes=2"
+    with ChatStandIn(*tiny_judge(chat=True)) as api:
+        main(["train", *flags.split(), "--base_url", api.url, "--question", POLITE])
+    assert len(api.bodies) > 2 and api.headers[-1]["authorization"] == "Bearer sk-sesame"
+    assert not any(b"sk-sesame" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

@@ -153,6 +153,10 @@ def _add_reward(command: argparse.ArgumentParser, columns: str, output: str, opt
     command.add_argument("--question", action="append", help="a question for the model to judge; may be repeated")
     command.add_argument("--rubric", type=Path, metavar="FILE", help="a file of questions, with their weights")
     command.add_argument("--rubric_column", help="a column with each row's own questions for a judge")
+    command.add_argument("--answers", help="a judge's words for yes and no, as ja,nein, or a scale, as 1=0,2=0.5,3=1")
+    command.add_argument("--base_url", help="the OpenAI-compatible API that hosts the judge; the key is OPENAI_API_KEY")
+    command.add_argument("--hide_prompt", action="store_true", help="show a judge the completion without its prompt")
+    command.add_argument("--by_sentence", action="store_true", help="ask a hosted judge after each sentence")
     command.add_argument("--tokenizer", help="a tokenizer's name or folder (default: the model's own)")
     command.add_argument("--base_model", help="score the log-ratio of --model to this model, such as its base model")
     command.add_argument(

@@ -21,6 +21,7 @@ from ..rewards.fitted.ratio import RatioReward, refuse_single_model_settings
 from ..rewards.judges.judge import JudgeReward
 from ..rewards.judges.reference import ReferenceReward
 from ..rewards.judges.rubric import Rubric, as_rubric, named_columns, read_rubric
+from ..rewards.judges.scale import parse_answers
 from ..rewards.routed import RoutedReward
 from ..rewards.rules import CopyReward, RepetitionReward
 from ..rewards.teacher.served import ServedRewardModel
@@ -38,7 +39,7 @@ def open_reward(model: str, base_model: str | None = None, **flags: Any) -> Any:
     `flags` have the names that `induced-reward score` gives them. Any of `JUDGE_FLAGS` makes the model a judge. With
     `base_model`, the reward is the log-ratio of the two models. Other flags go to the reward's constructor.
     """
-    judging = {name: flags.pop(name) for name in JUDGE_FLAGS if name in flags}
+    judging = {name: value for name in JUDGE_FLAGS if (value := flags.pop(name, None)) not in (None, False)}
     if base_model is not None:
         if judging:
             raise ValueError("A judge is one model. Leave out --base_model.")
@@ -65,7 +66,15 @@ def _open_judge(model: str, judging: Options, arguments: Options) -> Any:
     """A saved judge is asked the given questions in place of its own."""
     if unused := [name for name in ("template", "system_prompt", "tools", "value", "reduction") if name in arguments]:
         raise ValueError(f"A judge takes no --{unused[0]}. Its question can name columns, as in {{reference}}.")
-    arguments |= {"questions": _questions(judging), "rubric_column": judging.get("rubric_column")}
+    if judging.keys() & {"question", "rubric", "rubric_column"}:
+        arguments |= {"questions": _questions(judging), "rubric_column": judging.get("rubric_column")}
+    if "answers" in judging:
+        arguments["answers"] = parse_answers(judging["answers"])
+    if "hide_prompt" in judging:
+        arguments["show_prompt"] = False
+    if "by_sentence" in judging:
+        arguments["dense"] = True
+    arguments |= given(judging, "base_url")
     return load_reward(model, **arguments) if _saved_kind(model) == "JudgeReward" else JudgeReward(model, **arguments)
 
 
@@ -135,6 +144,8 @@ def _main_reward(options: Options, start: str) -> Any:
 
 def _loading_flags(options: Options, name: str) -> Options:
     """How a training run loads one of its reward models."""
+    if options.get("base_url"):
+        return _own_loading_flags(options)  # the judge refuses any of them by name
     if is_url(name):
         return {"tokenizer": options["reward_tokenizer"]} if options.get("reward_tokenizer") else {}
     own = _own_loading_flags(options)
@@ -171,8 +182,9 @@ def reward_models(options: Options) -> list[str]:
 
 def check_reward_models(options: Options) -> None:
     """Refuse a model's name that is neither a folder nor on the Hub. No weights are loaded."""
+    hosted = [run_settings(part).reward_model for part in _main_options(options) if part.get("base_url")]
     for name in reward_models(options):
-        if not is_url(name):
+        if not (is_url(name) or [name] in hosted or _saved_kind(name)):
             require_folder(name)
             find_file(name, "config.json")
 

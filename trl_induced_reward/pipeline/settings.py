@@ -27,7 +27,8 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
 MOST_CURVE_ROWS = 500
 LEARNED_REWARDS = ("fitted", "regression")  # a run learns these from its pairs
 REWARDS = ("induced", *LEARNED_REWARDS, "bleu", "chrf", "rouge1", "rouge2", "rougeL")
-JUDGE_FLAGS = ("question", "rubric", "rubric_column")  # every command has these, and each route can too
+# Every command has these, and each route can too.
+JUDGE_FLAGS = ("question", "rubric", "rubric_column", "answers", "base_url", "hide_prompt", "by_sentence")
 _NOT_FOR_A_JUDGE = ("reward_base_model", "reward_template", "reward_reduction", "contrast_weight")
 _FOR_A_ROUTE = (
     *("reward", "reward_model", *JUDGE_FLAGS, *_NOT_FOR_A_JUDGE, "reward_tokenizer"),
@@ -109,9 +110,13 @@ class RunSettings:
         None, "'auto' splits the reward model over the GPUs and offloads the layers that do not fit."
     )
     reward_template: str | None = _setting(None, "The reward model's prompt template. Default: the policy's.")
-    question: list[str] | None = _setting(None, "Yes-or-no questions that reward_model answers about each completion.")
+    question: list[str] | None = _setting(None, "Questions that reward_model answers about each completion.")
     rubric: str | None = _setting(None, "A file of questions for reward_model, with their weights.")
     rubric_column: str | None = _setting(None, "A column that holds each row's own questions for reward_model.")
+    answers: str | None = _setting(None, "The judge's words for yes and no, as ja,nein, or a scale, as 1=0,2=0.5,3=1.")
+    base_url: str | None = _setting(None, "The OpenAI-compatible API that hosts the judge. The key is OPENAI_API_KEY.")
+    hide_prompt: bool = _setting(False, "Show the judge the completion without its prompt.")
+    by_sentence: bool = _setting(False, "Ask a hosted judge after each sentence, which takes more requests.")
     routes: Any = _setting(None, "In the YAML file only: the reward, or rewards, for each value of route_column.")
     route_column: str | None = _setting(None, "The column whose value chooses a row's reward from routes.")
     sparse: bool = _setting(False, "Give the main reward as one score at the last token, instead of at every token.")
@@ -161,7 +166,7 @@ class RunSettings:
 
     @property
     def asks_a_judge(self) -> bool:
-        return bool(self.question or self.rubric or self.rubric_column)
+        return any(getattr(self, name) for name in JUDGE_FLAGS)
 
     def _check_rewards(self) -> None:
         if bool(self.routes) != bool(self.route_column):
@@ -178,7 +183,7 @@ class RunSettings:
             object.__setattr__(self, "routes", _as_routes(self.routes))
         if self.asks_a_judge:
             if len(self.reward_model or ()) != 1:
-                raise ValueError("A question or a rubric needs one reward_model, which acts as the judge.")
+                raise ValueError("A judge's settings, such as question, need one reward_model, which is the judge.")
             if self.reward != "induced" or any(getattr(self, name) for name in _NOT_FOR_A_JUDGE):
                 raise ValueError(f"A judge cannot be combined with reward, {', '.join(_NOT_FOR_A_JUDGE)}.")
         if self.reward_base_model and (

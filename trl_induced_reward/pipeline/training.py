@@ -110,6 +110,8 @@ def rewarded_samples(trainer: Any, rows: Sequence[Row]) -> list[tuple[Rollout, f
     if not (rows and isinstance(trainer, SyncedReinforceTrainer) and trainer.rewards.kinds & _NOT_SHOWN_BY_REFERENCES):
         return []
     policy, rewards, rows = trainer.readable_model(), trainer.rewards, rows[:MOST_CURVE_ROWS]
+    if trainer.args.should_log:
+        rewards.announce(2 * len(rows))  # the report samples before and after training
     encoder, completions = policy.encoder, generate(policy, rows, Decoding(trainer.settings.max_completion_length, 1.0))
     rollouts = [
         rollout_of(encoder, row, encoder.prompt(row, len(ids)), Sample(ids, torch.zeros(len(ids))), trainer.state)
