@@ -1,9 +1,13 @@
-"""Paraphrasing from a few pairs: a larger model learns them too, and teaches the small one on unlabeled prompts.
+"""Paraphrasing from a few pairs and many unlabeled prompts.
 
     accelerate launch examples/paraphrase.py
-    accelerate launch examples/paraphrase.py --dataset_name questions.csv --max_pairs 4000 --max_steps 200
+    accelerate launch examples/paraphrase.py --dataset_name pairs.csv --unlabeled_dataset_name prompts.txt
+    accelerate launch examples/paraphrase.py --dataset_name pairs.csv --teacher none
 
-`--dataset_name` takes a file, a folder of splits or a Hub name, GLUE's and Kaggle's Quora layouts included.
+A small model and a larger teacher are both fine-tuned on the pairs. The small model then learns from the teacher's
+reward on the unlabeled prompts. With `--teacher none` it learns from its own reward, as in the thesis.
+
+`--dataset_name` takes a file, a folder of splits or a Hub name, including Quora in GLUE's and Kaggle's layouts.
 Every setting of `SyncedReinforceConfig` is a flag too. `induced-reward train` adds other methods, LoRA and a report.
 """
 
@@ -25,12 +29,18 @@ from trl_induced_reward.pipeline import generate_texts, split_dataset
 SAMPLE = str(Path(__file__).parent / "data" / "paraphrase")
 
 
+def flag(default, description: str, *aliases: str):
+    return field(default=default, metadata={"help": description, "aliases": list(aliases)})
+
+
 @dataclass
 class Arguments:
-    model_name_or_path: str = field(default="google-t5/t5-small", metadata={"aliases": ["--model"]})
-    teacher: str = "google/flan-t5-base"
-    dataset_name: str = SAMPLE
-    max_pairs: int | None = None
+    model_name_or_path: str = flag("google-t5/t5-small", "The model to train.", "--model")
+    teacher: str = flag("google/flan-t5-base", "A larger model, or 'none' to use the model's own reward.")
+    dataset_name: str = flag(SAMPLE, "Pairs of a sentence and its paraphrase.")
+    unlabeled_dataset_name: str | None = flag(None, "A file of unlabeled prompts. By default, a part of the data.")
+    max_pairs: int | None = flag(None, "The most pairs to fine-tune on.")
+    max_eval_rows: int | None = flag(None, "The most held-out rows to score.")
 
 
 parser = TrlParser((Arguments, SyncedReinforceConfig))
@@ -42,17 +52,23 @@ parser.set_defaults(
     learning_rate=5e-4,
 )
 args, config = parser.parse_args_and_config()
-folder = Path(config.output_dir)
+folder, has_teacher = Path(config.output_dir), args.teacher.lower() != "none"
 if any(folder.rglob("*.safetensors")) and not config.resume_from_checkpoint:
     raise SystemExit(f"{folder} holds an earlier run. Choose another --output_dir, or pass --resume_from_checkpoint.")
 
 # 1. Load the data. A single file is divided into pairs, unlabeled prompts and held-out rows.
-data = split_dataset(args.dataset_name, args.max_pairs)
+data = split_dataset(args.dataset_name, args.max_pairs, unlabeled_dataset_name=args.unlabeled_dataset_name)
+held_out = list(data.test or data.validation)[: args.max_eval_rows]
+if config.process_index == 0:
+    print(
+        f"{len(data.pairs):,} pairs are for fine-tuning, and {len(data.unlabeled):,} prompts without their paraphrases "
+        f"are for RL. {len(held_out):,} {'test' if data.test else 'validation'} rows are held out for the scores."
+    )
 
-# 2. Fine-tune both models on the pairs, for two epochs or 50 steps.
+# 2. Fine-tune the models on the pairs, for two epochs or 50 steps.
 student, teacher = str(folder / "start"), str(folder / "teacher")
 if not config.resume_from_checkpoint:
-    for model, output_dir in [(args.model_name_or_path, student), (args.teacher, teacher)]:
+    for model, output_dir in [(args.model_name_or_path, student), *[(args.teacher, teacher)] * has_teacher]:
         sft = TeacherForcingConfig(
             output_dir,
             template=config.template,
@@ -68,25 +84,31 @@ if not config.resume_from_checkpoint:
         trainer.save_model()
         del trainer  # frees its model and optimizer
 
-# 3. Induce a reward from the larger model, and let the small one learn from it on the unlabeled prompts.
-reward = InducedRewardModel.from_pretrained(teacher, template=config.template)
+# 3. Train the small model on the unlabeled prompts. A reward of None is the model's own.
+reward = InducedRewardModel.from_pretrained(teacher, template=config.template) if has_teacher else None
 trainer = SyncedReinforceTrainer(student, reward, config, data.unlabeled)
 trainer.train(config.resume_from_checkpoint)
 trainer.save_model()
 if trainer.failure:
     raise SystemExit(trainer.failure)
 
-# 4. Score the small model on held-out rows, before and after.
-rows = list(data.test or data.validation)
-prompts, references = [row["prompt"] for row in rows], [row["completion"] for row in rows]
-before, after = (generate_texts(model, rows, template=config.template) for model in (student, config.output_dir))
+# 4. Score the held-out rows before and after. Copying scores well on BLEU, so it is the baseline to beat.
+prompts, references = [row["prompt"] for row in held_out], [row["completion"] for row in held_out]
+before, after = (generate_texts(model, held_out, template=config.template) for model in (student, config.output_dir))
 if trainer.is_world_process_zero():
     changed = [texts for texts in zip(prompts, before, after, strict=True) if texts[1] != texts[2]]
     for prompt, old, new in changed[:3]:
         print(f"\nPrompt  {prompt!r}\nBefore  {old!r}\nAfter   {new!r}")
-    old_score, new_score = (generation_metrics(texts, references, prompts)["ibleu4"] for texts in (before, after))
+    outputs = {"Copying the input": prompts, "Before RL": before, "After RL": after}
+    copying, start, end = scores = [generation_metrics(texts, references, prompts) for texts in outputs.values()]
+    print(f"\n{'':20}iBLEU4  Copies")
+    for name, found in zip(outputs, scores, strict=True):
+        print(f"{name:20}{found['ibleu4']:6.1f}{found['copied']:7.0f}%")
     gain = paired_bootstrap("ibleu4", [after], [before], references, prompts)
-    print(f"\niBLEU4 on {len(rows):,} rows went from {old_score:.1f} to {new_score:.1f}.")
-    print(f"The gain is {gain.value:+.1f} (95% interval: {gain.low:+.1f} to {gain.high:+.1f}).")
+    print(f"\nThe gain is {gain.value:+.1f} (95% interval: {gain.low:+.1f} to {gain.high:+.1f}).")
+    if end["ibleu4"] <= copying["ibleu4"]:
+        print("The model does no better than copying the input. It needs more pairs or a better teacher.")
+    if end["copied"] > start["copied"] + 1:
+        print("The model copies its input more often than before, which may explain a gain.")
     if args.dataset_name == SAMPLE:
         print("The sample is model-written, and far more regular than real text. Pass --dataset_name for your own.")
