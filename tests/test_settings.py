@@ -48,7 +48,7 @@ verifier.kind = "verifier"
 
 @pytest.mark.parametrize("kinds", [["teacher"], ["teacher", "verifier"], ["own"], ["score"]], ids=str)
 def test_giving_one_setting_changes_no_other(kinds):
-    facts = RunFacts(rows=64, kinds=frozenset(kinds), likelihood_weight=1.0, unheld_ratio_weights=(0.0,))
+    facts = RunFacts(rows=64, kinds=frozenset(kinds), likelihood_weight=1.0, penalised_ratio_weights=(0.0,))
     given = config()
     defaults = resolve(given, facts)
     for name, default in defaults.of(given).items():

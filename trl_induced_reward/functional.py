@@ -15,7 +15,7 @@ def induced_rewards(taken_logits: Tensor, values: Tensor) -> Tensor:
 
 
 def discounted_returns(credits: Tensor, discount: float) -> Tensor:
-    """`G_t = c_t + γ · G_{t+1}` along the last axis. Each round doubles the tokens summed, and nothing is divided."""
+    """`G_t = c_t + γ · G_{t+1}` along the last axis. Each round doubles the number of tokens summed."""
     returns, reach = credits, 1
     while reach < credits.shape[-1]:
         returns = returns + discount**reach * F.pad(returns[..., reach:], (0, reach))
@@ -24,7 +24,7 @@ def discounted_returns(credits: Tensor, discount: float) -> Tensor:
 
 
 def baselined_scores(scores: Tensor) -> Tensor:
-    """Scores `[prompts, samples]` less the mean of the prompt's other samples, or of the batch if there are none.
+    """Scores `[prompts, samples]` minus the mean of the prompt's other samples, or of the batch if there are none.
 
     NaN marks a row without a score: it enters no baseline and comes out as 0.
     """
@@ -49,8 +49,8 @@ def score_spread(scores: Tensor) -> Tensor:
 def verdict_returns(verdicts: Tensor, log_probs: Tensor) -> Tensor:
     """Returns with the gradient of `log p` for a completion that passed, and of `log(1 − p)` for one that failed.
 
-    A baseline would push every token of a failure down. This leaves an unlikely failure alone, and pushes hard on one
-    that the policy is sure of, as it is of a teacher's mistake. NaN is no verdict.
+    A baseline would push down every token of a failure. These returns leave an unlikely failure alone, and push hard
+    on one that the policy is sure of, such as a mistake learned from its teacher. NaN means that there is no verdict.
     """
     odds = (1 / (-log_probs).expm1().abs()).clamp(max=MAX_ODDS)
     return (verdicts - (1 - verdicts) * odds).nan_to_num().float()

@@ -127,7 +127,7 @@ class Rollout(NamedTuple):
 
     row: Row
     tokens: Tokens  # in the policy's vocabulary
-    log_probs: Tensor  # the behavior policy's
+    log_probs: Tensor  # under the behavior policy
     text: str
     truncated: bool
     trainer_state: Any  # as it will be at the step that trains on this
@@ -137,8 +137,8 @@ class Rollout(NamedTuple):
 class Share(NamedTuple):
     """One model's share of the rewards of every possible token."""
 
-    source: Callable[[Tensor, Tensor], Tensor]  # as `Signals.alternatives`. Ours are records, such as `HeadLogits`
-    positions: Tensor | None = None  # [tokens], each one's in the source, or −1 if the source did not read it
+    source: Callable[[Tensor, Tensor], Tensor]  # called as `Signals.alternatives` is
+    positions: Tensor | None = None  # [tokens], where each token is in the source, or −1 if it is not there
     weight: float = 1.0
     bound: float | None = None  # on the weighted reward
 
@@ -309,7 +309,7 @@ class Scorer:
         return {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """Take up what `state_dict` gave."""
+        """Restore what `state_dict` gave."""
 
 
 class Chunk(NamedTuple):
@@ -317,7 +317,7 @@ class Chunk(NamedTuple):
 
     states: Sequence[tuple[Rollout, int]]  # each one's rollout, and the place of its token in the completion
     log_probs: Tensor  # [states, vocabulary], the policy's, without gradient
-    entropy_coef: float  # the policy's best logit for a token moves by an advantage / this
+    entropy_coef: float  # an advantage of this size moves a token's best logit by 1
 
 
 class Probe(NamedTuple):
@@ -325,15 +325,15 @@ class Probe(NamedTuple):
 
     prompts: Sequence[str]
     outputs: Sequence[str]
-    length: float  # the typical one, in tokens
-    truncated: float  # a share
+    length: float  # the typical number of tokens
+    truncated: float  # the share that reached the length limit
 
 
 class Report(NamedTuple):
     """The run after `step` optimizer steps, the same on every process."""
 
     step: int
-    metrics: Mapping[str, float]  # the last step's, by their names in the logs
+    metrics: Mapping[str, float]  # of the last step, by their names in the logs
     probe: Probe | None = None  # before the first step and every `probe_steps`, if a controller reads it
 
 
@@ -341,7 +341,7 @@ class Controller:
     """Feedback on a run. A subclass overrides what it needs, and changes its state in `observe` alone."""
 
     reads_probe = False
-    stored_as: ClassVar[str | None] = None  # its key in a checkpoint. By default its class's name
+    stored_as: ClassVar[str | None] = None  # its key in a checkpoint. The default is the name of its class
 
     def weigh(self, weights: Mapping[str, float]) -> Mapping[str, float]:
         """This step's weight for each reward, by name."""
@@ -352,11 +352,11 @@ class Controller:
         return {}
 
     def shape(self, advantages: Tensor, chunk: Chunk) -> Tensor:
-        """The `[states, vocabulary]` advantages that the policy is to follow. The given ones stay as they are."""
+        """Return the `[states, vocabulary]` advantages to train on. Do not change the given tensor."""
         return advantages
 
     def observe(self, report: Report) -> Mapping[str, float]:
-        """Adjust, and return what to log."""
+        """Update the controller's state after a step, and return what to log."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:

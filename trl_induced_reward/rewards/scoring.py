@@ -16,9 +16,9 @@ class Scoring:
     device: torch.device  # where rewards are computed
     update_device: torch.device  # where their alternatives are needed
     offload: bool = False
-    bf16: bool = False  # rewards do not follow a run into fp16, where T5 overflows
+    bf16: bool = False  # rewards never use fp16, even if the run does, because T5 overflows in it
     exact: bool = False  # whether alternatives are wanted
-    raw: bool = False  # equation 3.12 itself, offset included, in place of advantages
+    raw: bool = False  # whether to give the rewards of equation 3.12 in place of advantages
     scale: float = 1.0  # it and `clip` apply to every single reward, before any weight
     clip: float | None = None
     ranks: bool = False  # whether scores choose among completions, and are not only logged

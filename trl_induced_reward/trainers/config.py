@@ -14,7 +14,7 @@ from ..trl_internals import BaseConfig
 
 logger = logging.getLogger(__name__)
 
-# The Trainer's settings that have nothing to act on here, by the start of their names. These would change a result.
+# Settings of the Trainer that do nothing here. Those that would change a result are refused, and the others warn.
 _REFUSED = ("auto_find_batch_size", "ignore_data_skip", "include_for_metrics", "batch_eval_metrics", "label_names")
 _REFUSED += ("bf16_full_eval", "fp16_full_eval", "average_tokens_across_devices", "eval_do_concat_batches")  # type: ignore[assignment]
 _IDLE = ("dataloader_", "eval_accumulation_steps", "eval_use_gather_object", "remove_unused_columns", "length_column")
@@ -33,32 +33,31 @@ class TokenTrainerConfig(BaseConfig):
 
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
-    learning_rates: ClassVar[tuple[float, float]] = (1e-4, 3e-4)  # for a small model: all its weights, or an adapter
-    least_steps: ClassVar[int] = 1  # these two hold where the number of epochs is left to the trainer
+    learning_rates: ClassVar[tuple[float, float]] = (1e-4, 3e-4)  # for a small model, without and with an adapter
+    least_steps: ClassVar[int] = 1  # these two apply if the number of epochs is not given
     least_epochs: ClassVar[int] = 1
 
     learning_rate: float | None = setting(
-        None, "The peak learning rate. By default, one for the model's size and LoRA."
-    )
-    max_batch_tokens: int | None = setting(None, "The most tokens in one pass. By default, what fits in memory.")
-    per_device_train_batch_size: int = setting(16, "Completions in a batch on each device.")
-    per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once, if they fit.")
+        None, "The peak learning rate. The default depends on the model's size, and on whether it has an adapter.")
+    max_batch_tokens: int | None = setting(None, "The most tokens in one forward pass. By default, as many as fit in memory.")
+    per_device_train_batch_size: int = setting(16, "The number of completions in a batch on each device.")
+    per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once. It takes fewer if they do not fit.")
     remove_unused_columns: bool = setting(False, "Templates and rewards may read any column, so none is removed.")
-    model_init_kwargs: dict | str | None = setting(None, "Loading arguments for a model given by name.")
-    template: str | None = setting(None, "The policy's view of the prompt, such as 'paraphrase: {prompt}'.")
-    system_prompt: str | None = setting(None, "A system message for the policy, in place of the prompt's own.")
-    chat_template_kwargs: dict | str | None = setting(None, "For the chat template, such as enable_thinking.")
-    tools: Any = setting(None, "Functions or their JSON schemas, for the chat template.")
-    max_length: int | None = setting(None, "The most tokens in a row, if fewer than the model's own limit.")
+    model_init_kwargs: dict | str | None = setting(None, "Arguments for `from_pretrained`, if the model is given by name.")
+    template: str | None = setting(None, "How the policy reads a prompt, such as 'paraphrase: {prompt}'.")
+    system_prompt: str | None = setting(None, "A system message for the policy. It replaces the system message of the prompt.")
+    chat_template_kwargs: dict | str | None = setting(None, "Arguments for the chat template, such as enable_thinking.")
+    tools: Any = setting(None, "Functions or their JSON schemas, which the chat template shows. To run them, pass them to the trainer.")
+    max_length: int | None = setting(None, "The most tokens in a prompt and its completion. By default, the model's own limit.")
     max_completion_length: int | None = setting(
-        None, "The most tokens generated for a prompt. By default the references fit, or else 512."
-    )
+        None, "The most tokens generated for a prompt. By default, 1.5 times the longest reference in the training data, or"
+        " 512 if there is none.")
     disable_dropout: bool = setting(False, "Train without dropout.")
     labeled_weight: float = setting(1.0, "The weight of teacher forcing on `labeled_dataset`, where one is given.")
     frozen_dtype: str | None = setting(
-        None, "The frozen and lagged copies' 'bfloat16' or 'float16'. By default autocast's."
-    )
-    offload_frozen: bool = setting(False, "Keep the frozen and lagged copies in host memory while they are unused.")
+        None, "The precision of the frozen copies of the policy: 'bfloat16' or 'float16'. By default, the precision of "
+        "training.")
+    offload_frozen: bool = setting(False, "Keep frozen models in host memory while they are not in use.")
 
     def __post_init__(self) -> None:
         self.check()
@@ -162,13 +161,13 @@ class TokenTrainerConfig(BaseConfig):
 
 @dataclass
 class GuardedConfig(TokenTrainerConfig):
-    """The shared settings, and those of the guard, for a trainer whose policy can collapse."""
+    """The shared settings, and those of the collapse guard."""
 
     collapse_guard: str | None = setting(
-        None, "'auto' stops at a plain collapse, 'stop' at nearly any finding; 'warn'; 'off'. By default 'auto'."
-    )
-    probe_steps: int | None = setting(None, "Steps between greedy probes, where a run needs them.")
-    probe_size: int | None = setting(None, "Prompts in a probe.")
+        None, "What to do when outputs degenerate. The default, 'auto', stops the run at a clear collapse. 'stop' stops it "
+        "at nearly any warning, 'warn' only warns, and 'off' does not check.")
+    probe_steps: int | None = setting(None, "The number of steps between two checks of the policy's greedy outputs.")
+    probe_size: int | None = setting(None, "The number of prompts in each check of the greedy outputs.")
 
     def check(self) -> None:
         super().check()

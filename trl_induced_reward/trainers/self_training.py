@@ -29,13 +29,13 @@ _BUFFERED_ROWS = 512
 class SelfTrainingConfig(GuardedConfig):
     """The shared settings, and how the pseudo-labels are decoded. A batch size counts the labels that are kept."""
 
-    pseudo_labels: str = setting("greedy", "'greedy', 'beam' or 'sample'.")
+    pseudo_labels: str = setting("greedy", "How the labels are decoded: 'greedy', 'beam' or 'sample'.")
     labeler_name_or_path: str | None = setting(None, "A model to write the labels in place of the initial policy.")
-    num_beams: int = setting(5, "Beams for 'beam'.")
-    temperature: float = setting(1.0, "Temperature for 'sample'.")
-    top_k: int | None = setting(0, "Sample from this many likeliest tokens. 0 or None: all.")
-    top_p: float = setting(1.0, "Sample from the likeliest tokens of this total probability.")
-    best_of: int = setting(1, "Draw this many samples and keep the one that `reward_funcs` likes best.")
+    num_beams: int = setting(5, "The number of beams for 'beam'.")
+    temperature: float = setting(1.0, "The temperature for 'sample'.")
+    top_k: int | None = setting(0, "Sample from this many of the likeliest tokens. 0 or None samples from all of them.")
+    top_p: float = setting(1.0, "Sample from the likeliest tokens that together have this probability.")
+    best_of: int = setting(1, "Draw this many samples, and keep the one that `reward_funcs` scores highest.")
     reward_weights: list[float] | None = setting(None, "A weight for each reward.")
 
     def check(self) -> None:
@@ -111,7 +111,7 @@ class SelfTrainingTrainer(TokenTrainer):
         return batch
 
     def _best(self, rollouts: list[Rollout], rewards: RewardMixture, signals: dict[str, Signals]) -> list[Rollout]:
-        """Each prompt's best sample. One that a reward does not judge gets the mean of those that it does."""
+        """Each prompt's best sample. A sample that a reward does not judge gets the mean of the judged samples."""
         self._meter.add(rewards.columns(signals, rollouts))
         totals = torch.zeros(len(rollouts), dtype=torch.float64).view(-1, self.args.best_of)
         for name, scores in rewards.scores(signals).items():

@@ -11,7 +11,7 @@ from ..text.encoding import Encoder
 
 TRL_COMPLETION_LENGTH = 512
 _LEAST_COMPLETION_LENGTH, _REFERENCES_TOKENISED = 64, 16
-_LARGEST_TUNED_MODEL = 250e6  # parameters. Learning rates fall from here on
+_LARGEST_TUNED_MODEL = 250e6  # parameters. Larger models get a lower learning rate
 _PERIODS_IN_A_RUN = 4
 _SCORE_BETA = 0.1
 _RATIO_BETA = 0.5  # for each unit of a ratio's weight. The best policy is then initial × (tuned / base)²
@@ -42,7 +42,7 @@ class RunFacts:
     completion_limit: int = TRL_COMPLETION_LENGTH
     kinds: frozenset[str] = frozenset()  # of the rewards
     likelihood_weight: float = 0.0  # the largest that a row has
-    unheld_ratio_weights: tuple[float, ...] = ()  # for each kind of row that no language model holds to fluent text
+    penalised_ratio_weights: tuple[float, ...] = ()  # one for each set of terms that needs a KL penalty; 0 for scores
 
     @property
     def preset(self) -> Preset:
@@ -52,7 +52,7 @@ class RunFacts:
 
     @property
     def beta(self) -> float:
-        return max((_RATIO_BETA * weight or _SCORE_BETA for weight in self.unheld_ratio_weights), default=0.0)
+        return max((_RATIO_BETA * weight or _SCORE_BETA for weight in self.penalised_ratio_weights), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
         }
         if known.get("beta") == 0:  # also where a checkpoint had a target
             known["target_kl"] = 0.0
-    else:  # the guard has no samples to read, so it probes: for one row in 16 of the run, about eight times
+    else:  # without samples, the guard decodes greedy outputs about eight times in a run
         defaults["probe_size"] = min(max(steps * config.completions_per_step // 16, 16), 48)
         defaults["probe_steps"] = min(max(steps // 8, 20), 100)
     return Settings(**{name: value for name, value in defaults.items() if name in names} | known)
@@ -129,7 +129,7 @@ def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts) -> float:
 
 
 def completion_limit(encoder: Encoder, rows: Iterable[Row]) -> int:
-    """Half as long again as the longest reference, or TRL's limit if there is none. Prompts keep their room."""
+    """1.5 times the longest reference, or TRL's limit if there is none. Half of the context is left for prompts."""
     room = encoder.max_length - len(encoder.decoder_prefix) if encoder.is_encoder_decoder else encoder.max_length // 2
     labeled = sorted((row for row in rows if row.get("completion")), key=lambda row: -len(str(row["completion"])))
     if not labeled:
