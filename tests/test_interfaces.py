@@ -33,7 +33,7 @@ def test_a_top_k_scorer_of_the_whole_vocabulary_gives_the_local_gradient(tmp_pat
 
 def test_a_new_controller_steers_logs_and_resumes(tmp_path):
     def build(budget):
-        options = RUN | {"optim": "adamw_torch", "max_steps": 8}
+        options = RUN | {"optim": "adamw_torch", "max_steps": 8, "whole_output": False, "target_length": "none"}
         return synced(tmp_path / str(budget), extra={"controllers": [TokenBudget(5, budget)]}, **options)
 
     strict, lax, resumed = build(0.0), build(1.0), build(0.0)

@@ -22,6 +22,7 @@ from tiny import (
 )
 
 from trl_induced_reward import InducedRewardModel, LengthReward, PatternReward, RoutedReward, load_reward
+from trl_induced_reward.compute.language_model import LanguageModel
 from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.protocols import Sample
 from trl_induced_reward.rollouts import teacher as teacher_rows
@@ -105,10 +106,11 @@ def test_far_from_its_teacher_the_student_is_fine_tuned_on_the_teachers_outputs(
             return sample(sampled, asked, decoding, *more)
         return [Sample(outputs[prompt], torch.zeros(len(outputs[prompt]))) for prompt in asked]
 
-    monkeypatch.setattr(teacher_rows, "sample", teachers_sample)
+    monkeypatch.setattr(LanguageModel, "sample", teachers_sample)
     trainer = synced(tmp_path, None, reward, **ONE_SGD_STEP, per_device_train_batch_size=8, teacher_rows=None)
     likelihood = torch.cat([plain_log_probs(policy, *row) for row in kept]).mean()
     assert_close(step_taken(trainer), flat_gradient(likelihood, policy))
+    assert logs(trainer)[0]["teacher/skipped_rows"] == 2
     assert logs(trainer)[0]["teacher/rows"] == 1 and logs(trainer)[0]["teacher/gap"] > teacher_rows.MAX_GAP
 
 
@@ -144,3 +146,16 @@ def test_the_student_takes_over_for_good_and_a_resumed_run_knows_it(words, tmp_p
     assert [entry["teacher/rows"] for entry in logs(whole)] == [1, 1, 1, 1, 0, 0, 0, 0]
     for step in (1, 5):
         assert flat(run(tmp_path / str(step), tmp_path / "whole" / f"checkpoint-{step}").model).equal(flat(whole.model))
+
+
+@pytest.mark.parametrize("loops", [True, False])
+def test_the_teachers_rows_that_are_left_out_are_counted(loops, tmp_path, caplog):
+    model, _ = sure_teacher()
+    if loops:  # whatever it reads, it writes token 4
+        model.model.embed_tokens.weight.data[:, 0] = 50
+        model.lm_head.weight.data[4, 0] = 50
+    reward = InducedRewardModel(model, word_tokenizer())
+    trainer = synced(tmp_path, None, reward, max_steps=1, teacher_rows=None, max_completion_length=40 if loops else 2)
+    trainer.train()
+    assert logs(trainer)[0]["teacher/skipped_rows"] == 4 * loops
+    assert ("left out of training" in caplog.text) == bool(trainer.failure) == loops

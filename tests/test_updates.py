@@ -30,7 +30,7 @@ from trl_induced_reward.protocols import Decoding
 PROMPT, VOCABULARY = (3,), 4
 SEQUENCES = [(STOP,), *((a, b) for a in range(VOCABULARY) if a != STOP for b in range(VOCABULARY))]
 SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, 9, 4, 5), (STOP,)]
-ALONE = {**ONE_SGD_STEP, "target_length": None, "collapse_guard": "off"}
+ALONE = {**ONE_SGD_STEP, "target_length": "none", "collapse_guard": "off"}
 
 
 def expected_step(folder, kind, thesis, **overrides):
@@ -259,3 +259,11 @@ def test_a_reward_that_stops_with_another_token_teaches_the_same(exact_term, tmp
     tokenizer.eos_token = "<end>"
     rewards = InducedRewardModel(judge, word_tokenizer()), InducedRewardModel(other, tokenizer)
     assert_close(*(one_step(tmp_path, tiny_model(), reward, exact_term=exact_term) for reward in rewards))
+
+
+def test_a_policys_own_reward_gives_later_tokens_their_log_probabilities(tmp_path):
+    """The default is the update of a `logsumexp` reward, which differs from that of the greedy advantages."""
+    summed = InducedRewardModel(tiny_model(), word_tokenizer(), value="logsumexp")
+    default, greedy = (one_step(tmp_path, tiny_model(), None, whole_output=x) for x in (None, False))
+    assert_close(default, one_step(tmp_path, tiny_model(), summed, whole_output=False))
+    assert (default - greedy).norm() > 0.1 * default.norm()

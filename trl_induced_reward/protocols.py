@@ -277,6 +277,7 @@ class Scorer:
     """Any reward, as the trainer sees it. It may be asked for many steps' rollouts at once, from another thread."""
 
     likelihood_weight = 0.0  # 1 if its rewards are a language model's log-likelihood. It sets the entropy bonus
+    gives_log_probs = False  # the trainer sets it, if it wants a language model's log-probabilities as the rewards
     state_width = 0  # how many numbers its alternatives keep for each token, which bounds how far ahead it is asked
 
     @cached_property

@@ -8,6 +8,8 @@ loss, and `functional.py` has the equations. These settings depart from the thes
 - `discount`, `ratio_cap`: later tokens' advantages count less, and ratios are capped.
 - `entropy_coef`: an entropy bonus.
 - `divergence`: under a teacher, the sum over the vocabulary follows the forward KL too, or alone.
+- `whole_output`: later tokens bring their log-probabilities, so the policy aims at the likeliest whole output.
+- `score_objective`: scores are divided by their spread, and get a KL penalty at each state.
 - `verifier_likelihood`: beside a teacher, the likelihood of a verifier's passes and failures is ascended.
 """
 
@@ -26,6 +28,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from .callbacks.guard import FATAL, REMEDIES, typical_length
 from .callbacks.targets import KLTarget, LengthTarget, SyncPeriod
+from .callbacks.trend import RewardTrend
 from .compute.language_model import LanguageModel
 from .compute.memory import Workload
 from .compute.sampling import derive_seed
@@ -53,6 +56,7 @@ from .trainers.synced_config import SyncedReinforceConfig
 
 logger = logging.getLogger(__name__)
 
+_VARIED_KINDS = {"ratio", "fitted", "judge"}  # rewards that never ask for the same reply to every prompt
 _MOST_SAMPLED_ROWS = 8192
 _MOST_ENVIRONMENTS = 512  # in use at once over all processes, unless one step needs more
 _SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
@@ -81,6 +85,7 @@ class SyncedReinforceTrainer(TokenTrainer):
     buffer: RolloutBuffer
     episodes: Episodes | None = None
     _latest: tuple[Sequence[Rollout], dict[str, Signals]] | None  # for `log_completions`
+    _skipped_rows = 0
     _columns = ("prompt",)
     _remedy = REMEDIES
     _name = "Synced REINFORCE"
@@ -137,7 +142,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             self.sampler.sync(self.model)
         if self._teacher_writes(step, period):
             batch = self._teacher_rows.batch(step, period, self._requests)
-            self._meter.add(tool_metrics(batch.rollouts))
+            self._record_teachers_rows(batch)
             return batch
         rollouts = self.buffer.rollouts(self.state, period)  # samples the whole period at once
         if step == period.start:
@@ -199,6 +204,28 @@ class SyncedReinforceTrainer(TokenTrainer):
         if self.args.log_completions:
             self._latest = rollouts, {name: replace(each, alternatives=None) for name, each in signals.items()}
 
+    def _record_teachers_rows(self, batch: Batch) -> None:
+        self._meter.add(tool_metrics(batch.rollouts))
+        skipped = sum(gather_object([list(batch.counts).count(0)]))
+        self._meter.keep({"teacher/skipped_rows": skipped})
+        if skipped and not self._skipped_rows and self.args.should_log:
+            logger.warning(
+                f"Step {self.state.global_step}: {skipped} of the teacher's outputs are left out of training, because "
+                "they loop until the length limit or their row has no teacher. teacher/skipped_rows counts such rows."
+            )
+        self._skipped_rows += skipped
+
+    def _finish(self, saves: bool) -> None:
+        super()._finish(saves)
+        if not self.failure and (rise := self._trend.rise()) and self.args.should_log:
+            advice = "save the model and start a longer run from it"
+            if saves:
+                advice = "run it again with a higher max_steps and train(resume_from_checkpoint=True)"
+            logger.warning(
+                f"The reward was still rising at the end, from {rise[0]:.3g} to {rise[1]:.3g} between the last two "
+                f"thirds of the run. The run was probably too short. To continue, {advice}."
+            )
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._latest and self.is_world_process_zero():
             self.rewards.print(*self._latest, self.args.num_completions_to_print, self.state.global_step)
@@ -234,7 +261,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             super()._facts(),
             kinds=self.rewards.kinds,
             likelihood_weight=max(row.likelihood_weight for row in rows),
-            unheld_ratio_weights=tuple(row.ratio_weight for row in rows if not row.has_model),
+            penalised_ratio_weights=tuple(row.ratio_weight for row in rows if not row.has_model),
         )
 
     def _build(self) -> None:
@@ -260,19 +287,22 @@ class SyncedReinforceTrainer(TokenTrainer):
             raise ValueError(
                 "verifier_likelihood needs a verifier. Mark your function with `function.kind = 'verifier'`."
             )
+        for term in rewards.terms:
+            term.scorer.gives_log_probs = settings.whole_output
         rewards.penalty = KLScorer(self._initial, self._scoring, args.temperature) if settings.beta else None
         self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
-        self.buffer, self._latest = self._make_buffer(), None
+        self.buffer, self._latest, self._trend = self._make_buffer(), None, RewardTrend()
         self._teacher_rows = TeacherRows(
             rewards.teachers, self._policy.model, settings.max_completion_length, self.episodes
         )
         self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
         self._run_state = [self._teacher_rows]
+        has_fixed_penalty = settings.beta and not settings.target_kl
         self._watch(
             self._controllers(),
             rewards.teachers if rewards.teachers() else None,
-            # A verifier or a score may want one answer to many prompts. These rewards never do.
-            fatal=FATAL | {"are alike"} if rewards.kinds & {"ratio", "fitted", "judge"} else FATAL,
+            # A function may want one answer to many prompts, and a fixed KL penalty brings variety back by itself.
+            fatal=FATAL if has_fixed_penalty or not rewards.kinds & _VARIED_KINDS else FATAL | {"are alike"},
             ignored=() if settings.target_length in ("none", "start") else ("shorter", "longer"),
             has_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
         )
@@ -280,7 +310,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         self._identity |= {"sync_steps": settings.sync_steps or None, "num_generations": settings.num_generations}
 
     def _controllers(self) -> list[Controller]:
-        settings, controllers = self.settings, list[Controller]([self._period])
+        settings, controllers = self.settings, list[Controller]([self._period, self._trend])
         if settings.target_kl:
             controllers.append(KLTarget(settings.target_kl, settings.beta))
         if settings.target_length != "none":

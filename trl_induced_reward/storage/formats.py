@@ -82,8 +82,7 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
         "max_completion_length": 64,
     }
     defaults |= {"collapse_guard": "warn", "min_effective_sample_size": 0.0, "teacher_rows": False}
-    if "KLTarget" not in record["state"]:
-        defaults |= {"beta": 0.0, "target_kl": 0.0}
+    defaults |= {"target_kl": 6.0} if "KLTarget" in record["state"] else {"beta": 0.0, "target_kl": 0.0}
     record["settings"] = defaults | settings
     record["settings"] |= {
         "sync_steps": settings.get("sync_steps") or 0,
@@ -129,13 +128,14 @@ def _run_from_format_3(record: dict[str, Any]) -> None:
 
 def _synced_checkpoint_from_format_3(record: dict[str, Any]) -> None:
     settings = record["settings"]
-    settings["score_objective"] = "mean"
+    # Formats 1 and 2 did not record entropy_coef, whose default follows from this temperature.
+    settings |= {"score_objective": "mean", "whole_output": False, "teacher_temperature": 0.5}
     if record.pop("guessed_verifiers", False):
         settings.pop("verifier_likelihood", None)  # it comes on again if a reward says that it is a verifier
         note = "its run took a function that gave only 0 and 1 for a verifier. Set function.kind = 'verifier' for that."
         record.setdefault("notes", []).append(note)
-    if target := settings.get("target_kl"):
+    if (target := settings.get("target_kl")) and "beta" in settings:
         # A default target capped β at the reward's weight. The default β was this share of that weight.
-        if (share := _FORMAT_3_BETA_SHARES.get(target)) and settings.get("beta") and "KLTarget" in record["state"]:
+        if (share := _FORMAT_3_BETA_SHARES.get(target)) and settings["beta"] and "KLTarget" in record["state"]:
             record["state"]["KLTarget"]["max_beta"] = settings["beta"] / share
-        settings["beta"] = settings.get("beta") or 0.1
+        settings["beta"] = settings["beta"] or 0.1

@@ -38,25 +38,42 @@ class TokenTrainerConfig(BaseConfig):
     least_epochs: ClassVar[int] = 1
 
     learning_rate: float | None = setting(
-        None, "The peak learning rate. The default depends on the model's size, and on whether it has an adapter.")
-    max_batch_tokens: int | None = setting(None, "The most tokens in one forward pass. By default, as many as fit in memory.")
+        None, "The peak learning rate. The default depends on the model's size, and on whether it has an adapter."
+    )
+    max_batch_tokens: int | None = setting(
+        None, "The most tokens in one forward pass. By default, as many as fit in memory."
+    )
     per_device_train_batch_size: int = setting(16, "The number of completions in a batch on each device.")
-    per_device_eval_batch_size: int = setting(1024, "The most rows that a device evaluates at once. It takes fewer if they do not fit.")
+    per_device_eval_batch_size: int = setting(
+        1024, "The most rows that a device evaluates at once. It takes fewer if they do not fit."
+    )
     remove_unused_columns: bool = setting(False, "Templates and rewards may read any column, so none is removed.")
-    model_init_kwargs: dict | str | None = setting(None, "Arguments for `from_pretrained`, if the model is given by name.")
+    model_init_kwargs: dict | str | None = setting(
+        None, "Arguments for `from_pretrained`, if the model is given by name."
+    )
     template: str | None = setting(None, "How the policy reads a prompt, such as 'paraphrase: {prompt}'.")
-    system_prompt: str | None = setting(None, "A system message for the policy. It replaces the system message of the prompt.")
+    system_prompt: str | None = setting(
+        None, "A system message for the policy. It replaces the system message of the prompt."
+    )
     chat_template_kwargs: dict | str | None = setting(None, "Arguments for the chat template, such as enable_thinking.")
-    tools: Any = setting(None, "Functions or their JSON schemas, which the chat template shows. To run them, pass them to the trainer.")
-    max_length: int | None = setting(None, "The most tokens in a prompt and its completion. By default, the model's own limit.")
+    tools: Any = setting(
+        None, "Functions or their JSON schemas, which the chat template shows. To run them, pass them to the trainer."
+    )
+    max_length: int | None = setting(
+        None, "The most tokens in a prompt and its completion. By default, the model's own limit."
+    )
     max_completion_length: int | None = setting(
-        None, "The most tokens generated for a prompt. By default, 1.5 times the longest reference in the training data, or"
-        " 512 if there is none.")
+        None,
+        "The most tokens generated for a prompt. By default, 1.5 times the longest reference in the training data, or"
+        " 512 if there is none.",
+    )
     disable_dropout: bool = setting(False, "Train without dropout.")
     labeled_weight: float = setting(1.0, "The weight of teacher forcing on `labeled_dataset`, where one is given.")
     frozen_dtype: str | None = setting(
-        None, "The precision of the frozen copies of the policy: 'bfloat16' or 'float16'. By default, the precision of "
-        "training.")
+        None,
+        "The precision of the frozen copies of the policy: 'bfloat16' or 'float16'. By default, the precision of "
+        "training.",
+    )
     offload_frozen: bool = setting(False, "Keep frozen models in host memory while they are not in use.")
 
     def __post_init__(self) -> None:
@@ -164,8 +181,10 @@ class GuardedConfig(TokenTrainerConfig):
     """The shared settings, and those of the collapse guard."""
 
     collapse_guard: str | None = setting(
-        None, "What to do when outputs degenerate. The default, 'auto', stops the run at a clear collapse. 'stop' stops it "
-        "at nearly any warning, 'warn' only warns, and 'off' does not check.")
+        None,
+        "What to do when outputs degenerate. The default, 'auto', stops the run at a clear collapse. 'stop' stops it "
+        "at nearly any warning, 'warn' only warns, and 'off' does not check.",
+    )
     probe_steps: int | None = setting(None, "The number of steps between two checks of the policy's greedy outputs.")
     probe_size: int | None = setting(None, "The number of prompts in each check of the greedy outputs.")
 

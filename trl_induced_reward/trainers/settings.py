@@ -23,11 +23,15 @@ class Preset(NamedTuple):
     discount: float
     num_generations: int
     longest_period: int
+    teacher_temperature: float = 0.5  # the default entropy_coef, for each unit of the language models' weight
+    whole_output: bool = False
+    target_length: str = "none"
 
 
 DISTILLATION = Preset("a teacher", "symmetric_kl", 0.1, 1, 32)
-DISTILLATION_WITH_SCORE = Preset("a teacher and a score", "forward_kl", 0.1, 1, 8)
-OWN_REWARD = Preset("the policy's own reward", "reverse_kl", 0.3, 2, 20)
+DISTILLATION_WITH_SCORE = Preset("a language model and a score", "forward_kl", 0.1, 1, 8)
+# The likeliest whole output tends to be too short, so the length is held.
+OWN_REWARD = Preset("the policy's own reward", "reverse_kl", 0.8, 4, 20, 0.3, whole_output=True, target_length="start")
 SCORE = Preset("a score", "reverse_kl", 0.9, 8, 4)
 PRESETS = (DISTILLATION, DISTILLATION_WITH_SCORE, OWN_REWARD, SCORE)
 
@@ -46,9 +50,11 @@ class RunFacts:
 
     @property
     def preset(self) -> Preset:
-        if "teacher" in self.kinds:
-            return DISTILLATION if self.kinds <= {"teacher", "own"} else DISTILLATION_WITH_SCORE
-        return OWN_REWARD if "own" in self.kinds else SCORE
+        if not self.kinds & {"teacher", "own"}:
+            return SCORE
+        if self.kinds - {"teacher", "own"}:
+            return DISTILLATION_WITH_SCORE
+        return DISTILLATION if "teacher" in self.kinds else OWN_REWARD
 
     @property
     def beta(self) -> float:
@@ -72,6 +78,7 @@ class Settings:
     target_kl: float = 0.0
     verifier_likelihood: bool = False
     score_objective: str = "mean"
+    whole_output: bool = False
     teacher_rows: bool = False
     target_length: str = "none"
     collapse_guard: str = "off"
@@ -102,12 +109,13 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
         "collapse_guard": "auto",
     }
     if reinforces:
+        temperature = (stored or {}).get("teacher_temperature", preset.teacher_temperature)
         period = max(math.ceil(steps / _PERIODS_IN_A_RUN), min(2, steps - 1), 1)
         defaults |= preset._asdict() | {
             "num_generations": group,
             "sync_steps": min(period, preset.longest_period),
             "min_effective_sample_size": 0.3,
-            "entropy_coef": facts.likelihood_weight / 2,  # the best policy is the teacher at temperature 0.5
+            "entropy_coef": facts.likelihood_weight * temperature,
             "teacher_rows": "teacher" in facts.kinds,
             "verifier_likelihood": facts.kinds >= {"teacher", "verifier"},
             "score_objective": "log_mean",

@@ -28,6 +28,8 @@ THESIS: dict[str, Any] = {
     "verifier_likelihood": False,
     "score_objective": "mean",
     "beta": 0.0,
+    "whole_output": False,
+    "target_length": "none",
     "num_generations": 1,
     "sync_steps": 5000,
     "learning_rate": 1e-5,
@@ -40,17 +42,29 @@ class SyncedReinforceConfig(GuardedConfig):
     """The shared settings, and those of sampling and of the update. A batch size counts completions."""
 
     disable_dropout: bool = setting(True, "Train without dropout, so that importance ratios are 1 right after a sync.")
-    sync_steps: int | None = setting(None, "The most optimizer steps between two syncs of the behavior policy. 1 is on-policy, and 0 never syncs. The "
-        "default depends on the rewards and on the length of the run.")
-    min_effective_sample_size: float | None = setting(None, "Sync early when the effective sample size falls below this share of its value after the last sync. The "
-        "default is 0.3.")
+    sync_steps: int | None = setting(
+        None,
+        "The most optimizer steps between two syncs of the behavior policy. 1 is on-policy, and 0 never syncs. The "
+        "default depends on the rewards and on the length of the run.",
+    )
+    min_effective_sample_size: float | None = setting(
+        None,
+        "Sync early when the effective sample size falls below this share of its value after the last sync. The "
+        "default is 0.3.",
+    )
 
-    num_generations: int | None = setting(None, "The number of samples for each prompt. The default depends on the rewards.")
+    num_generations: int | None = setting(
+        None, "The number of samples for each prompt. The default depends on the rewards."
+    )
     temperature: float = setting(1.0, "The temperature of the behavior policy, and of the policy in the loss.")
     top_k: int | None = setting(0, "Sample from this many of the likeliest tokens. 0 or None samples from all of them.")
     top_p: float = setting(1.0, "Sample from the likeliest tokens that together have this probability.")
-    steps_per_generation: int | None = setting(None, "The number of batches that are sampled at once. By default, all batches up to the next sync.")
-    rollout_device: str | None = setting(None, "A second device, such as cuda:1, that samples and scores while the policy updates.")
+    steps_per_generation: int | None = setting(
+        None, "The number of batches that are sampled at once. By default, all batches up to the next sync."
+    )
+    rollout_device: str | None = setting(
+        None, "A second device, such as cuda:1, that samples and scores while the policy updates."
+    )
     mask_truncated_completions: bool = setting(False, "Do not train on samples that reached no stop token.")
 
     max_tool_calling_iterations: int | None = setting(None, "The most rounds of tool calls in one episode.")
@@ -61,7 +75,9 @@ class SyncedReinforceConfig(GuardedConfig):
     max_concurrent_tool_calls: int = setting(64, "The most tool calls that one process runs at the same time.")
 
     use_vllm: bool = setting(False, "Sample with vLLM. The `vllm_` settings mean what they mean in TRL.")
-    vllm_mode: str = setting("colocate", "'colocate' runs vLLM in each training process, and 'server' uses a `vllm serve` process.")
+    vllm_mode: str = setting(
+        "colocate", "'colocate' runs vLLM in each training process, and 'server' uses a `vllm serve` process."
+    )
     vllm_server_base_url: str | None = setting(None, "The server's address, in place of its host and port.")
     vllm_server_host: str = setting("0.0.0.0", "The server's host.")
     vllm_server_port: int = setting(8000, "The server's port.")
@@ -69,45 +85,78 @@ class SyncedReinforceConfig(GuardedConfig):
     vllm_group_port: int = setting(51216, "The port on which weights go to the server over NCCL.")
     vllm_gpu_memory_utilization: float = setting(0.3, "The share of each GPU that a colocated engine takes.")
     vllm_tensor_parallel_size: int = setting(1, "The GPUs that share a colocated engine.")
-    vllm_max_model_length: int | None = setting(None, "The most tokens that a colocated engine takes for a prompt and its completion.")
+    vllm_max_model_length: int | None = setting(
+        None, "The most tokens that a colocated engine takes for a prompt and its completion."
+    )
     vllm_enable_sleep_mode: bool = setting(False, "Move a colocated engine off the GPU while the policy updates.")
     vllm_model_impl: str = setting("vllm", "A colocated engine's implementation: 'vllm' or 'transformers'.")
 
     reward_weights: list[float] | None = setting(None, "A weight for each reward in `reward_funcs`.")
     reward_scale: float = setting(1.0, "A factor that multiplies every reward.")
-    reward_clip: float | None = setting(None, "Clip each reward to between minus and plus this value, after `reward_scale`.")
-    baseline: str = setting("centred", "'centred' subtracts a baseline from every reward. 'none' uses the raw rewards, as the thesis does.")
-    exact_term: bool = setting(True, "Compute each token's own advantage exactly, as a sum over the vocabulary. If False, use only the sampled "
-        "token.")
+    reward_clip: float | None = setting(
+        None, "Clip each reward to between minus and plus this value, after `reward_scale`."
+    )
+    baseline: str = setting(
+        "centred", "'centred' subtracts a baseline from every reward. 'none' uses the raw rewards, as the thesis does."
+    )
+    exact_term: bool = setting(
+        True,
+        "Compute each token's own advantage exactly, as a sum over the vocabulary. If False, use only the sampled "
+        "token.",
+    )
     divergence: str | None = setting(
-        None, "The divergence from the teacher that training lowers: 'reverse_kl', 'forward_kl', 'symmetric_kl' or 'jsd'. "
-        "The default depends on the rewards.")
-    entropy_coef: float | None = setting(None, "The weight of the entropy bonus. The student learns its teacher at this temperature. The default is half of "
-        "the teachers' total weight.")
-    discount: float | None = setting(None, "The discount on the dense rewards of later tokens. Rewards for whole completions are not discounted. The "
-        "default depends on the rewards.")
+        None,
+        "The divergence from the teacher that training lowers: 'reverse_kl', 'forward_kl', 'symmetric_kl' or 'jsd'. "
+        "The default depends on the rewards.",
+    )
+    entropy_coef: float | None = setting(
+        None,
+        "The weight of the entropy bonus. The student learns its teacher at this temperature. The default is "
+        "a share of the teachers' total weight.",
+    )
+    discount: float | None = setting(
+        None,
+        "The discount on the dense rewards of later tokens. Rewards for whole completions are not discounted. The "
+        "default depends on the rewards.",
+    )
     verifier_likelihood: bool | None = setting(
-        None, "Make completions that a verifier passes likelier and those that it fails less likely, without a baseline. By"
-        " default it is on when there is a teacher too.")
-    teacher_rows: bool | None = setting(None, "Fine-tune on the teacher's own outputs while the student is far from the teacher. By default it is on.")
+        None,
+        "Make completions that a verifier passes likelier and those that it fails less likely, without a baseline. By"
+        " default it is on when there is a teacher too.",
+    )
+    whole_output: bool | None = setting(
+        None,
+        "Aim at the reward model's likeliest whole output, as beam search does, and not at its greedy output. By "
+        "default it is on when the policy is its own reward model.",
+    )
+    teacher_rows: bool | None = setting(
+        None, "Fine-tune on the teacher's own outputs while the student is far from the teacher. By default it is on."
+    )
     score_objective: str | None = setting(
         None,
         "What rows without a teacher maximise. The default, 'log_mean', ignores the scale and offset of the scores. "
-        "'mean' takes the scores as they are, and charges each token for the KL of later tokens too."
+        "'mean' takes the scores as they are, and charges each token for the KL of later tokens too.",
     )
     ratio_cap: float | None = setting(2.0, "The largest importance ratio that the loss uses.")
     beta: float | None = setting(
-        None, "The weight of the KL penalty toward the initial policy. 0 turns the penalty off. By default only rows "
-        "without a teacher have one.")
+        None,
+        "The weight of the KL penalty toward the initial policy. 0 turns the penalty off. By default only rows "
+        "without a teacher have one.",
+    )
     target_kl: float | None = setting(
         None, "Adjust `beta` during the run to hold the KL at this many nats for each completion. By default it is off."
     )
     loss_normalization: str = setting("tokens", "Divide a step's loss by its number of 'tokens' or of 'sequences'.")
 
-    target_length: str | None = setting(None, "Hold the length of greedy outputs: at its value at the 'start', at that of the 'references', or at a number "
-        "of tokens. 'none' leaves the length free.")
+    target_length: str | None = setting(
+        None,
+        "Hold the length of greedy outputs: at its value at the 'start', at that of the 'references', or at a number "
+        "of tokens. 'none' leaves the length free.",
+    )
     log_completions: bool = setting(False, "Print some samples with each log.")
-    num_completions_to_print: int | None = setting(4, "The number of samples that `log_completions` prints. None prints the whole step.")
+    num_completions_to_print: int | None = setting(
+        4, "The number of samples that `log_completions` prints. None prints the whole step."
+    )
 
     @classmethod
     def thesis(cls, output_dir: str | None = None, **settings: Any) -> "SyncedReinforceConfig":

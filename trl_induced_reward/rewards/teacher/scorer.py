@@ -52,7 +52,8 @@ class InducedScorer(Scorer):
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         tokens = [self._read(rollout) for rollout in rollouts]
-        rows = self._statistics(tokens, keep_states=bool(self._table), log_probs=True)
+        value = {"value": "logsumexp"} if self.gives_log_probs else {}
+        rows = self._statistics(tokens, keep_states=bool(self._table), log_probs=True, **value)
         credits = self._credits([rollout.row for rollout in rollouts], tokens, rows)
         scores = torch.tensor([sum(shares) for shares in credits], dtype=torch.float64)
         rewards = torch.cat([induced_rewards(row.taken, row.values) if self._raw else row.advantages for row in rows])
