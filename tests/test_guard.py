@@ -131,3 +131,15 @@ def test_beside_a_healthy_runs_samples_the_guard_decodes_only_short_probes(tmp_p
     model.config.max_position_embeddings = 256
     synced(tmp_path, model, PatternReward("a"), **options).train()
     assert asked == [64, 64, 64]
+
+
+@pytest.mark.parametrize("again", ["I like the #. I like the #.", "我很喜欢#。我很喜欢#。"])
+def test_greedy_outputs_that_start_to_repeat_and_still_end_get_a_warning(again):
+    def replies(repeating):
+        return outputs(
+            [(again if i < repeating else "Then # is near, I hear.").replace("#", str(i)) for i in range(32)]
+        )
+
+    guard = after(replies(1), replies(9))
+    assert "28% of outputs repeat themselves (3% at the start)" in guard.findings["repeat themselves"]
+    assert guard.collapse is None and not after(replies(1), replies(4)).findings

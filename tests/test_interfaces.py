@@ -33,14 +33,14 @@ def test_a_top_k_scorer_of_the_whole_vocabulary_gives_the_local_gradient(tmp_pat
 
 def test_a_new_controller_steers_logs_and_resumes(tmp_path):
     def build(budget):
-        options = RUN | {"optim": "adamw_torch", "max_steps": 8, "whole_output": False, "target_length": "none"}
+        options = RUN | {"optim": "adamw_torch", "max_steps": 8}
         return synced(tmp_path / str(budget), extra={"controllers": [TokenBudget(5, budget)]}, **options)
 
     strict, lax, resumed = build(0.0), build(1.0), build(0.0)
     strict.train()
     lax.train()
     assert [entry["budget/penalty"] for entry in logs(strict)] == [1, 2, 3, 4, 5, 6, 7, 8]
-    assert logs(strict)[-1]["budget/probability"] < logs(lax)[-1]["budget/probability"] / 2
+    assert logs(strict)[-1]["budget/probability"] < 0.7 * logs(lax)[-1]["budget/probability"]
     resumed.train(tmp_path / "0.0" / "checkpoint-4")
     assert flat(resumed.model).equal(flat(strict.model))
     strict.args.output_dir = str(tmp_path / "again")

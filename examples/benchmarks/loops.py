@@ -4,7 +4,8 @@
 
 Each file is JSON Lines with a `completion` that a person wrote. Code, JSON, HTML and Markdown tables come from the
 installed packages. Every text is cut at several lengths, as a length limit would cut it. A whole text is never flagged
-when it is known to have ended, so the last column treats whole texts as if that were unknown.
+when it is known to have ended, so the column "Whole" treats whole texts as if that were unknown.
+The last column is the milder test, about which the guard only warns.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from statistics import fmean
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trl_induced_reward.evaluation.degeneration import is_loop
+from trl_induced_reward.evaluation.degeneration import is_loop, repeats_itself
 
 MODEL = "distilbert/distilgpt2"  # its greedy outputs nearly always end in a loop
 LIMITS = (16, 32, 64, 128, 512)  # in tokens
@@ -62,7 +63,9 @@ def print_row(name: str, texts: list[str], tokenizer) -> None:
         cut = [tokenizer.decode(ids[:limit]) for ids in tokenized if len(ids) >= limit]
         cells.append(f"{sum(is_loop(text, truncated=True) for text in cut)} of {len(cut)}" if cut else "")
     whole = fmean(is_loop(text, truncated=True) for text in texts)
-    print(f"| {name} | {' | '.join(cells)} | {whole:.1%} |")
+    print(
+        f"| {name} | {' | '.join(cells)} | {whole:.1%} | {fmean(repeats_itself(text[:MOST_CHARACTERS]) for text in texts):.1%} |"
+    )
 
 
 def main() -> None:
@@ -71,8 +74,8 @@ def main() -> None:
     files = {path: some([json.loads(line) for line in path.open()]) for path in parser.parse_args().files}
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
 
-    print(f"| Text | {' | '.join(f'Cut at {limit} tokens' for limit in LIMITS)} | Whole |")
-    print("| --- " * (len(LIMITS) + 2) + "|")
+    print(f"| Text | {' | '.join(f'Cut at {limit} tokens' for limit in LIMITS)} | Whole | Repeats itself |")
+    print("| --- " * (len(LIMITS) + 3) + "|")
     for path, rows in files.items():
         print_row(path.parent.name, [row["completion"] for row in rows], tokenizer)
     for name, texts in structured_texts().items():

@@ -31,6 +31,7 @@ from trl_induced_reward import (
 from trl_induced_reward.compute.inference import generate
 from trl_induced_reward.compute.language_model import LanguageModel
 from trl_induced_reward.compute.statistics import token_statistics
+from trl_induced_reward.evaluation.degeneration import repeats_itself
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.protocols import Decoding, Tokens
 from trl_induced_reward.text.encoding import Encoder
@@ -60,6 +61,7 @@ def measured(task: Task, model, rows: list[dict]) -> dict:
         "tokens": fmean(map(len, drawn)),
         "greedy distinct %": 100 * len(set(by_prompt)) / len(by_prompt),
         "commonest greedy %": 100 * Counter(by_prompt).most_common(1)[0][1] / len(by_prompt),
+        "greedy repeats %": 100 * fmean(map(repeats_itself, by_prompt)),
         "greedy cut %": 100 * cut,
         "texts": list(zip(prompts, samples, greedy, strict=True)),
     }

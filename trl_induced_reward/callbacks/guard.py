@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 from accelerate import PartialState
 
-from ..evaluation.degeneration import commonest_phrase, content_words, have_twins, is_copy, is_empty, is_loop
+from ..evaluation.degeneration import (
+    commonest_phrase,
+    content_words,
+    have_twins,
+    is_copy,
+    is_empty,
+    is_loop,
+    repeats_itself,
+)
 from ..protocols import Ids, Probe, Row
 from ..text.encoding import Encoder
 from ..text.messages import printable, request
@@ -29,16 +37,24 @@ STANDARD_ERRORS = 3.0  # a larger rise is not chance
 ALIKE_PROMPTS = 32  # a fixed number, because more outputs would have a twin among more prompts
 
 # By how much the share of outputs with a fault may exceed the initial policy's share.
-MARGINS = {"are empty": 0.1, "loop": 0.15, "copy their prompt": 0.25, "are alike": 0.2, "one phrase": 0.4}
+MARGINS = {
+    "are empty": 0.1,
+    "loop": 0.15,
+    "repeat themselves": 0.15,
+    "copy their prompt": 0.25,
+    "are alike": 0.2,
+    "one phrase": 0.4,
+}
 MAJORITY_PHRASE_MARGIN = 0.15  # for a phrase that most outputs have
 FATAL = frozenset({"are empty", "loop"})  # no reward asks for these
-_NEVER_FATAL = {"stale", "truncated", "longer"}
+_NEVER_FATAL = {"repeat themselves", "stale", "truncated", "longer"}
 
 # The synced trainer's advice. A checkpoint resumes with another target_length, but not with other rewards.
 _HIGHER_BETA = "a higher beta (the weight of the KL penalty)"
 REMEDIES = {
     "are empty": f"Set target_length='start', or start again with {_HIGHER_BETA}",
     "loop": f"Start again with a lower learning_rate, {_HIGHER_BETA} or a RepetitionReward",
+    "repeat themselves": f"If the task does not need that, start again with {_HIGHER_BETA} or a RepetitionReward",
     "copy their prompt": "If the task is not to copy, start again with a CopyReward",
     "are alike": f"If the prompts need different replies, start again with {_HIGHER_BETA}",
     "one phrase": f"If the task does not need that phrase, start again with {_HIGHER_BETA} or a higher entropy_coef",
@@ -193,9 +209,11 @@ class _Summary:
         """For each kind of fault, whether each output that was tested for it has it."""
         prompts, texts, truncated, *_ = self.outputs
         one_each = list({prompt: i for i, prompt in enumerate(prompts)}.values())[:ALIKE_PROMPTS]
+        loops = list(map(is_loop, texts, truncated))
         return {
             "are empty": dict(enumerate(map(is_empty, texts))),
-            "loop": dict(enumerate(map(is_loop, texts, truncated))),
+            "loop": dict(enumerate(loops)),
+            "repeat themselves": {i: not loops[i] and repeats_itself(text) for i, text in enumerate(texts)},
             "copy their prompt": dict(enumerate(map(is_copy, texts, prompts))),
             "are alike": dict(zip(one_each, have_twins([texts[i] for i in one_each]), strict=True)),
         }

@@ -1,5 +1,6 @@
 """Tests for degenerate outputs, which BLEU and many rewards miss: empty, copied, looping, or all alike."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from ..text.messages import ngrams, words
 
 _PHRASE_WORDS = 4
 _TWINS_OVERLAP = 0.6
+_PASSAGE_TWICE = re.compile(r"(?<!\S)((?:\S+ ){3,20}?)\1")
 
 
 @lru_cache(maxsize=256)  # each test below asks for the same texts
@@ -42,6 +44,14 @@ def is_loop(text: str, truncated: bool, characters: int = 256) -> bool:
     earlier = text.rfind(end, 0, len(text) - 1)
     period = len(text) - len(end) - earlier
     return earlier >= 0 and text.endswith(2 * text[-period:])
+
+
+def repeats_itself(text: str) -> bool:
+    """Whether a passage of 3 to 20 words comes twice in a row. Punctuation and markup are ignored.
+
+    Healthy text does this now and then, so only a rise in its share during a run means something.
+    """
+    return bool(_PASSAGE_TWICE.search(" ".join((*content_words(text), ""))))
 
 
 def have_twins(texts: Sequence[str]) -> list[bool]:
