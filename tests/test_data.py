@@ -68,6 +68,14 @@ def call(number, **arguments):
     return {"prompt": [{"role": "user", "content": f"q {number}"}], "completion": [reply]}
 
 
+@pytest.mark.parametrize(
+    "values", [[2, 0.5], [{"a": 1}, {"b": 1}], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [[1], [0.5]]], ids=str
+)
+def test_a_value_does_not_depend_on_the_other_rows(values, tmp_path):
+    rows = load(tmp_path, "a.jsonl", "\n".join(json.dumps({"prompt": "a", "x": value}) for value in values))
+    assert repr([row["x"] for row in rows]) == repr(values)
+
+
 def test_values_that_arrow_would_change_arrive_exactly(tmp_path, monkeypatch):
     calls = [{"cups": 2}, {"cups": 0.3, "city": None}, {"city": ["Oslo"], "cups": "2"}, {}, {"id": 10**30}]
     answers = [2, 0.3, "2", {"a": {}}, [1, "b"]]
