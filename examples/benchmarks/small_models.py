@@ -17,7 +17,7 @@ from trl_induced_reward import TeacherForcingConfig, TeacherForcingTrainer
 
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-LABELED_PAIRS, TEACHERS_PAIRS = 4000, 12000
+LABELED_PAIRS = 4000
 
 
 def read(data: Path, task: str, split: str) -> list[dict]:
@@ -66,24 +66,24 @@ def translation_rows(data: Path, split: str, direction: str) -> list[dict]:
     return [{"prompt": row[source].lower(), "completion": row[target].lower()} for row in read(data, "multi30k", split)]
 
 
-def translator(data: Path, work: Path, direction: str, teacher: bool = False) -> str:
-    """An encoder-decoder with 2 + 2 layers and 2,500 tokens. The teacher is wider, and reads more pairs."""
-    if not ((folder := work / f"{direction}{'-teacher' * teacher}") / "config.json").exists():
+def translator(data: Path, work: Path, direction: str, student: bool = False) -> str:
+    """An encoder-decoder with 2 + 2 layers and 2,500 tokens. The student has 1 + 1 narrower layers."""
+    if not ((folder := work / f"{direction}{'-student' * student}") / "config.json").exists():
         rows, backend = translation_rows(data, "train", direction), Tokenizer(models.BPE(unk_token="<unk>"))
         backend.normalizer, backend.decoder = normalizers.NFC(), decoders.Metaspace()
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
         learner = trainers.BpeTrainer(vocab_size=2500, special_tokens=list(SPECIAL.values()), show_progress=False)
         backend.train_from_iterator([text for row in rows[:LABELED_PAIRS] for text in row.values()], learner)
         backend.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
-        width = 128 if teacher else 96
-        sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 2 * width}
+        width = 64 if student else 96
+        sizes = {"layers": 1 if student else 2, "attention_heads": 4, "ffn_dim": 2 * width}
         config = PegasusConfig(
             vocab_size=2500,
             d_model=width,
             max_position_embeddings=160,
             scale_embedding=True,
             init_std=width**-0.5 * 0.7,
-            dropout=0.1 if teacher else 0.2,
+            dropout=0.1 if student else 0.2,
             pad_token_id=0,
             bos_token_id=None,
             eos_token_id=1,
@@ -92,7 +92,6 @@ def translator(data: Path, work: Path, direction: str, teacher: bool = False) ->
             **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
         )
         torch.manual_seed(0)
-        pairs = rows[: TEACHERS_PAIRS if teacher else LABELED_PAIRS]
-        settings = {"max_steps": 3000, "per_device_train_batch_size": 40, "learning_rate": 3e-3}
-        trained(folder, AutoModelForSeq2SeqLM.from_config(config), backend, pairs, **settings)
+        settings = {"max_steps": 1000 if student else 3000, "per_device_train_batch_size": 40, "learning_rate": 3e-3}
+        trained(folder, AutoModelForSeq2SeqLM.from_config(config), backend, rows[:LABELED_PAIRS], **settings)
     return str(folder)
