@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import sqlite3
 import threading
 from types import SimpleNamespace
@@ -47,6 +48,9 @@ def test_async_calls_overlap_within_a_reply_and_across_episodes_up_to_the_limit(
         return running.pop()
 
     assert results(toolbox([wait]), *[["wait", "wait"]] * 3) == [["1", "1"]] * 3 and max(most) == 6
+    most.clear()
+    decorated = functools.wraps(wait)(lambda: wait())
+    assert results(toolbox([decorated]), ["wait"], ["wait"]) == [["1"], ["1"]] and max(most) == 2
     most.clear()
     results(toolbox([wait], max_concurrent_tool_calls=2), *[["wait"]] * 4)
     assert max(most) == 2
@@ -124,7 +128,7 @@ def test_a_tool_that_hangs_fails_at_the_time_limit_and_later_calls_work(kind):
     [[late, after]] = results(box, [kind.replace("threaded", "function"), "works"])
     assert "did not finish within 0.3 seconds" in late and after == "yes"
     box.lend([ROW])
-    assert len(built) == (2 if kind == "method" else 1)  # an environment that is still busy is never lent again
+    assert len(built) == (2 if kind in ("threaded", "method") else 1)  # an environment whose thread hung is dropped
     release.set()
 
 

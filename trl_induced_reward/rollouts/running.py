@@ -1,13 +1,14 @@
 """Running users' functions side by side, each under a time limit."""
 
 import asyncio
-import inspect
 import os
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
+from inspect import isawaitable, iscoroutinefunction
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -67,16 +68,22 @@ def run_all(jobs: Sequence[Job], timeout: float | None, at_once: int) -> list[Ou
         return _called_with_alarm(function, timeout) or late
 
     started = {
-        index: asyncio.run_coroutine_threadsafe(elsewhere(function, None if is_async(function) else worker), loop)
+        index: asyncio.run_coroutine_threadsafe(
+            elsewhere(function, None if iscoroutinefunction(function) else worker), loop
+        )
         for index, (function, worker) in enumerate(jobs)
-        if worker or is_async(function)
+        if worker or iscoroutinefunction(function)
     }
     own = {index: here(function) for index, (function, _) in enumerate(jobs) if index not in started}
-    return [own[index] if index in own else started[index].result() for index in range(len(jobs))]
-
-
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(inspect.unwrap(getattr(function, "func", function)))
+    outcomes = [own[index] if index in own else started[index].result() for index in range(len(jobs))]
+    # A decorator may hide an async function behind a synchronous one, which then returns a coroutine.
+    if pending := [index for index, outcome in enumerate(outcomes) if isawaitable(outcome.value)]:
+        awaited = run_all(
+            [(partial(asyncio.wait_for, outcomes[i].value, None), None) for i in pending], timeout, at_once
+        )
+        for index, outcome in zip(pending, awaited, strict=True):
+            outcomes[index] = outcome
+    return outcomes
 
 
 def _called(function: Callable[[], Any]) -> Outcome:
@@ -88,7 +95,7 @@ def _called(function: Callable[[], Any]) -> Outcome:
 
 async def _awaited(function: Callable[[], Any]) -> Outcome:
     try:
-        return Outcome(await value if inspect.isawaitable(value := function()) else value)
+        return Outcome(await function())
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         return Outcome(error=error)
 
@@ -102,7 +109,9 @@ def _called_with_alarm(function: Callable[[], Any], timeout: float) -> Outcome |
     handler = signal.signal(signal.SIGALRM, interrupt)
     timer = signal.setitimer(signal.ITIMER_REAL, timeout, timeout)
     try:
-        return _called(function)
+        outcome = _called(function)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return outcome
     except _TimeIsUp:
         return None
     finally:

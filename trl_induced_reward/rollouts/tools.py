@@ -12,7 +12,7 @@ from transformers.utils import get_json_schema
 
 from ..protocols import Messages, Row
 from ..text.messages import plain, printable
-from .running import Job, Outcome, Worker, is_async, run_all
+from .running import Job, Outcome, Worker, run_all
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +77,9 @@ class Toolbox:
             synchronous = 0  # an episode's synchronous calls run in order, one in each round
             for place, call in enumerate(own):
                 job = _job(session, call)
-                rounds[0 if is_async(job[0]) else synchronous][episode, place] = job
-                synchronous += not is_async(job[0])
+                is_async = inspect.iscoroutinefunction(job[0])
+                rounds[0 if is_async else synchronous][episode, place] = job
+                synchronous += not is_async
         outcomes: dict[tuple[int, int], Outcome] = {}
         for _, jobs in sorted(rounds.items()):
             outcomes.update(zip(jobs, self._run(list(jobs.values())), strict=True))
@@ -109,10 +110,10 @@ class Toolbox:
         return name
 
     def _new_session(self, name: Any) -> Session:
-        mode, environment, worker = self._args.threaded_tools, None, None
-        jobs: list[Job] = [(function, Worker() if mode == "all" else None) for function in self._functions]
+        mode, environment = self._args.threaded_tools, None
+        worker = None if mode == "none" else Worker()  # its thread starts at its first job
+        jobs: list[Job] = [(function, worker if mode == "all" else None) for function in self._functions]
         if factory := self._factories[name]:
-            worker = None if mode == "none" else Worker()
             [environment] = self._required([(factory, worker)])
             methods = [method for method, _ in inspect.getmembers(type(environment), inspect.isfunction)]
             if "reset" not in methods:
@@ -141,7 +142,7 @@ class Toolbox:
             if name in session.tools and (name, type(error)) not in self._warned:
                 self._warned.add((name, type(error)))
                 logger.warning(
-                    f"The tool {name} raised {type(error).__name__}: {printable(str(error)[:200])} The policy reads "
+                    f"The tool {name} raised {printable(repr(error)[:200])}. The policy reads "
                     "the error as the result. Further errors are counted in tools/failure_frequency."
                 )
         is_parts = (
@@ -160,11 +161,8 @@ def with_prompts(dataset: Any) -> Any:
         return {name: with_prompts(part) for name, part in dataset.items()}
     if isinstance(dataset, list):
         return [empty | row if isinstance(row, dict) else row for row in dataset]
-    return (
-        dataset.map(lambda _: empty)
-        if hasattr(dataset, "map") and "prompt" not in next(iter(dataset), empty)
-        else dataset
-    )
+    lacks_prompts = hasattr(dataset, "map") and "prompt" not in next(iter(dataset), empty)
+    return dataset.map(lambda _: empty) if lacks_prompts else dataset
 
 
 def _job(session: Session, call: Row) -> Job:

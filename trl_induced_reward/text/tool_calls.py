@@ -25,7 +25,7 @@ class ReplyParser:
         if missing := [name for name in _TRL_HELPERS if not hasattr(helpers, name)]:
             raise ImportError(f"Tools need TRL's {missing[0]}, which this version lacks. Run: pip install -U trl")
         self._tokenizer = tokenizer = copy.copy(encoder.tokenizer)
-        self._parse = helpers.parse_response
+        self._parse, self._size = helpers.parse_response, encoder.size
         if encoder.is_encoder_decoder or not helpers.supports_tool_calling(tokenizer) or not call_syntax(encoder):
             raise ValueError(
                 f"The chat template of {tokenizer.name_or_path or 'the model'} cannot write a tool call and its "
@@ -43,6 +43,7 @@ class ReplyParser:
 
     def parse(self, context: Sequence[int], ids: Ids, tools: Any = None) -> tuple[dict[str, Any], bool]:
         """Return the message, and whether the reply attempts a tool call that cannot be parsed."""
+        ids = tuple(token for token in ids if token < self._size)  # a model may have more tokens than its tokenizer
         message = _with_known(self._parse, self._tokenizer, list(ids), prefix=list(context), tools=tools)
         if message.get("tool_calls"):
             return message, False
