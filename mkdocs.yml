@@ -7,6 +7,7 @@ nav:
       - I have a question: judge.md
       - I have demonstrations: demonstrations.md
       - I have a verifier: verifier.md
+      - I have tools: agents.md
       - I have a GRPO or RLOO script: grpo.md
       - I have GPUs: scaling.md
   - Look-up:

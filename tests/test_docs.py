@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from stand_in import StandIn
-from tiny import CHAT, byte_tokenizer, tiny_model
+from test_chat_templates import chat_model
+from tiny import CHAT, byte_tokenizer, saved, tiny_model
 from tiny_judge import saved_judge
 from transformers import Trainer
 
@@ -34,6 +35,9 @@ def tiny_models(tmp_path_factory):
         tiny_model(kind, seed, len(tokenizer), **options).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     saved_judge(folder / "google/flan-t5-base", kind="t5")  # a teacher too
+    for seed, name in enumerate(["Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B"]):  # their chat template can call tools
+        model, tokenizer = chat_model("qwen3", seed)
+        saved(model, folder / name, tokenizer)
     return folder
 
 

@@ -18,7 +18,8 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -29,6 +30,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from .callbacks.guard import FATAL, REMEDIES, typical_length
 from .callbacks.targets import KLTarget, LengthTarget, SyncPeriod
 from .callbacks.trend import RewardTrend
+from .compute.inference import on_every_process
 from .compute.language_model import LanguageModel
 from .compute.memory import Workload
 from .compute.sampling import derive_seed
@@ -58,7 +60,7 @@ logger = logging.getLogger(__name__)
 
 _VARIED_KINDS = {"ratio", "fitted", "judge"}  # rewards that never ask for the same reply to every prompt
 _MOST_SAMPLED_ROWS = 8192
-_MOST_ENVIRONMENTS = 512  # in use at once over all processes, unless one step needs more
+_MOST_ENVIRONMENTS = 512  # or tools' threads, in use at once over all processes, unless one step needs more
 _SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
 _LONGEST_WATCHED_PERIOD = 100  # with rarer samples, the guard relies on its greedy probes
 
@@ -83,7 +85,6 @@ class SyncedReinforceTrainer(TokenTrainer):
     sampler: Sampler
     rewards: RewardMixture
     buffer: RolloutBuffer
-    episodes: Episodes | None = None
     _latest: tuple[Sequence[Rollout], dict[str, Signals]] | None  # for `log_completions`
     _skipped_rows = 0
     _columns = ("prompt",)
@@ -297,13 +298,17 @@ class SyncedReinforceTrainer(TokenTrainer):
         )
         self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
         self._run_state = [self._teacher_rows]
+        ignored = set() if settings.target_length in ("none", "start") else {"shorter", "longer"}
+        if self.episodes:  # tool calls share most of their text, however healthy the policy is
+            ignored |= {"are alike", "one phrase"}
+        self._opened_rows: list[Row] = []
         has_fixed_penalty = settings.beta and not settings.target_kl
         self._watch(
             self._controllers(),
             rewards.teachers if rewards.teachers() else None,
             # A function may want one answer to many prompts, and a fixed KL penalty brings variety back by itself.
             fatal=FATAL if has_fixed_penalty or not rewards.kinds & _VARIED_KINDS else FATAL | {"are alike"},
-            ignored=() if settings.target_length in ("none", "start") else ("shorter", "longer"),
+            ignored=ignored,
             has_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
         )
         self._identity["reward"] = self.rewards.fingerprints
@@ -338,7 +343,8 @@ class SyncedReinforceTrainer(TokenTrainer):
         )
         sampled = max(_MOST_SAMPLED_ROWS // rows, 1)
         if self.episodes:  # tools may need the main thread, so episodes are not played during the update
-            most = _MOST_ENVIRONMENTS if self.episodes.toolbox.has_environments else _MOST_SAMPLED_ROWS
+            is_costly = self.episodes.toolbox.has_environments or args.threaded_tools == "all"
+            most = _MOST_ENVIRONMENTS if is_costly else _MOST_SAMPLED_ROWS
             overlap_on, sampled = None, max(most // args.completions_per_step, 1)
         if args.steps_per_generation:
             sampled = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
@@ -385,6 +391,23 @@ class SyncedReinforceTrainer(TokenTrainer):
     def _requests(self, step: int) -> list[tuple[Row, int]]:
         rows, args = self._feed.rows(step), self.args
         return [(rows[index // args.num_generations], derive_seed(args.seed, step, index)) for index in args.own_places]
+
+    def _probe_rows(self) -> list[Row]:
+        """With tools, a probe decodes only a first reply. Its prompts get their observations once for the run."""
+        if self.episodes and not self._opened_rows:
+            self._opened_rows = on_every_process(partial(self.episodes.opened, super()._probe_rows()))
+        return self._opened_rows or super()._probe_rows()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The Trainer calls this on every process, for the state that differs between processes."""
+        super()._save_rng_state(output_dir)
+        if self.episodes:
+            self.episodes.save(Path(output_dir), self.args.process_index, self.args.world_size)
+
+    def _load_parts(self, checkpoint: Path) -> None:
+        super()._load_parts(checkpoint)
+        if self.episodes:
+            self.episodes.load(checkpoint)
 
     def _references(self, rows: Sequence[Row]) -> list[Tokens]:
         """With tools, the policy reads a demonstration's prompt as it reads an episode's."""

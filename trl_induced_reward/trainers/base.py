@@ -302,7 +302,7 @@ class TokenTrainer(BaseTrainer):
             assert teachers
             if self.buffer:
                 self.buffer.wait()
-            rows = [{**row, POLICY_SETTINGS: args.chat_settings} for row in self._feed.first(args.probe_size)]
+            rows = [{POLICY_SETTINGS: args.chat_settings, **row} for row in self._probe_rows()]
             return Outputs(*teachers_outputs(teachers, rows, limit or args.max_completion_length))
 
         guard = CollapseGuard(self._remedy, teachers and teachers_probe, ignored, None if mode == "stop" else fatal)
@@ -319,11 +319,14 @@ class TokenTrainer(BaseTrainer):
 
     def _outputs(self, decoding: Decoding) -> Outputs:
         """The policy's outputs for the probe's prompts. All processes must call it."""
-        policy, rows = self._policy.readable(), self._feed.first(self.args.probe_size)
+        policy, rows = self._policy.readable(), self._probe_rows()
         if decoding.temperature:
             rows = [rows[i % len(rows)] for i in range(LEAST_SAMPLES)]
         written = generate(policy, rows, decoding, seed=self.args.seed)
         return Outputs.of(policy.encoder, rows, written, 0 if decoding.temperature else decoding.max_new_tokens)
+
+    def _probe_rows(self) -> list[Row]:
+        return self._feed.first(self.args.probe_size)
 
     def _some_rows(self) -> list[Row]:
         """A fixed sample of the training data. `eval_dataset` must never change a run, so it is left out."""
