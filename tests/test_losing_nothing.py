@@ -57,7 +57,7 @@ def test_a_users_own_files_in_the_folder_stay(capsys):
 @pytest.mark.parametrize("again", ["--max_steps 4", pytest.param("--overwrite", marks=pytest.mark.slow)])
 def test_a_users_files_outlive_the_run_that_they_were_put_into(again):
     run(command := f"{TRAIN} --teacher_forcing_steps 0 --reward_model t5 --use_peft --merge_adapter")
-    in_place = ["merged/q4.gguf", "adapter_notes.txt", "model-q4.safetensors", "predictions-mine.json"]
+    in_place = ["merged/q4.gguf", "adapter_notes.txt", "model-q4.safetensors", "predictions-mine.json", "README.md"]
     moved = ["checkpoint-2/q4.gguf", "_replaced/notes.txt", "model.safetensors", "report.html", "merged/config.json"]
     mine = {name: f"{name} generated_from_trainer".encode() for name in in_place + moved}
     for name, text in mine.items():

@@ -43,6 +43,7 @@ from ..rollouts.episodes import Episodes
 from ..rollouts.local import LAGGED_FILE, LaggedCopy
 from ..rollouts.teacher import teachers_outputs
 from ..storage.files import PathLike, sole_use
+from ..storage.ownership import is_own, record_own
 from ..text.chat_settings import POLICY_SETTINGS
 from ..trl_internals import BaseTrainer
 from . import checkpoints, evaluation
@@ -630,10 +631,11 @@ class TokenTrainer(BaseTrainer):
             schedule.step()
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """A README that the user wrote is left alone."""
+        """A README that the user wrote or edited is left alone."""
         card = Path(self.args.output_dir) / "README.md"
-        if not card.is_file() or not card.stat().st_size or b"generated_from_trainer" in card.read_bytes():
+        if self.is_world_process_zero() and (not card.is_file() or not card.stat().st_size or is_own(card)):
             super().create_model_card(*args, **kwargs)
+            record_own(card.parent, [card])
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """A checkpoint stores a tied weight under one name, so its other names must not be reported as missing."""
