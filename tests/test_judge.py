@@ -4,6 +4,7 @@ import json
 import pickle
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from types import MethodType, SimpleNamespace
 
 import pytest
@@ -333,6 +334,21 @@ def test_it_is_saved_loaded_and_pickled_with_its_settings(tmp_path, kind):
     for other in (load_reward(tmp_path / "reward"), pickle.loads(pickle.dumps(reward))):
         assert other(**call) == reward(**call) and not other.dense and fingerprint(other) == fingerprint(reward)
     assert fingerprint(JudgeReward(name, POLITE)) != fingerprint(JudgeReward(name, RAMBLES))
+
+
+@pytest.mark.parametrize("name", ["chat", "t5_with_prompt", "t5_default"])
+def test_a_judge_saved_in_format_3_opens_and_keeps_its_scores(name, tmp_path, caplog):
+    stored = Path(__file__).parent / "stored" / "judges_3"
+    call, scores = json.loads((stored / "expected.json").read_text()).values()
+    judge = load_reward(stored / name)
+    assert ("always reads the prompt" in caplog.text) is (name == "t5_default")
+    judge.save_pretrained(tmp_path)
+    if name == "t5_default":  # it was not shown the prompt, whatever the question needed
+        assert judge(**call) != pytest.approx(scores[name], abs=1e-4)
+        judge = load_reward(stored / name, show_prompt=False)
+    else:
+        assert load_reward(tmp_path)(**call) == judge(**call)
+    assert_close(judge(**call), scores[name])
 
 
 def test_a_saved_judge_keeps_its_precision_and_its_file_chooses_no_loading_argument(tmp_path):
