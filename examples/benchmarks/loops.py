@@ -63,9 +63,8 @@ def print_row(name: str, texts: list[str], tokenizer) -> None:
         cut = [tokenizer.decode(ids[:limit]) for ids in tokenized if len(ids) >= limit]
         cells.append(f"{sum(is_loop(text, truncated=True) for text in cut)} of {len(cut)}" if cut else "")
     whole = fmean(is_loop(text, truncated=True) for text in texts)
-    print(
-        f"| {name} | {' | '.join(cells)} | {whole:.1%} | {fmean(repeats_itself(text[:MOST_CHARACTERS]) for text in texts):.1%} |"
-    )
+    repeating = fmean(repeats_itself(text[:MOST_CHARACTERS]) for text in texts)
+    print(f"| {name} | {' | '.join(cells)} | {whole:.1%} | {repeating:.1%} |")
 
 
 def main() -> None:
