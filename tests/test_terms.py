@@ -210,14 +210,19 @@ def moved_trainer(folder, reward, rows, **options):
     return trainer
 
 
-def test_a_score_ascends_the_log_of_its_pass_rate_minus_each_states_kl(tmp_path):
+def test_a_score_ascends_the_log_of_its_pass_rate_minus_the_kl(tmp_path):
     trainer = moved_trainer(
         tmp_path, lambda completions, **_: [text == "d" for text in completions], [{"prompt": "a b"}]
     )
     step, policy = step_taken(trainer), tiny_model(seed=2)
     advantages, kls = [-1 / 3, 1, -1 / 3, -1 / 3], state_kls(policy, tiny_model())  # each minus the others' mean
     passes = sum(x / 0.25 * row.sum() for x, row in zip(advantages, log_probs_of(policy), strict=True))
-    assert_close(step, flat_gradient((passes - 0.1 * kls.sum()) / 10, policy))
+    gaps = [(ours - theirs).tolist() for ours, theirs in zip(*map(log_probs_of, (policy, tiny_model())), strict=True)]
+    later = torch.tensor(
+        [sum(0.9**i * x for i, x in enumerate(row[t + 1 :], 1)) for row in gaps for t in range(len(row))]
+    )
+    charged = kls.sum() + 0.5 * (later - later.mean()) @ torch.cat(log_probs_of(policy))
+    assert_close(step, flat_gradient((passes - 0.08 * charged) / 10, policy))
     assert_close([logs(trainer)[0]["kl"], logs(trainer)[0]["kl/completion"]], [kls.mean().item(), kls.sum().item() / 4])
 
 
@@ -241,7 +246,7 @@ def test_a_routed_score_keeps_its_kl_penalty_and_the_teachers_rows_have_none(tmp
     )
     distilled = 0.5 * ((theirs.detach() / 0.5).softmax(-1) * ours.log_softmax(-1)).sum()
     kls = state_kls(policy, tiny_model(), [1, 2])
-    assert_close(step, flat_gradient((distilled - 0.1 * kls.sum()) / 10, policy))
+    assert_close(step, flat_gradient((distilled - 0.08 * kls.sum()) / 10, policy))
     assert_close(logs(trainer)[0]["kl/completion"], kls.sum() / 2)
 
 

@@ -17,6 +17,10 @@ from ..rewards.kl import KL_PENALTY
 from ..rewards.mixture import RewardMixture
 from ..rollouts.batch import Batch
 
+# Under scores, a token is charged this share of the KL of later tokens. With none of it, completions grow longer and
+# wander. With all of it, they become short and alike.
+LATER_KL_SHARE = 0.5
+
 
 class _Step:
     """This process's rollouts in an optimizer step. Baselines come from the rollouts of all processes."""
@@ -113,8 +117,11 @@ def with_returns(
     betas = beta * ~initial.isnan()
     carried = taken - alpha * behavior
     if args.exact_term:
-        # With scores alone, charging a token for later tokens' KL makes completions short and alike.
-        carried += (beta * (initial - behavior)).nan_to_num() * ~step.per_token(rescaled)
+        is_rescaled, penalties = step.per_token(rescaled), (beta * (initial - behavior)).nan_to_num()
+        carried += penalties * ~is_rescaled
+        # Under scores these are summed before they are centred, so that going on for longer has a cost.
+        later = functional.token_returns(0 * penalties, penalties, 0 * penalties, step.lengths, args.discount)
+        outcomes += LATER_KL_SHARE * step.centred(later.where(is_rescaled, torch.nan))
         alpha = alpha + betas
     elif rewards.penalty:
         sampled += beta * step.centred(initial - behavior)

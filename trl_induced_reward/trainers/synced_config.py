@@ -135,7 +135,7 @@ class SyncedReinforceConfig(GuardedConfig):
     score_objective: str | None = setting(
         None,
         "What rows without a teacher maximise. The default, 'log_mean', ignores the scale and offset of the scores. "
-        "'mean' takes the scores as they are, and charges each token for the KL of later tokens too.",
+        "'mean' takes the scores as they are.",
     )
     ratio_cap: float | None = setting(2.0, "The largest importance ratio that the loss uses.")
     beta: float | None = setting(
