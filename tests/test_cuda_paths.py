@@ -42,6 +42,7 @@ from trl_induced_reward import (
 from trl_induced_reward.cli import main
 from trl_induced_reward.compute.budget import frozen_token_bytes
 from trl_induced_reward.compute.head import Head
+from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.protocols import Decoding
 from trl_induced_reward.trainers.base import TokenTrainer
@@ -266,7 +267,7 @@ def test_evaluation_casts_no_weight_again_for_each_token(names, tmp_path):
 
     def launches(model, tokens):
         with counting() as counts:
-            model.sample([(3, 4, 5), (4, 5)], Decoding(tokens, 1.0, stop_bias=-1000), range(2))
+            sample(model, [(3, 4, 5), (4, 5)], Decoding(tokens, 1.0, stop_bias=-1000))
         return counts.launches.total()
 
     models = trainer.readable_model(), trainer.sampler.model  # the second one's weights were cast when it was made

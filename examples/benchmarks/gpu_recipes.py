@@ -32,6 +32,7 @@ from trl_induced_reward import (
     SyncedReinforceConfig,
     SyncedReinforceTrainer,
 )
+from trl_induced_reward.compute import language_model
 from trl_induced_reward.compute.budget import SamplerBudget
 from trl_induced_reward.compute.language_model import frozen_model
 from trl_induced_reward.protocols import Decoding
@@ -129,5 +130,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    language_model.checksum = lambda model: "no values"  # it would read every weight
     with simulated_gpu.sizes_only():
         main()

@@ -19,6 +19,7 @@ QUESTIONS = Path(__file__).parents[1] / "data" / "questions.txt"
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 RANDOM_QWEN3 = {
     "narrow": (32, 64, 8, 4, 2, 8, 128),  # it stops once in 128 tokens, so lengths have a long tail
+    "narrow, 28 layers": (32, 64, 28, 4, 2, 8, 128),
     "small": (256, 768, 4, 4, 2, 64, 8192),
     "1.7B, 2 layers": (2048, 6144, 2, 16, 8, 128, 151936),
     "1.7B, 2 layers, 32K words": (2048, 6144, 2, 16, 8, 128, 32000),
