@@ -166,3 +166,8 @@ def test_a_run_prints_its_settings_and_resumes_with_them_however_long_it_becomes
     assert longer.args.sync_steps == 5
     longer.train(True), unbroken.train()
     assert_close(flat(longer.model), flat(unbroken.model), 1e-3)
+
+
+@pytest.mark.parametrize(("kind", "rate"), [("t5", 3e-4), ("mt5", 3e-4), ("bart", 1e-4)])
+def test_t5_gets_a_higher_learning_rate_under_any_reward(kind, rate, tmp_path):
+    assert synced(tmp_path, tiny_model(kind), verifier, learning_rate=None).settings.learning_rate == rate

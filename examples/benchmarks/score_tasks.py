@@ -90,7 +90,7 @@ def sentiment(data: Path, work: Path) -> Task:
 def judged(question: str, words: str, prompts: list[list[str]]) -> Task:
     """flan-t5-base judges flan-t5-small. A word list that no method sees checks the result."""
     train, *held_out = ([{"prompt": text} for text in part] for part in prompts)
-    reward = partial(JudgeReward, "google/flan-t5-base", question)
+    reward = partial(JudgeReward, "google/flan-t5-base", question, dtype="bfloat16")
     return Task(
         "google/flan-t5-small", train, *((rows * 96)[:96] for rows in held_out), reward, has_word(words), 64, 16, 20
     )

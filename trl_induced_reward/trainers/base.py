@@ -168,6 +168,7 @@ class TokenTrainer(BaseTrainer):
             "rows": None if self._feed.is_stream else len(train_dataset),
             "parameters": module.num_parameters(),
             "has_adapter": isinstance(module, PeftModel),
+            "is_t5": module.config.model_type.endswith("t5"),
         }
         self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer's __init__ reads some
         args.fill(self.settings.of(args))

@@ -34,6 +34,9 @@ class TokenTrainerConfig(BaseConfig):
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
     learning_rates: ClassVar[tuple[float, float]] = (1e-4, 3e-4)  # for a small model, without and with an adapter
+    t5_factor: ClassVar[float] = (
+        1.0  # T5's weights are several times larger than other models', and so need larger steps
+    )
     least_steps: ClassVar[int] = 1  # these two apply if the number of epochs is not given
     least_epochs: ClassVar[int] = 1
 

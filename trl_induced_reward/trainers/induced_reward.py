@@ -42,6 +42,7 @@ class InducedRewardConfig(TokenTrainerConfig):
     """The shared settings, for tuning on the demonstrations."""
 
     learning_rates, least_steps, least_epochs = (1e-4, 1e-3), 24, 2
+    t5_factor = 3.0
 
     num_train_epochs: float | None = setting(
         None, "Passes over the demonstrations. By default 2, or enough for 24 steps."

@@ -43,6 +43,7 @@ class RunFacts:
     rows: int | None = None  # of the training data, unless it is a stream
     parameters: int = 0
     has_adapter: bool = False
+    is_t5: bool = False
     completion_limit: int = TRL_COMPLETION_LENGTH
     kinds: frozenset[str] = frozenset()  # of the rewards
     likelihood_weight: float = 0.0  # the largest that a row has
@@ -103,7 +104,7 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     epochs = known.get("num_train_epochs", max(math.ceil(config.least_steps / steps_per_epoch), config.least_epochs))
     steps = config.max_steps if config.max_steps > 0 else math.ceil(epochs * steps_per_epoch)
     defaults: dict[str, Any] = {
-        "learning_rate": learning_rate(config.learning_rates, facts),
+        "learning_rate": learning_rate(config, facts),
         "max_completion_length": facts.completion_limit,
         "num_train_epochs": epochs,
         "collapse_guard": "auto",
@@ -129,10 +130,11 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     return Settings(**{name: value for name, value in defaults.items() if name in names} | known)
 
 
-def learning_rate(tuned_rates: tuple[float, float], facts: RunFacts) -> float:
+def learning_rate(config: Any, facts: RunFacts) -> float:
     """The rate tuned on small models, for all weights or for an adapter, lowered for a large model."""
     share = min(_LARGEST_TUNED_MODEL / max(facts.parameters, 1), 1.0)
-    rate = tuned_rates[1] * share ** (1 / 3) if facts.has_adapter else tuned_rates[0] * share
+    whole, adapter = config.learning_rates
+    rate = adapter * share ** (1 / 3) if facts.has_adapter else whole * share * (config.t5_factor if facts.is_t5 else 1)
     return float(f"{rate:.1e}")
 
 

@@ -41,6 +41,8 @@ THESIS: dict[str, Any] = {
 class SyncedReinforceConfig(GuardedConfig):
     """The shared settings, and those of sampling and of the update. A batch size counts completions."""
 
+    t5_factor = 3.0
+
     disable_dropout: bool = setting(True, "Train without dropout, so that importance ratios are 1 right after a sync.")
     sync_steps: int | None = setting(
         None,
