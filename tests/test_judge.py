@@ -373,6 +373,15 @@ def test_a_stock_trainer_reads_each_completion_once(tmp_path):
     assert 0 < len(sequences) <= 4 and 0 < logs(trainer)[0]["rewards/judge/mean"] < 1
 
 
+@pytest.mark.slow
+def test_a_stock_trainer_meets_a_bad_row_before_its_first_update(tmp_path):
+    rows = Dataset.from_list([{"prompt": "a", "rubric": {POLITE: int(i < 30)}} for i in range(31)])
+    config = GRPOConfig(**settings(tmp_path, max_steps=1), num_generations=4, shuffle_dataset=False)
+    judge = judge_of(None, rubric_column="rubric")
+    with pytest.raises(ValueError, match=r"Row 31 of the data set.*Every weight"):
+        GRPOTrainer(tiny_model(), judge, config, rows, processing_class=word_tokenizer()).train()
+
+
 def test_a_served_judge_scores_as_a_local_one_and_is_saved(tmp_path):
     name, _ = saved_judge(tmp_path / "model")
     questions, call = {POLITE: 2, RAMBLES: -1}, (["a", "b"], [STORY, ""])

@@ -1,10 +1,8 @@
 """A model behind an OpenAI-compatible chat API, which reports the likeliest first tokens of its answer."""
 
 import hashlib
-import hmac
 import json
 import logging
-import multiprocessing
 import os
 import sys
 import threading
@@ -15,7 +13,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
-from .server import ServerError, is_url
+from .server import ServerError, address_proof, is_url, read_key
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +59,7 @@ class ChatAPI:
         self.requests = self.tokens = 0
         self.refusal = ""  # the API's reason for the last message that it refused
         self._api_key, self._timeout = api_key, timeout
-        self._given_here = self._proof() if trusted else None
+        self._given_here = address_proof(self.base_url) if trusted else None
         self._max_concurrency = self._concurrency = max_concurrency
         self._options: dict[str, int] | None = None
         self._replies: dict[bytes, TopTokens | str] = {}  # by the message's digest. A string is a refusal
@@ -208,18 +206,13 @@ class ChatAPI:
             api_key=key or _NO_KEY, base_url=self.base_url, timeout=self._timeout, max_retries=RETRIES, http_client=http
         )
 
-    def _proof(self) -> bytes:
-        """Only this process and its children, which share its `authkey`, can compute this for an address."""
-        return hmac.digest(multiprocessing.current_process().authkey, self.base_url.encode(), "sha256")
-
     def _is_trusted(self) -> bool:
-        return self._given_here == self._proof() or self.base_url == os.environ.get("OPENAI_BASE_URL", "").rstrip("/")
+        return self._given_here == address_proof(self.base_url) or self.base_url == os.environ.get(
+            "OPENAI_BASE_URL", ""
+        ).rstrip("/")
 
     def _key(self) -> str:
-        key = (self._api_key or os.environ.get(KEY_VARIABLE, "")).strip() if self._is_trusted() else ""
-        if not (key.isascii() and key.isprintable()):
-            raise ValueError("The API key has a line break or a character outside ASCII.")
-        return key
+        return read_key(self._api_key, KEY_VARIABLE) if self._is_trusted() else ""
 
     def _key_advice(self) -> str:
         if self._is_trusted():

@@ -76,6 +76,18 @@ def loading_saved(url: str | dict[str, str] | None = None) -> Iterator[None]:
         _given_addresses.reset(token)
 
 
+def address_proof(url: str) -> bytes:
+    """Return a mark that the user gave this address. Only this process and its children can compute the mark."""
+    return hmac.digest(multiprocessing.current_process().authkey, url.encode(), "sha256")
+
+
+def read_key(given: str | None, variable: str) -> str:
+    key = (given or os.environ.get(variable, "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("The API key has a line break or a character outside ASCII.")
+    return key
+
+
 class Server:
     """A client that sends the API key only to an address that the user gave, in a call or in `VLLM_API_KEY_URLS`.
 
@@ -86,7 +98,7 @@ class Server:
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600.0) -> None:
         self.url, self._api_key, self._timeout = base_url(url), api_key, timeout
         given = _given_addresses.get()
-        self._given_here = self._proof() if given is None or self.url in given else None
+        self._given_here = address_proof(self.url) if given is None or self.url in given else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_api_key": None}
@@ -227,19 +239,12 @@ class Server:
             raise self._error(f"answered {path} with {reply.status_code}", reply.status_code, bytes(content))
         return bytes(content)
 
-    def _proof(self) -> bytes:
-        """Return a mark that the user gave this address. Only this process and its children can compute the mark."""
-        return hmac.digest(multiprocessing.current_process().authkey, self.url.encode(), "sha256")
-
     def _is_trusted(self) -> bool:
         listed = os.environ.get(TRUSTED_VARIABLE, "").replace(",", " ").split()
-        return self._given_here == self._proof() or self.url in map(base_url, listed)
+        return self._given_here == address_proof(self.url) or self.url in map(base_url, listed)
 
     def _key(self) -> str:
-        key = (self._api_key or os.environ.get(KEY_VARIABLE, "")).strip() if self._is_trusted() else ""
-        if not (key.isascii() and key.isprintable()):
-            raise ValueError("The API key has a line break or a character outside ASCII.")
-        return key
+        return read_key(self._api_key, KEY_VARIABLE) if self._is_trusted() else ""
 
     def _key_advice(self) -> str:
         if self._is_trusted():

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -49,6 +49,7 @@ _READ_ONLY = ("questions", "show_prompt", "answers", "chat_template_kwargs", "ma
 _SETTINGS = (*_READ_ONLY, "rubric_column", "dense", "max_batch_tokens")
 
 Questions = dict[str, tuple[Question, float]]  # by each question as it was written: how it is asked, and its weight
+Stages = list[tuple[Span, list[Block]]]  # each sentence, with what the judge reads up to its end
 
 
 class JudgeReward(ModelReward):
@@ -82,7 +83,7 @@ class JudgeReward(ModelReward):
     _incidental = (*ModelReward._incidental, "url", "base_url", "bare_question")
     _takes_server_options = True
     _run_batch_tokens: int | None = None
-    _announced = False
+    _has_begun = False  # whether one of TRL's trainers has called it
     _bare_question = False  # set for some judges that were saved in format 3, so that they keep their scores
     _model: Any
 
@@ -186,13 +187,14 @@ class JudgeReward(ModelReward):
                 + (f" Scoring by sentence multiplies this by up to {MOST_READINGS}." if self.dense else "")
             )
 
-    def _announce_for_trl(self, columns: dict[str, Any], questions: int) -> None:
-        """TRL's trainers do not tell a reward about the run in advance, so this happens at their first call."""
-        trainer, state = getattr(columns.get("log_metric"), "__self__", None), columns.get("trainer_state")
-        if (args := getattr(trainer, "args", None)) and state and args.should_log and not self._announced:
-            self._announced = True
+    def _begin_trl_run(self, trainer: Any, state: Any, questions: int) -> None:
+        """TRL's trainers tell a reward nothing in advance, so the run is checked and announced at their first call."""
+        if self in getattr(trainer, "reward_funcs", ()) and isinstance(trainer.train_dataset, Sized):
+            questions = self.check_rows(trainer.train_dataset)
+        if (args := trainer.args).should_log:
             step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
             self.announce((state.max_steps - state.global_step) * step // getattr(args, "num_iterations", 1), questions)
+        self._has_begun = True
 
     def _judged(
         self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any], by_sentence: bool
@@ -201,33 +203,35 @@ class JudgeReward(ModelReward):
         check_rows(prompts, completions)
         if self.rubric_column and self.rubric_column not in columns:
             raise ValueError(f"JudgeReward needs each row's rubric in a column named {self.rubric_column!r}.")
-        questions = [
-            self._questions(row) for row in rows_of(prompts, columns, [*self._columns, self.rubric_column or ""])
-        ]
+        rows = rows_of(prompts, columns, [*self._columns, self.rubric_column or ""])
+        questions, states = [*map(self._questions, rows)], in_reasoning(prompts, columns)
         if not all(questions):
             self._warn("A row's rubric is empty, so it has no score.")
-        self._announce_for_trl(columns, max(map(len, questions), default=0))
-        states = in_reasoning(prompts, columns)
+        trainer = getattr(log_metric := columns.get("log_metric"), "__self__", None)
+        if hasattr(trainer, "args") and not self._has_begun:
+            self._begin_trl_run(trainer, columns["trainer_state"], max(map(len, questions)))
+
         results: list[JudgedCompletion | None] = []
-        for start in range(0, len(prompts), _ROWS_AT_ONCE):
-            places = range(start, min(start + _ROWS_AT_ONCE, len(prompts)))
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            places = range(start, min(start + _ROWS_AT_ONCE, len(rows)))
             stages = {i: readings(completions[i], states[i], by_sentence) for i in places}
-            groups = defaultdict(list)
+            said = self._ask([(questions[i], stages[i]) for i in places])
             for i in places:
-                for question, _ in questions[i].values():
-                    replies = [reply for _, reply in stages[i] if says_something(reply)]
-                    groups[i, question.context] += [self._message(question, reply) for reply in replies]
-            said = self._reader.ask(
-                self._placed(), list(groups.values()), self.max_batch_tokens or self._run_batch_tokens
-            )
-            for i in places:
-                text = answer(completions[i])
                 self._report_failures(questions[i], stages[i][-1][1], said, "trainer_state" in columns)
-                results.append(self._result(questions[i], text, stages[i], said) if questions[i] else None)
+                results.append(self._result(questions[i], answer(completions[i]), stages[i], said))
         whole = [row if row and row.is_whole else None for row in results]
-        if log_metric := columns.get("log_metric"):
+        if log_metric:
             self._log(log_metric, [row for row, asked in zip(whole, questions, strict=True) if asked])
         return results if columns.get("keep_beginnings") is True else whole
+
+    def _ask(self, rows: Sequence[tuple[Questions, Stages]]) -> dict[str, Answer]:
+        """The answer to each message. A row's messages with the same context begin alike, so they form a group."""
+        groups: dict[object, list[str]] = defaultdict(list)
+        for number, (questions, stages) in enumerate(rows):
+            replies = [reply for _, reply in stages if says_something(reply)]
+            for question, _ in questions.values():
+                groups[number, question.context] += [self._message(question, reply) for reply in replies]
+        return self._reader.ask(self._placed(), list(groups.values()), self.max_batch_tokens or self._run_batch_tokens)
 
     def _questions(self, row: Row) -> Questions:
         own = as_rubric(row.get(self.rubric_column)) if self.rubric_column else {}
@@ -243,31 +247,32 @@ class JudgeReward(ModelReward):
         return message(question, reply, point_to_reply=not (self._is_chat or self._bare_question))
 
     def _result(
-        self, questions: Questions, text: str, stages: list[tuple[Span, list[Block]]], said: dict[str, Answer]
+        self, questions: Questions, text: str, stages: Stages, said: dict[str, Answer]
     ) -> JudgedCompletion | None:
+        """A sentence after which the judge left any question unanswered is joined to the next one."""
         scale, weights = self.scale, {written: weight for written, (_, weight) in questions.items()}
-        sizes = [abs(weight) for weight in weights.values()]
-        spans, scores, training_scores = [], [0.0], [0.0]
+        if not any(sizes := [abs(weight) for weight in weights.values()]):
+            return None
+        ends, scores, training_scores = [0], [0.0], [0.0]
         values: dict[str, float | None] = dict.fromkeys(questions)
-        start = 0
         for (_, end), reply in stages:
             score, training_score = scale.lowest, 0.0  # saying nothing would be the easiest way to avoid every fault
             if says_something(reply):
-                found = [said.get(self._message(question, reply)) for question, _ in questions.values()]
-                if len(answers := [each for each in found if each and each.is_on_scale]) < len(found) or not any(sizes):
+                found = (said.get(self._message(question, reply)) for question, _ in questions.values())
+                answers = [each for each in found if each and each.is_on_scale]
+                if len(answers) < len(questions):
                     continue
-                values = dict(zip(questions, map(scale.expected, answers), strict=True))
-                score = fmean(map(scale.wanted, map(scale.expected, answers), weights.values()), sizes)
+                expected = [scale.expected(each) for each in answers]
+                values = dict(zip(questions, expected, strict=True))
+                score = fmean(map(scale.wanted, expected, weights.values()), sizes)
                 training_score = fmean(map(scale.training_score, answers, weights.values()), sizes)
-            spans.append((start, start := end))
+            ends.append(end)
             scores.append(score)
             training_scores.append(training_score)
+        if not (spans := list(pairwise(ends))):
+            return None
         credits, training_credits = ([b - a for a, b in pairwise(each)] for each in (scores, training_scores))
-        return (
-            JudgedCompletion(credits, spans, text, values, weights, training_credits, scale.is_graded)
-            if spans
-            else None
-        )
+        return JudgedCompletion(credits, spans, text, values, weights, training_credits, scale.is_graded)
 
     def _report_failures(
         self, questions: Questions, reply: list[Block], said: dict[str, Answer], in_training: bool
