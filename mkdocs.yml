@@ -4,13 +4,16 @@ nav:
   - Start here: index.md
   - Your job:
       - I have a larger model: teachers.md
+      - I have a verifier: verifier.md
+      - I have a score or a classifier: scores.md
       - I have a question: judge.md
       - I have demonstrations: demonstrations.md
-      - I have a verifier: verifier.md
+      - I have only unlabeled prompts: unlabeled.md
       - I have tools: agents.md
       - I have a GRPO or RLOO script: grpo.md
       - I have GPUs: scaling.md
   - Look-up:
+      - The defaults: defaults.md
       - Rewards: rewards.md
       - The command: command.md
       - Data: data.md
@@ -27,16 +30,3 @@ nav:
       - Studies: studies.md
 exclude_docs: "*.py"
 markdown_extensions: [tables, fenced_code]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            heading_level: 3
-            filters: ["!^_"]
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}

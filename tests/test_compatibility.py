@@ -88,7 +88,9 @@ def shown_interface():
 
 def test_the_public_names_and_signatures_are_those_listed():
     """Add new lines to the list. A line may change only so that every existing call keeps working."""
-    assert shown_interface() == (ROOT / "tests" / "public_interface.txt").read_text().splitlines()
+    listed = set((ROOT / "tests" / "public_interface.txt").read_text().splitlines())
+    assert not listed - set(interface()), "These are promised, even if no page shows them now."
+    assert not set(shown_interface()) - listed
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: path.name)

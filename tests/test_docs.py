@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from stand_in import StandIn
 from test_chat_templates import chat_model
-from tiny import CHAT, byte_tokenizer, saved, tiny_model
+from tiny import CHAT, byte_tokenizer, saved, saved_classifier, tiny_model
 from tiny_judge import saved_judge
 from transformers import Trainer
 
@@ -38,6 +38,7 @@ def tiny_models(tmp_path_factory):
     for seed, name in enumerate(["Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B"]):  # their chat template can call tools
         model, tokenizer = chat_model("qwen3", seed)
         saved(model, folder / name, tokenizer)
+    saved_classifier(folder / "distilbert/distilbert-base-uncased-finetuned-sst-2-english", byte_tokenizer())
     return folder
 
 
@@ -89,8 +90,6 @@ def test_the_commands_run(page):
             assert all(Path(flags[i + 1]).exists() for i, flag in enumerate(flags) if flag in ("-o", "--output_dir"))
 
 
-def test_the_pages_of_settings_and_defaults_are_current():
-    writer = runpy.run_path(str(ROOT / "docs" / "settings_page.py"))
-    assert writer["page"]() == (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-    teachers = (ROOT / "docs" / "teachers.md").read_text(encoding="utf-8")
-    assert writer["with_defaults"](teachers) == teachers
+def test_the_generated_pages_are_current():
+    for name, write in runpy.run_path(str(ROOT / "docs" / "write_pages.py"))["PAGES"].items():
+        assert write() == (ROOT / "docs" / name).read_text(encoding="utf-8"), "Run python docs/write_pages.py"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from command import read, run
 from stand_in import StandIn
-from tiny import CHAT, assert_close, byte_tokenizer, flat, saved, tiny_model
+from tiny import CHAT, assert_close, byte_tokenizer, flat, saved, saved_classifier, tiny_model
 
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.pipeline import Experiment
@@ -48,9 +48,28 @@ def run_script(name, flags, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_paraphrase_example_runs_without_a_teacher_and_compares_with_copying(monkeypatch, capsys):
+    Path("prompts.txt").write_text("The cat sleeps.\nA dog runs.\nThe sun rose.\n")
+    flags = f"{SHORT} --dataset_name sample --teacher none --unlabeled_dataset_name prompts.txt"
+    found = run_script("paraphrase.py", flags, monkeypatch)
+    printed = capsys.readouterr().out
+    assert "and 3 prompts without" in printed and not Path("out/teacher").exists()
+    assert "own" in found["trainer"].rewards.kinds and "no better than copying" in printed
+    assert f"Copying the input   {found['copying']['ibleu4']:6.1f}    100%" in printed
+
+
+@pytest.mark.slow
+def test_the_classifier_example_scores_held_out_prompts(monkeypatch, capsys):
+    flags = f"{SHORT} --model_name_or_path {CHAT_MODELS[0]} --classifier {saved_classifier('sst', byte_tokenizer())}"
+    found = run_script("classifier.py", flags, monkeypatch)
+    assert f"After training, the classifier passes {found['passed']} of 64" in capsys.readouterr().out
+    assert not {row["prompt"] for row in found["rows"]} & set(found["prompts"])
+
+
+@pytest.mark.slow
 def test_the_paraphrase_example_trains_what_the_command_does(monkeypatch, capsys):
     run_script("paraphrase.py", f"{SHORT} --dataset_name sample --max_pairs 4", monkeypatch)
-    assert "iBLEU4 on 8 rows went from" in capsys.readouterr().out
+    assert "4 pairs are for fine-tuning, and 8 prompts" in capsys.readouterr().out
     flags = f"{SHORT} --dataset_name sample --max_pairs 4 --learning_rate 5e-4 --output_dir command"
     flags += " --teacher_forcing_batch_size 8 --teacher_forcing_learning_rate 3e-4 --reward_model out/teacher"
     run(f"train --model google-t5/t5-small {flags} --template", "paraphrase: {prompt}")

@@ -2,7 +2,13 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from trl_induced_reward import Sample, SyncedReinforceConfig, SyncedReinforceTrainer
 from trl_induced_reward.compute.language_model import LanguageModel
@@ -128,6 +134,11 @@ def saved(model, folder, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or word_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def saved_classifier(folder, tokenizer):
+    config = tiny_model(vocab_size=len(tokenizer), id2label={0: "NEGATIVE", 1: "POSITIVE"}).config
+    return saved(AutoModelForSequenceClassification.from_config(config), folder, tokenizer)
 
 
 def wrap(model, tokenizer=None):

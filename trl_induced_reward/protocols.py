@@ -71,7 +71,7 @@ class TokenStatistics:
 
 
 class View(Protocol):
-    """What one model reads of a data set's row."""
+    """A function that turns a row of the data set into the text or messages that one model reads."""
 
     def __call__(self, row: Row, /) -> Text: ...
 
@@ -104,7 +104,10 @@ class Sample(NamedTuple):
 
 
 class Sampler(Protocol):
-    """Owns the behavior policy, wherever it lives. Every process calls `sync` and `load`; the main one calls `save`."""
+    """Holds the behavior policy, and draws samples from it.
+
+    Every process calls `sync` and `load`. Only the main process calls `save`.
+    """
 
     def sync(self, policy: nn.Module) -> None: ...
     def sample(self, prompts: Sequence[Ids], decoding: Decoding, seeds: Sequence[int]) -> list[Sample]: ...
@@ -123,7 +126,7 @@ class Episode:
 
 
 class Rollout(NamedTuple):
-    """A sample for a row of the data set."""
+    """A sampled completion, together with its row of the data set."""
 
     row: Row
     tokens: Tokens  # in the policy's vocabulary
@@ -314,7 +317,7 @@ class Scorer:
 
 
 class Chunk(NamedTuple):
-    """Some of a batch's states, whose logits are in memory."""
+    """The part of a batch whose logits are in memory, as a controller sees it."""
 
     states: Sequence[tuple[Rollout, int]]  # each one's rollout, and the place of its token in the completion
     log_probs: Tensor  # [states, vocabulary], the policy's, without gradient
@@ -331,7 +334,7 @@ class Probe(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The run after `step` optimizer steps, the same on every process."""
+    """What a controller is told after `step` optimizer steps. It is the same on every process."""
 
     step: int
     metrics: Mapping[str, float]  # of the last step, by their names in the logs
@@ -339,7 +342,7 @@ class Report(NamedTuple):
 
 
 class Controller:
-    """Feedback on a run. A subclass overrides what it needs, and changes its state in `observe` alone."""
+    """Adjusts rewards by feedback during a run. A subclass may change its own state only in `observe`."""
 
     reads_probe = False
     stored_as: ClassVar[str | None] = None  # its key in a checkpoint. The default is the name of its class

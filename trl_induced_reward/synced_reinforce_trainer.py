@@ -66,11 +66,11 @@ _LONGEST_WATCHED_PERIOD = 100  # with rarer samples, the guard relies on its gre
 
 
 class SyncedReinforceTrainer(TokenTrainer):
-    """Learns from rewards on unlabeled prompts. It takes the shared arguments, and these.
+    """Trains a policy on unlabeled prompts, with samples from a lagged copy of itself. It adds these arguments.
 
     Args:
-        reward_funcs: After `model`, one reward or a list: dense rewards, scorers, TRL reward functions, or sequence
-            classifiers. If left out, or where the list holds `None`, the reward is induced from the initial policy.
+        reward_funcs: One reward or a list of dense rewards, scorers, TRL reward functions, or sequence
+            classifiers. `None` stands for the reward that is induced from the initial policy.
         reward_processing_classes: The sequence classifiers' tokenizers, as in TRL.
         sampler: A `Sampler` in place of the lagged copy in this process.
         controllers: `Controller`s beside those that the config asks for.

@@ -80,7 +80,7 @@ def added_credits(parts: Iterable[tuple[float, TokenCredit | None]]) -> TokenCre
 
 @runtime_checkable
 class DenseReward(Protocol):
-    """A reward that rewards each part of a completion. Any object with this method is one."""
+    """The protocol for a reward that scores each part of a completion. Any object with this `score` method fits."""
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> Sequence[Any]:
         """A `TokenCredit` for each row, or None for one that it does not judge.

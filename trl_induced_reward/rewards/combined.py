@@ -54,7 +54,7 @@ class AverageReward(WeightedSum):
 
 
 class ContrastReward(WeightedSum):
-    """`reward − weight × baseline`: what one model likes more than another does.
+    """Rewards what one model likes more than another does. It is `reward − weight × baseline`.
 
     Args:
         reward: The model to follow.
@@ -92,7 +92,7 @@ class ContrastReward(WeightedSum):
 
 
 class ReverseReward(Reward):
-    """How well the completion predicts the prompt, which punishes generic replies and dropped content. A scalar.
+    """Scores how well the completion predicts the prompt. It penalises generic replies, but an echo scores best.
 
     Args:
         reward: A reward for the opposite direction. In its template, `{prompt}` is the completion.
@@ -119,7 +119,7 @@ class ReverseReward(Reward):
 
 
 class SparseReward(Reward):
-    """A dense reward's `score`, given whole at the last token: the thesis's ablation.
+    """Adds up a dense reward, and gives the total as one score for the completion.
 
     Args:
         reward: The dense reward. Give an induced one `reduction="sum"` to keep the total of its advantages.

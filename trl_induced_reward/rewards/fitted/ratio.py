@@ -22,7 +22,7 @@ from ..terms import Term
 
 
 class RatioReward(WeightedSum):
-    """`log p_tuned − log p_base` for each token. The synced trainer adds a KL penalty to it by itself.
+    """Rewards what tuning taught a model: each token gets `log p_tuned − log p_base`. It trains under a KL penalty.
 
     Args:
         tuned: An induced reward, a model, or a name, folder or server's address. Only a reward's model and its view of
