@@ -164,7 +164,7 @@ def test_train_warns_of_evaluation_prompts_in_the_training_data(tmp_path, caplog
         (f"train {TRAINING} --model_name_or_path t5 --reward_template {{rubric}}", "'rubric'"),
         (f"train {TRAINING} --model t5 --repetition_penalty 1", "'repetition_weight'"),
         (f"train {TRAINING} --model t5 --merge_adapter", "needs use_peft"),
-        (f"train {TRAINING} --model t5 --question Polite?", "needs one reward_model"),
+        (f"train {TRAINING} --model t5 --question Polite?", "one reward_model"),
         (f"train {TRAINING} --model t5 --reward_model llama --question {{topic}}?", "reads 'topic'"),
         (f"compare {TRAINING} --model_name_or_path t5 --methods synced ppo", "method must be one of"),
     ],

@@ -86,6 +86,8 @@ def test_the_commands_run(page):
             trains = "--max_steps 1 --max_completion_length 4 --max_eval_rows 2 --per_device_train_batch_size 2"
             stages = " --teacher_forcing_steps 1 --curve_rows 2 --collapse_guard off --max_length 100"
             more = {"fit": f"{trains} --num_samples 4", "train": trains + stages, "compare": trains + stages}
+            if flags[0] == "train" and "google/flan-t5-base" in flags and "--method" not in flags:
+                flags += ["--teacher_rows", "false"]  # its stand-in writes only loops, which are not trained on
             main([*flags, *more.get(flags[0], "").split()])
             assert all(Path(flags[i + 1]).exists() for i, flag in enumerate(flags) if flag in ("-o", "--output_dir"))
 

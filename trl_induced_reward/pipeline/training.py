@@ -21,10 +21,9 @@ from ..rollouts.buffer import rollout_of
 from ..synced_reinforce_trainer import SyncedReinforceTrainer
 from ..text.messages import fill
 from ..trainers.checkpoints import last_whole_checkpoint
-from ..trainers.settings import OWN_REWARD
 from .configs import TRAINERS, new_adapter, trainer_config
 from .folders import Run, saving
-from .rewards import columns_read, reward_models
+from .rewards import columns_read
 from .settings import LEARNED_REWARDS, MOST_CURVE_ROWS, Options, given, run_settings
 from .splits import Splits, first, with_references
 from .tasks import TASKS
@@ -59,8 +58,6 @@ def check_options(kind: str, options: Options, config: Any, data: Splits) -> Non
         raise ValueError(f"Some rows have the {settings.route_column} {min(unknown)!r}, for which there is no route.")
     if settings.after and config.max_steps < 2:
         raise ValueError("A method that follows another needs max_steps to be at least 2.")
-    if kind == "synced" and settings.reward == "induced" and not reward_models(options):
-        config.num_generations = config.num_generations or OWN_REWARD.num_generations
     _ = config.prompts_per_step  # refuses a step that cannot be filled
     require_folder(options["model_name_or_path"])
     new_adapter(options["model_name_or_path"], options)  # refuses quantized weights without an adapter
