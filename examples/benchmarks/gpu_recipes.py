@@ -31,6 +31,7 @@ from trl_induced_reward import (
     Signals,
     SyncedReinforceConfig,
     SyncedReinforceTrainer,
+    trainers,
 )
 from trl_induced_reward.compute import language_model
 from trl_induced_reward.compute.budget import SamplerBudget
@@ -130,6 +131,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    language_model.checksum = lambda model: "no values"  # it would read every weight
+    # These two would read every weight, and write the base of an adapter to disk.
+    language_model.checksum, trainers.policy.keep_base = (lambda model: "no values"), (lambda *_: None)
     with simulated_gpu.sizes_only():
         main()
