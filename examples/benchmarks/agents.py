@@ -24,7 +24,7 @@ from transformers import PrinterCallback
 
 from trl_induced_reward import SyncedReinforceConfig, SyncedReinforceTrainer
 
-RATES = (1e-3, 3e-3, 1e-2, 3e-2)
+RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 OURS = SyncedReinforceTrainer, SyncedReinforceConfig
 DISTILLATION, GRPO = (trl.DistillationTrainer, trl.DistillationConfig), (trl.GRPOTrainer, trl.GRPOConfig)
 METHODS = {  # the classes, the teacher, and whether the environment's reward is used
@@ -36,7 +36,7 @@ METHODS = {  # the classes, the teacher, and whether the environment's reward is
 
 
 def train(method, task, rate, seed, cache, tools=None, **settings):
-    """The trained model, and the seconds that training took."""
+    """The trained model, and the seconds of wall time and of processor time that training took."""
     (trainer_class, config_class), teacher, rewarded = METHODS[method]
     settings |= {"max_steps": 80, "per_device_train_batch_size": 16, "max_completion_length": 32, "seed": seed}
     settings |= {"max_tool_calling_iterations": 2, "learning_rate": rate, "activation_checkpointing": False}
@@ -52,16 +52,16 @@ def train(method, task, rate, seed, cache, tools=None, **settings):
         **parts,
     )
     trainer.remove_callback(PrinterCallback)
-    started = time.perf_counter()
+    wall, processor = time.perf_counter(), time.process_time()
     trainer.train()
-    return trainer.model, time.perf_counter() - started
+    return trainer.model, time.perf_counter() - wall, time.process_time() - processor
 
 
 def score(method, task, seed, cache, learning_rate, **settings):
     """Seed 0 is measured on validation shops, and the other seeds on test shops."""
     file = cache / f"{method} {task} {seed} {learning_rate} {list(settings.values())}.json"
     if not file.exists():
-        model, _ = train(method, task, learning_rate, seed, cache, **settings)
+        model, *_ = train(method, task, learning_rate, seed, cache, **settings)
         file.write_text(json.dumps(accuracy(model, rows(task, 270, "test" if seed else "validation"))))
     return json.loads(file.read_text())
 
@@ -102,8 +102,8 @@ def compare_speed(options):
         (ours, "a function", {"tools": [shop.price]}, {}),
         (ours, "a function in threads", {"tools": [shop.price]}, {"threaded_tools": "all"}),
     ):
-        _, seconds = train(method, TASKS[0], 1e-2, 1, options.cache, tools, **settings)
-        print(f"{method}, {kind}: {seconds:.1f} s", flush=True)
+        _, wall, processor = train(method, TASKS[0], 1e-2, 1, options.cache, tools, **settings)
+        print(f"{method}, {kind}: {wall:.1f} s, with {processor:.1f} s of processor time", flush=True)
 
 
 if __name__ == "__main__":
