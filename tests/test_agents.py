@@ -169,6 +169,20 @@ def test_a_teacher_with_another_tokenizer_reads_calls_in_its_own_syntax(tag, exa
     assert_close(logs(trainer)[0]["kl/teacher"], (own.sum() - expected) / len(own))
 
 
+def test_a_teacher_does_not_teach_its_own_call_syntax(tmp_path):
+    """Where a call could begin, the tokens that were not drawn keep the policy's own proportions."""
+    tokenizer = tool_tokenizer("invoke")
+    trainer = agent(tmp_path, TWO_CALLS, InducedRewardModel(agent_model(1, tokenizer), tokenizer), ASKED[:1])
+    rollouts = trainer.episodes.play(
+        trainer.rewards.encoder, trainer.sampler.sample, ASKED[:1], [0], trainer.args.decoding
+    )
+    [signals], ids = trainer.rewards.signals(rollouts).values(), rollouts[0].tokens.completion
+    own = tables(trainer.model, turns(tool_tokenizer(), "a")).detach().clamp(min=-8).log_softmax(-1)
+    gaps = signals.alternatives(torch.arange(len(ids)), own) - own
+    spreads = [row[torch.arange(len(row)) != token].std() for row, token in zip(gaps, ids, strict=True)]
+    assert max(spreads[:-1]) < 1e-3 and spreads[-1] > 0.1  # the last state is inside a plain reply
+
+
 def test_a_teacher_that_cannot_read_tool_calls_is_refused_before_the_run(tmp_path):
     with pytest.raises(ValueError, match="cannot read episodes"):
         agent(tmp_path, TWO_CALLS, InducedRewardModel(*tiny_judge(chat=True)))

@@ -127,9 +127,7 @@ class RolloutBuffer:
         self._sampled.clear()
         self._scored.clear()
 
-    def _played(
-        self, episodes: Episodes, rows: Sequence[Row], seeds: Sequence[int], states: Sequence[TrainerState]
-    ) -> list[Rollout]:
+    def _played(self, episodes: Episodes, rows: Any, seeds: Any, states: Any) -> list[Rollout]:
         def play(places: list[int]) -> list[Rollout]:
             own_rows, own_seeds, own_states = ([column[i] for i in places] for column in (rows, seeds, states))
             return episodes.play(

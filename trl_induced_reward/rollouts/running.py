@@ -57,7 +57,10 @@ def run_all(jobs: Sequence[Job], timeout: float | None, at_once: int) -> list[Ou
             task = asyncio.wrap_future(worker.submit(function)) if worker else loop.create_task(_awaited(function))
             if (await asyncio.wait([task], timeout=timeout))[0]:
                 return task.result()
-            _ = worker.abandon() if worker else task.cancel()
+            if worker:
+                worker.abandon()
+            else:
+                task.cancel()
             return late
 
     def here(function: Callable[[], Any]) -> Outcome:

@@ -85,10 +85,11 @@ class TeacherRows:
         """A row that loops, or that has no teacher, is masked."""
         groups = by_teacher(self._teachers, rows)
         teacher_of = {i: teacher for teacher, indices in groups for i in indices}
-        taught_rows, taught_seeds = ([column[i] for i in teacher_of] for column in (rows, seeds))
+        taught_rows, taught_seeds = [rows[i] for i in teacher_of], [seeds[i] for i in teacher_of]
 
         def write(places: Sequence[int]) -> list[Rollout]:
-            own_rows, own_seeds, outputs = [taught_rows[i] for i in places], [taught_seeds[i] for i in places], {}
+            own_rows, own_seeds = [taught_rows[i] for i in places], [taught_seeds[i] for i in places]
+            outputs: dict[int, Rollout] = {}
             for teacher, indices in by_teacher(self._teachers, own_rows):
                 own = self._write(teacher, [own_rows[i] for i in indices], [own_seeds[i] for i in indices])
                 outputs.update(zip(indices, own, strict=True))
@@ -104,9 +105,8 @@ class TeacherRows:
         weights = torch.cat([torch.full((len(row.completion),), float(i in written)) for i, row in enumerate(tokens)])
         counts = [len(row.completion) if i in written else 0 for i, row in enumerate(tokens)]
         by_row = dict(zip(teacher_of, outputs, strict=True))  # for the logs of tool calls
-        return Batch(
-            tokens, weights, counts, rollouts=[by_row[i] for i in range(len(rows))] if len(by_row) == len(rows) else ()
-        )
+        rollouts = [by_row[i] for i in range(len(rows))] if len(by_row) == len(rows) else []
+        return Batch(tokens, weights, counts, rollouts=rollouts)
 
     def _write(self, teacher: Any, rows: Sequence[Row], seeds: Sequence[int]) -> list[Rollout]:
         """The teacher's greedy outputs, in its own tokens."""

@@ -84,7 +84,7 @@ class Chat:
 
         It is cut from a short made-up conversation, so the real one is never rendered or tokenised again.
         """
-        call = {**_CALL, "id": f"{0:09}", "function": {**_CALL["function"], "name": results[0]["name"]}}
+        call = {**_CALL, "id": f"{0:09}", "function": {"name": results[0]["name"], "arguments": {"x": _MARK}}}
         numbered = [{**result, "tool_call_id": f"{number:09}"} for number, result in enumerate(results)]
         options = {name: value for name, value in settings.items() if name != "tools"} | {"add_generation_prompt": True}
         text = self._render([_QUESTION, {**_CALLING, "tool_calls": [call]}, *numbered], options)

@@ -37,7 +37,7 @@ def measure(
     episodes: Episodes | None = None,
 ) -> tuple[list[Ids], dict[str, float]]:
     """The completions, and their metrics. All processes must call it."""
-    size, encoder, metrics, completions = args.per_device_eval_batch_size, policy.encoder, {}, []
+    size, encoder, metrics, completions = args.per_device_eval_batch_size, policy.encoder, dict[str, float](), []
     if not args.prediction_loss_only:
         if rewards and args.should_log:
             rewards.announce(len(rows))

@@ -111,8 +111,8 @@ class BridgedScorer(Scorer):
         if is_rewritten(self._teacher, self._policy, reply.episode.messages[0], drawn):
             # The whole call is one chunk, whose tokens share the teacher's log-probability of it.
             shares = sum(log_probs) * (1e-3 - behavior) / (1e-3 - behavior).sum()
-            shares = shares.clamp(behavior - MAX_LOG_RATIO, behavior + MAX_LOG_RATIO).tolist()
-            return [State(token, share, True, False, [], []) for token, share in zip(drawn, shares, strict=True)]
+            shares = shares.clamp(behavior - MAX_LOG_RATIO, behavior + MAX_LOG_RATIO)
+            return [State(token, x, True, False, [], []) for token, x in zip(drawn, shares.tolist(), strict=True)]
         # Where a call could begin, the teacher judges only the token that was drawn.
         first, *rest = self._aligner.states(reply, ids, log_probs, offset)
         return [first._replace(corrected=True, paths=[], splits=[]), *rest]
