@@ -314,7 +314,7 @@ def test_environments_can_own_the_data_or_be_chosen_by_a_column(tmp_path):
         agent(tmp_path, adding, reward, [{"environment": "other"}], extra=extra)
 
 
-@pytest.mark.parametrize(("step", "sampled_anew"), [(1, 2), pytest.param(3, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("step", "sampled_anew"), [(1, 2), (3, 2)])
 def test_a_resumed_run_plays_no_episode_again_and_ends_with_the_same_weights(step, sampled_anew, tmp_path):
     def total(environments, **_):
         return [environment.total for environment in environments]
