@@ -179,5 +179,5 @@ def test_it_works_in_a_stock_trainer(api, tmp_path, caplog):
     rows, judge = Dataset.from_list(PROMPTS), hosted(api)
     trainer = GRPOTrainer(tiny_model(), judge, config, rows, processing_class=word_tokenizer())
     trainer.train()
-    assert "up to 8 requests" in caplog.text and 0 < len(api.bodies) <= 8
+    assert "up to 8 requests" in caplog.text and 1 < len(api.bodies) <= 8 + 1  # and the longest prompt
     assert logs(trainer)[-1]["judge/requests"] == len(api.bodies) + 1  # and the constructor's trial

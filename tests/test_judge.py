@@ -33,10 +33,10 @@ def judge_of(questions=POLITE, kind="llama", chat=False, **options):
 
 
 def read_text(completion, question=POLITE, kind="llama", prompt="a", above=""):
-    quoted = f'{above}Text: "{completion}"\n'
-    if prompt:
-        quoted = f'Prompt: "{prompt}"\n{above}Reply: "{completion}"\nQuestion about the reply: '
-    return f"{quoted}{question} Answer yes or no." + ("" if kind == "t5" else "\nAnswer:")
+    if prompt and kind == "t5":
+        return f'Text (written in reply to the prompt "{prompt}"): "{completion}"\n\n{question}\nOPTIONS:\n- yes\n- no'
+    quoted = f'Prompt: "{prompt}"\n{above}Reply' if prompt else "Text"
+    return f'{quoted}: "{completion}"\n{question} Answer yes or no.' + ("" if kind == "t5" else "\nAnswer:")
 
 
 def expected(completion, question=POLITE, kind="llama", **more):
@@ -198,6 +198,7 @@ def test_a_graded_answer_is_its_expected_value(kind):
     plain, sharpened = {}, {}
     for question in (POLITE, RAMBLES):
         text = read_text(STORY, question, kind).replace("yes or no", "no, cat or yes")
+        text = text.replace("- yes\n- no", "- no\n- cat\n- yes")
         logits = plain_logits(model, tokenizer(text).input_ids, [0])[0, tokens].detach()
         for found, factor in ((plain, 1), (sharpened, 3)):
             found[question] = ((factor * logits).softmax(0) @ torch.tensor([1.0, 2, 5])).item()
@@ -272,7 +273,7 @@ def test_the_trainer_scores_an_episode_as_a_whole(tmp_path):
     trainer = agent(tmp_path, [calls(x=2), "It is. Four."], judge, ASKED[:1] * 4, max_steps=1)
     trainer.train()
     seen = 'Prompt: "a"\nTool call: """\ndouble({"x": 2})\n"""\nTool result: "4"\nReply: "It is. Four."\n'
-    wanted = plain_yes(*tiny_judge(), f"{seen}Question about the reply: {POLITE} Answer yes or no.\nAnswer:")
+    wanted = plain_yes(*tiny_judge(), f"{seen}{POLITE} Answer yes or no.\nAnswer:")
     assert logs(trainer)[0]["rewards/judge/mean"] == pytest.approx(wanted, abs=1e-4)
 
 

@@ -118,7 +118,7 @@ def _from_format_3(record: dict[str, Any]) -> dict[str, Any]:
 
 def _judge_from_format_3(settings: dict[str, Any]) -> None:
     if settings["show_prompt"]:
-        settings["bare_question"] = True
+        settings["separate_prompt"] = True
     settings["note_without_chat"] = (
         "when this judge was saved, it read the prompt only if its question had certain English words. It now always "
         "reads the prompt, which changes its scores. Pass show_prompt=False if its questions do not need the prompt."

@@ -80,11 +80,11 @@ class JudgeReward(ModelReward):
     """
 
     _read_only = _READ_ONLY
-    _incidental = (*ModelReward._incidental, "url", "base_url", "bare_question")
+    _incidental = (*ModelReward._incidental, "url", "base_url", "separate_prompt")
     _takes_server_options = True
     _run_batch_tokens: int | None = None
     _has_begun = False  # whether one of TRL's trainers has called it
-    _bare_question = False  # set for some judges that were saved in format 3, so that they keep their scores
+    _separate_prompt = False  # set for some judges that were saved in format 3, so that they keep their scores
     _model: Any
 
     def __init__(
@@ -244,7 +244,8 @@ class JudgeReward(ModelReward):
         }
 
     def _message(self, question: Question, reply: Sequence[Block]) -> str:
-        return message(question, reply, point_to_reply=not (self._is_chat or self._bare_question))
+        as_one_text = not (self._is_chat or self._separate_prompt) and self._model.encoder.is_encoder_decoder
+        return message(question, reply, self.scale, as_one_text)
 
     def _result(
         self, questions: Questions, text: str, stages: Stages, said: dict[str, Answer]
@@ -350,8 +351,8 @@ class JudgeReward(ModelReward):
 
     def _settings(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in _SETTINGS}
-        if self._bare_question:
-            settings["bare_question"] = True
+        if self._separate_prompt:
+            settings["separate_prompt"] = True
         if self.api:
             return settings | {name: getattr(self.api, name) for name in ("model", "base_url", "top_k", "extra_body")}
         if isinstance(self._model, ServedModel):
@@ -387,7 +388,7 @@ class JudgeReward(ModelReward):
             )
         else:
             judge = cls(folder, dtype=own.pop("dtype", "auto"), **own)  # the precision in which it gave its scores
-        judge._bare_question = settings.get("bare_question", False)
+        judge._separate_prompt = settings.get("separate_prompt", False)
         if "note_without_chat" in settings and not judge._is_chat and judge.show_prompt is None:
             logger.warning(f"{folder}: {settings['note_without_chat']}")
         return judge

@@ -39,19 +39,25 @@ def question_for(text: str, row: Row, scale: Scale, show_prompt: bool, is_templa
     asked = _FIELD.sub(fill, text)
     if not (is_template or re.search("[?？؟]", text)):  # published rubrics write their criteria as statements
         asked = f"{'How well does' if scale.is_graded else 'Does'} the reply meet this criterion? {asked}"
-    return Question(tuple(context.items()), f"{asked} Answer {scale}.")
+    return Question(tuple(context.items()), asked)
 
 
-def message(question: Question, reply: Sequence[Block], point_to_reply: bool) -> str:
+def message(question: Question, reply: Sequence[Block], scale: Scale, as_one_text: bool) -> str:
     """The prompt comes first, so that a causal model reads it once for all of a row's messages.
 
-    A model without a chat template tends to answer about the prompt, unless it is told that the reply is meant.
+    `as_one_text` is for encoder-decoders such as flan-t5. Shown a prompt and a reply as equals, they tend to say
+    whether the two agree, whatever the question. A policy could then score well by copying its prompt.
     """
-    has_prompt = "prompt" in dict(question.context)
-    labels = {"assistant": "Reply" if has_prompt else "Text", "tool": "Tool result"}
-    blocks = [*question.context, *((labels.get(role, role), text) for role, text in reply)]
-    asked = f"Question about the reply: {question.text}" if has_prompt and point_to_reply else question.text
-    return "\n".join([*(f"{label.capitalize()}: {_quoted(text)}" for label, text in blocks), asked])
+    context = dict(question.context)
+    aside = context.pop("prompt", None) if as_one_text else None
+    names = {"assistant": "Reply" if "prompt" in context else "Text", "tool": "Tool result"}
+    labels = [label.capitalize() for label in (*context, *(names.get(role, role) for role, _ in reply))]
+    ending = f"{question.text} Answer {scale}."
+    if aside:
+        labels[len(context)] += f" (written in reply to the prompt {_quoted(aside)})"
+        ending = "\n- ".join([f"\n{question.text}\nOPTIONS:", *scale.words])
+    texts = [*context.values(), *(text for _, text in reply)]
+    return "\n".join([*(f"{label}: {_quoted(text)}" for label, text in zip(labels, texts, strict=True)), ending])
 
 
 def _quoted(text: str) -> str:
