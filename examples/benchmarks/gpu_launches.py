@@ -34,8 +34,9 @@ def totals(counts) -> Counter:
     return Counter(launches=counts.launches.total(), syncs=counts.syncs.total())
 
 
-def our_trainer(**more) -> SyncedReinforceTrainer:
-    config = SyncedReinforceConfig(**settings(2 * PERIOD, ROWS, TOKENS), sync_steps=PERIOD, teacher_rows=False)
+def our_trainer(collapse_guard: str | None = None, **more) -> SyncedReinforceTrainer:
+    own = {"sync_steps": PERIOD, "teacher_rows": False, "collapse_guard": collapse_guard}
+    config = SyncedReinforceConfig(**settings(2 * PERIOD, ROWS, TOKENS), **own)
     tokenizer, policy = tokenizer_of(MODEL), load(MODEL, teacher="peft_config" in more)  # LoRA's base is in bfloat16
     reward = InducedRewardModel(load(MODEL, teacher=True), tokenizer)
     return SyncedReinforceTrainer(policy, reward, config, prompts(MODEL, 64), processing_class=tokenizer, **more)
@@ -108,7 +109,9 @@ if __name__ == "__main__":
         "`generate`, with LoRA": generating_with(get_peft_model(load(MODEL, teacher=True), adapter())),
     }
     print_table("One decoded token", {name: for_each_token(write) for name, write in writers.items()})
-    updates = {"`SyncedReinforceTrainer`": for_each_update(ours, ours.sampler, "sample")}
+    updates = {}
+    for name, trainer in {"": ours, " without its collapse guard": our_trainer("off")}.items():
+        updates[f"`SyncedReinforceTrainer`{name}"] = for_each_update(trainer, trainer.sampler, "sample")
     for name, options in {"": {}, " without activation checkpointing": {"activation_checkpointing": False}}.items():
         peer = trl_trainer(**options)
         updates[f"`DistillationTrainer`{name}"] = for_each_update(peer, peer.model, "generate")

@@ -1,4 +1,4 @@
-# Qwen3-1.7B learns from Qwen3-8B on your prompts, on one GPU of 80 GB. It has run only with tiny models on a CPU.
+# Qwen3-1.7B learns from Qwen3-8B on your prompts, on one GPU of 80 GB. It has never run on a real GPU.
 # induced-reward train --config examples/recipes/qwen3_1.7b.yaml --dataset_name prompts.jsonl
 # The learning rate, the sync period, the teacher's precision and the tokens in a pass are left to their defaults.
 model_name_or_path: Qwen/Qwen3-1.7B
