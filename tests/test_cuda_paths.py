@@ -41,6 +41,7 @@ from trl_induced_reward import (
 )
 from trl_induced_reward.cli import main
 from trl_induced_reward.compute.budget import frozen_token_bytes
+from trl_induced_reward.compute.decoding import start_decoding
 from trl_induced_reward.compute.head import Head
 from trl_induced_reward.compute.sampling import sample
 from trl_induced_reward.models.loading import load_model
@@ -236,7 +237,7 @@ def test_long_rows_take_no_quadratic_attention(name, tmp_path):
     policy, teacher = (tiny_model(name, seed, max_position_embeddings=512) for seed in range(2))
     data = [{"prompt": "a b c " * 45 + word} for word in "abcd"]
     options = {"num_generations": 2, "activation_checkpointing": True, "max_steps": 1}
-    trainer = synced_on_gpu(tmp_path, policy, InducedRewardModel(teacher, word_tokenizer()), data, **options)
+    trainer = synced_on_gpu(tmp_path, policy, InducedRewardModel(teacher.bfloat16(), word_tokenizer()), data, **options)
     with counting() as counts:
         assert step_taken(trainer).isfinite().all()
     assert counts.attention.total() and not counts.attention["math"]
@@ -251,9 +252,12 @@ def test_a_gpu_without_bfloat16_takes_no_quadratic_attention_unplanned(tmp_path,
     monkeypatch.setattr(properties, "major", 7)
     for loading in ({}, {"dtype": "float16"}):
         reward = InducedRewardModel.from_pretrained(name, reduction="sum", **loading)
-        reward.language_model.try_fast_paths()  # the self-checks use short rows
+        model = reward.language_model
+        model.try_fast_paths(), sample(model, [(3, 4)], Decoding(1))  # the self-checks use short rows
         with counting() as counts:
             reward(["a b " * 300], ["c d"])
+            with model.inference():
+                start_decoding(model, model.head, [(3, 4) * 300], 1)
         assert counts.attention.keys() == {"efficient"}
     trainer = synced_on_gpu(tmp_path, name, extra={"peft_config": all_linear()})
     assert not trainer.args.bf16 and trainer.model.get_input_embeddings().weight.dtype == torch.float32

@@ -110,10 +110,11 @@ def _advance(model: LanguageModel, cache: Any, rows: list[Ids]) -> tuple[Tensor,
     keyword = model.cache_keyword
     inputs = {"input_ids": pad(rows, model.encoder.pad_id).to(model.device), "use_cache": True, keyword: cache}
     outputs = []
-    states = model.head.divert(
-        lambda: outputs.append(model.forward(**inputs)),
-        lambda states: states[range(len(rows)), [len(row) - 1 for row in rows]],
-    )
+    with model.fused_attention(max(map(len, rows))):
+        states = model.head.divert(
+            lambda: outputs.append(model.forward(**inputs)),
+            lambda states: states[range(len(rows)), [len(row) - 1 for row in rows]],
+        )
     return states, getattr(outputs[0], keyword)
 
 

@@ -223,7 +223,8 @@ class CachedDecoder:
             inputs["position_ids"] = (self._mask.cumsum(-1)[:, -ids.shape[1] :] - 1).clamp(min=0)
 
         def run() -> None:
-            self.cache = getattr(self._model.forward(**inputs), self._cache_keyword)
+            with self._model.fused_attention(ids.shape[1]):
+                self.cache = getattr(self._model.forward(**inputs), self._cache_keyword)
 
         self.logits = self._head.divert(run, lambda states: self._head(states[:, -1].to(ids.device)))
 

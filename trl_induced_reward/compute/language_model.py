@@ -160,6 +160,12 @@ class LanguageModel(LocalOrServedModel):
         torch.backends.cuda.enable_cudnn_sdp(False)
         return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
+    def fused_attention(self, tokens: int) -> AbstractContextManager[Any]:
+        """Within the block, a pass without gradients over rows of this length takes no quadratic memory."""
+        if tokens <= _LONGEST_MASKED_ROW or torch.is_grad_enabled():
+            return nullcontext()
+        return RepeatedKeys() if self.compute_type == torch.float32 or lacks_bfloat16(self.device) else nullcontext()
+
     @contextmanager
     def inference(self, layer_by_layer: bool = False) -> Iterator[None]:
         """Compute without gradients or dropout, in the run's precision, with the weights on their working device.
@@ -406,9 +412,7 @@ class LanguageModel(LocalOrServedModel):
             if self.rope_switch and min(lengths) <= self.rope_switch < max(lengths):
                 is_long = to_device(lengths, self.device) > self.rope_switch
                 stack.enter_context(frequencies_by_row(self.base, is_long, self.rope_switch))
-            lacks_flash = self.compute_type == torch.float32 or lacks_bfloat16(self.device)
-            if lacks_flash and layout.ids.shape[1] > _LONGEST_MASKED_ROW and not torch.is_grad_enabled():
-                stack.enter_context(RepeatedKeys())
+            stack.enter_context(self.fused_attention(layout.ids.shape[1]))
             inputs = self._inputs(layout)
             return (head or self.head).divert(
                 lambda: self.forward(**inputs, **more, use_cache=False),

@@ -30,6 +30,7 @@ from ..compute.memory import MemoryPlan, Workload, plan_memory
 from ..compute.packing import pad
 from ..compute.sampling import derive_seed
 from ..compute.statistics import completion_tokens, token_statistics
+from ..devices import to_device
 from ..evaluation import generation_metrics
 from ..functional import weighted_likelihood
 from ..models.loading import Model
@@ -217,7 +218,7 @@ class TokenTrainer(BaseTrainer):
 
     def loss(self, batch: Batch) -> Tensor:
         """`−Σ_t w_t · log π(a_t | s_t)`."""
-        tokens, weights = completion_tokens(batch.rows, self.args.device), batch.weights.to(self.args.device)
+        tokens, weights = completion_tokens(batch.rows, self.args.device), to_device(batch.weights, self.args.device)
         smoothing = self.args.label_smoothing_factor
         return self._policy.model.loss(
             batch.rows, lambda logits, c: -weighted_likelihood(logits, tokens[c], weights[c], smoothing).sum()

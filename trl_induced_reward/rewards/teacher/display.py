@@ -1,4 +1,4 @@
-"""Scored tokens and sentences for the eye, as HTML and in a terminal. A figure goes with every colour."""
+"""Shows scored tokens and sentences, as HTML or in a terminal. Every colour comes with its number."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -34,13 +34,13 @@ class Judged(Protocol):
     def score(self) -> float: ...
 
 
-# The least cost of each shade, in logits, with its background.
+# Each background colour, with the least cost in logits that gets it.
 _SHADES = [(6.0, "#f59a8c"), (3.0, "#fcc58f"), (0.5, "#fdf0b5"), (0.0, "#e9f1ec")]
 _LEGEND = (
     "Under each token is its advantage: 0 for the reward model's own first choice, lower for worse tokens. "
     "Below that is what the model would have written instead."
 )
-# The least change in a judge's score for each shade.
+# Each background colour, with the least change in a judge's score that gets it.
 _CHANGE_SHADES = [(0.3, "#8fd6a4"), (0.05, "#d3efdb"), (-0.05, "#eeeeee"), (-0.3, "#fcc58f"), (-1.0, "#f59a8c")]
 _TERMINAL_LEGEND = "A costly token is followed by [its advantage → the reward model's first choice]."
 _JUDGED_LEGEND = "After each sentence is its change to the score, which starts at 0. Then come the judge's answers."

@@ -8,14 +8,14 @@ from .display import html_fragment
 
 @dataclass
 class ScoredCompletion(TokenCredit):
-    """Every list has an entry for each token of the completion, its stop token included. A notebook draws it.
+    """A scored completion. Each list has an entry for each token, including the stop token. A notebook displays it.
 
     Attributes:
-        credits: The shares of `score`, by the reward's `reduction`.
+        credits: Each token's share of `score`, under the reward's `reduction`.
         token_ids: The completion in the reward's vocabulary.
-        tokens: The same, as the tokenizer names them.
-        rewards: `r_t = f(s_t, a_t) − V(s_{t+1})`, equation 3.12 of the thesis.
-        advantages: `f(s_t, a_t) − V(s_t)`: the same reward without the logits' offset. Never positive.
+        tokens: The tokenizer's name for each token.
+        rewards: `r_t = f(s_t, a_t) − V(s_{t+1})`, equation 3.12 of Hao (2023), where `f` is the logit.
+        advantages: `f(s_t, a_t) − V(s_t)`, the reward without the logits' offset. It is never positive.
         first_choices: The text of the token that the reward model itself would have written.
         text: The completion's text, which `spans` index.
     """
