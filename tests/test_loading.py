@@ -40,6 +40,7 @@ def asked_of_a_gpu(monkeypatch):
         return load(Path(name).with_name("plain"), dtype=kwargs["dtype"])
 
     monkeypatch.setattr(loading, "process_device", lambda: GPU)
+    monkeypatch.setattr(loading, "lacks_bfloat16", lambda device: False)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", on_the_cpu)
     return asked
 
@@ -47,6 +48,7 @@ def asked_of_a_gpu(monkeypatch):
 def test_a_frozen_model_goes_straight_to_a_gpu_in_its_checkpoints_precision(tmp_path, asked_of_a_gpu):
     folder = saved(tiny_model().bfloat16(), tmp_path / "plain")
     assert load_frozen(folder).dtype == torch.bfloat16 and asked_of_a_gpu["device_map"] == {"": GPU}
+    assert load_frozen(folder, wait=True).dtype == torch.bfloat16 and "device_map" not in asked_of_a_gpu
     assert load_frozen(folder, dtype="float32").dtype == load_frozen(folder, "cpu").dtype == torch.float32
 
 

@@ -130,11 +130,9 @@ def test_a_served_teacher_writes_the_rows_that_a_local_one_does(tmp_path):
 
 
 def test_the_tokens_outside_the_top_share_the_rest_as_the_policy_does(teacher, tmp_path):
-    scorer = synced(tmp_path, reward=ServedRewardModel(teacher.url, top_k=3, value="logsumexp")).rewards.scorers[
-        "teacher"
-    ]
+    [term] = synced(tmp_path, reward=ServedRewardModel(teacher.url, top_k=3, value="logsumexp")).rewards.terms
     tokens, own = Tokens(ids_of("a b"), ids_of("c d")), torch.randn(2, 16).log_softmax(-1)
-    signals = scorer.signals([Rollout({"prompt": "a b"}, tokens, torch.zeros(2), "c d", True, None)])
+    signals = term.scorer.signals([Rollout({"prompt": "a b"}, tokens, torch.zeros(2), "c d", True, None)])
     whole = plain_logits(tiny_model(seed=1), *tokens).softmax(-1)
     for state, table in enumerate(signals.alternatives(torch.arange(2), own).exp()):
         known = (
