@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 from transformers.utils import find_adapter_config_file
 
 from ...models.copies import checksum
-from ...models.loading import base_of, find_file, hub_arguments, load_tokenizer, require_folder
+from ...models.loading import base_of, find_file, from_pretrained, hub_arguments, load_tokenizer, require_folder
 from ...models.saving import adapter_state, save_merged
 from ...models.server import is_url
 from ...models.sharding import available_device, fill_from_first_rank, loading_whole, process_device
@@ -196,12 +196,12 @@ def _load(name: str, loading: dict[str, Any]) -> Any:
     options, hub = {"trust_remote_code": False, **loading}, hub_arguments(loading)
     with loading_whole():
         if not find_adapter_config_file(name, **hub):
-            return AutoModelForSequenceClassification.from_pretrained(name, **options)
+            return from_pretrained(AutoModelForSequenceClassification, name, **options)
         # An adapter's config lacks the number of labels, so it is read from the shape of the head.
         adapter = PeftConfig.from_pretrained(name, **hub)
         heads = [x for key, x in load_peft_weights(name, "cpu", **hub).items() if key.endswith(_HEAD_WEIGHTS)]
         options |= {"revision": adapter.revision or "main"} | ({"num_labels": len(heads[-1])} if heads else {})
-        base = AutoModelForSequenceClassification.from_pretrained(adapter.base_model_name_or_path, **options)
+        base = from_pretrained(AutoModelForSequenceClassification, adapter.base_model_name_or_path, **options)
         return PeftModel.from_pretrained(base, name, **hub)
 
 
