@@ -11,7 +11,8 @@ from ...text.messages import repeats
 Reduction = Literal["informative", "balanced", "sum", "mean", "discounted"] | Callable[[Tensor], float | Tensor]
 NAMES = ("informative", "balanced", "sum", "mean", "discounted")
 
-# The balanced score, in logits. docs/rewards.md gives the reasons.
+# The balanced score, in logits. The allowance lets a likely token beat stopping. Repeats have a cost because a model
+# finds its own loops likely.
 ALLOWANCE = 0.5
 REPEAT_LENGTH = 4
 REPEAT_COST = 4.0
