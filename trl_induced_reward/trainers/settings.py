@@ -26,12 +26,15 @@ class Preset(NamedTuple):
     teacher_temperature: float = 0.5  # the default entropy_coef, for each unit of the language models' weight
     whole_output: bool = False
     target_length: str = "none"
+    probe_steps: int = 20
 
 
 DISTILLATION = Preset("a teacher", "symmetric_kl", 0.1, 1, 32)
 DISTILLATION_WITH_SCORE = Preset("a language model and a score", "forward_kl", 0.1, 1, 8)
-# The likeliest whole output tends to be too short, so the length is held.
-OWN_REWARD = Preset("the policy's own reward", "reverse_kl", 0.8, 4, 20, 0.3, whole_output=True, target_length="start")
+# The likeliest whole output tends to be too short, so the length is held, and measured often enough to keep up.
+OWN_REWARD = Preset(
+    "the policy's own reward", "reverse_kl", 0.8, 4, 20, 0.3, whole_output=True, target_length="start", probe_steps=10
+)
 SCORE = Preset("a score", "reverse_kl", 0.9, 8, 4)
 PRESETS = (DISTILLATION, DISTILLATION_WITH_SCORE, OWN_REWARD, SCORE)
 
