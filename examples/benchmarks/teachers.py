@@ -117,9 +117,9 @@ def table_rows(name: str, task: Task, folder: Path, methods: list[str], tune: bo
         found[method] = [r["outputs"] for r in runs], [f"{best['max_steps']} at {chosen}", minutes]
     ours = found[methods[0]][0]
     found = {role: ([untrained(getattr(task, role))], ["", ""]) for role in ("student", "teacher")} | found
-    rows = []
+    rows, references = [], [row["completion"] for row in task.test]
     for method, (runs, cost) in found.items():
-        looping = fmean(generation_metrics(texts, None, texts)["looping"] for texts in runs)
+        looping = fmean(generation_metrics(texts, references, texts, [])["looping"] for texts in runs)
         value = fmean(score(task, texts, task.test) for texts in runs)
         ahead = "" if runs is ours else lead(task, ours, runs)
         rows.append([name * (not rows), method, f"{value:.1f}", ahead, f"{looping:.1f}", *cost])

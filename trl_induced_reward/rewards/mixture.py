@@ -89,7 +89,7 @@ class RewardMixture:
         return RowTerms(terms, net, 0.0 if net else added)
 
     def _possible(self) -> Iterator[RowTerms]:
-        values = defaultdict(set)
+        values: dict[str, set[str]] = defaultdict(set)
         for routes in (routes for term in self.terms for routes in term.routes):
             values[routes.column].update(routes.known)
         for combination in product(*map(sorted, values.values())):

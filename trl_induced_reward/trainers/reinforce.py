@@ -12,7 +12,7 @@ from .. import functional
 from ..compute.language_model import LanguageModel
 from ..compute.statistics import completion_tokens
 from ..devices import to_device
-from ..protocols import Chunk, Controller, FullVocabulary, Rollout, Signals
+from ..protocols import Chunk, Controller, FullVocabulary, Rollout, Share, Signals
 from ..rewards.kl import KL_PENALTY
 from ..rewards.mixture import RewardMixture
 from ..rollouts.batch import Batch
@@ -93,7 +93,7 @@ def with_returns(
     alpha = args.entropy_coef * step.per_token([row.likelihood_weight / most if most else 1.0 for row in rows])
 
     outcomes, sampled, taken = torch.zeros(3, len(behavior), dtype=torch.float64)
-    unit, tables = torch.zeros(len(rows), dtype=torch.float64), []
+    unit, tables = torch.zeros(len(rows), dtype=torch.float64), list[Share]()
     for term in rewards.terms:
         own, weight = signals[term.key], weights[term.name] * term.weight
         scalars, dense = _or_nan(own.scalars, len(rows)), _or_nan(own.sampled, len(behavior))
