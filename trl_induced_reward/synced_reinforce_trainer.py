@@ -15,7 +15,6 @@ loss, and `functional.py` has the equations. These settings depart from the thes
 
 import copy
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -44,24 +43,20 @@ from .rewards.scoring import Scoring
 from .rollouts.batch import Batch
 from .rollouts.buffer import RolloutBuffer
 from .rollouts.episodes import Episodes, tool_metrics
-from .rollouts.local import LaggedCopy
 from .rollouts.teacher import GAP_ROWS, TeacherRows
 from .rollouts.tools import Factory, Toolbox, with_prompts
-from .rollouts.vllm import VLLMSampler
-from .rollouts.vllm_engines import ColocatedEngine, ServerEngine
 from .storage.files import PathLike
 from .trainers.base import TokenTrainer
 from .trainers.feed import checked_rows
+from .trainers.memory import with_sampling
 from .trainers.reinforce import reinforce_loss, with_returns
+from .trainers.sampling import make_buffer, make_sampler
 from .trainers.settings import RunFacts
 from .trainers.synced_config import SyncedReinforceConfig
 
 logger = logging.getLogger(__name__)
 
 _VARIED_KINDS = {"ratio", "fitted", "judge"}  # rewards that never ask for the same reply to every prompt
-_MOST_SAMPLED_ROWS = 8192
-_MOST_ENVIRONMENTS = 512  # or tools' threads, in use at once over all processes, unless one step needs more
-_SCORED_BYTES = 2**27  # of frozen models' hidden states, unless one step needs more
 _LONGEST_WATCHED_PERIOD = 100  # with rarer samples, the guard relies on its greedy probes
 
 
@@ -132,7 +127,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         self.rewards = self._make_rewards(reward_funcs, reward_processing_classes, teacher_model)
         self._given_controllers = [(each, copy.deepcopy(each.state_dict())) for each in controllers or ()]
         self._configure()
-        self.sampler = sampler or self._make_sampler()
+        self.sampler = sampler or make_sampler(self.model, self._policy, self.args, self.accelerator)
 
     def collect(self, step: int) -> Batch | None:
         period = self._period.around(step, self.state.max_steps)
@@ -165,6 +160,11 @@ class SyncedReinforceTrainer(TokenTrainer):
         loss, metrics = reinforce_loss(self._policy.model, batch, self.args, self.controllers)
         self._meter.add(metrics)
         return loss
+
+    def _requests(self, step: int) -> list[tuple[Row, int]]:
+        """This process's rows for a step, each with the seed of its sample."""
+        rows, args = self._feed.rows(step), self.args
+        return [(rows[index // args.num_generations], derive_seed(args.seed, step, index)) for index in args.own_places]
 
     def _teacher_writes(self, step: int, period: range) -> bool:
         source = self._teacher_rows
@@ -232,7 +232,7 @@ class SyncedReinforceTrainer(TokenTrainer):
             self.rewards.print(*self._latest, self.args.num_completions_to_print, self.state.global_step)
         super().log(logs, start_time)
 
-    # The parts.
+    # Building the rewards, the controllers and the buffer.
 
     def _make_rewards(self, reward_funcs: Any, tokenizers: Any, teacher_model: Any) -> RewardMixture:
         """`reward_funcs`, followed by `teacher_model` and the environments' own rewards."""
@@ -255,175 +255,6 @@ class SyncedReinforceTrainer(TokenTrainer):
         if isinstance(model, InducedRewardModel):
             return model
         return InducedRewardModel(model, self.processing_class, **self.args.reading)
-
-    def _facts(self) -> RunFacts:
-        rows = self.rewards.possible
-        return replace(
-            super()._facts(),
-            kinds=self.rewards.kinds,
-            likelihood_weight=max(row.likelihood_weight for row in rows),
-            penalised_ratio_weights=tuple(row.ratio_weight for row in rows if not row.has_model),
-        )
-
-    def _build(self) -> None:
-        args, settings, rewards = self.args, self.settings, self.rewards
-        if args.should_log:
-            rewards.announce(self._planned_steps * args.completions_per_step)
-        # Fail early if the template leaves no room for a completion.
-        self._policy.encoder.prompt({**self._feed.first(1)[0], "prompt": ""}, settings.max_completion_length)
-        if self.episodes:
-            for row in checked_rows(self.train_dataset):
-                self.episodes.with_tools(row)
-            self.episodes.forget()
-        elif args.max_tool_calling_iterations is not None:
-            logger.warning("max_tool_calling_iterations has no effect without the trainer's tools or an environment.")
-        has_model = any(row.has_model or row.ratio_weight for row in rewards.possible)
-        has_optimum = has_model and (settings.entropy_coef or settings.beta)
-        if self._given.divergence not in (None, "reverse_kl") and not (has_optimum and args.exact_term):
-            raise ValueError(
-                f"divergence={settings.divergence!r} needs a language model among the rewards, exact_term, and "
-                "entropy_coef above 0."
-            )
-        if self._given.verifier_likelihood and "verifier" not in rewards.kinds:
-            raise ValueError(
-                "verifier_likelihood needs a verifier. Mark your function with `function.kind = 'verifier'`."
-            )
-        for term in rewards.terms:
-            term.scorer.gives_log_probs = settings.whole_output
-        rewards.penalty = KLScorer(self._initial, self._scoring, args.temperature) if settings.beta else None
-        self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
-        self.buffer, self._latest, self._trend = self._make_buffer(), None, RewardTrend()
-        self._teacher_rows = TeacherRows(
-            rewards.teachers, self._policy.model, settings.max_completion_length, self.episodes
-        )
-        self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
-        self._run_state = [self._teacher_rows]
-        ignored = set() if settings.target_length in ("none", "start") else {"shorter", "longer"}
-        if self.episodes:  # tool calls share most of their text, however healthy the policy is
-            ignored |= {"are alike", "one phrase"}
-        self._opened_rows: list[Row] = []
-        has_fixed_penalty = settings.beta and not settings.target_kl
-        self._watch(
-            self._controllers(),
-            rewards.teachers if rewards.teachers() else None,
-            # A function may want one answer to many prompts, and a fixed KL penalty brings variety back by itself.
-            fatal=FATAL if has_fixed_penalty or not rewards.kinds & _VARIED_KINDS else FATAL | {"are alike"},
-            ignored=ignored,
-            has_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
-        )
-        self._identity["reward"] = self.rewards.fingerprints
-        self._identity |= {"sync_steps": settings.sync_steps or None, "num_generations": settings.num_generations}
-
-    def _controllers(self) -> list[Controller]:
-        settings, controllers = self.settings, list[Controller]([self._period, self._trend])
-        if settings.target_kl:
-            controllers.append(KLTarget(settings.target_kl, settings.beta))
-        if settings.target_length != "none":
-            controllers.append(LengthTarget(self._target_length(), self._policy.encoder.stop_ids))
-        for controller, first_state in self._given_controllers:
-            controller.load_state_dict(copy.deepcopy(first_state))
-            controllers.append(controller)
-        return controllers
-
-    def _target_length(self) -> float | None:
-        if (target := self.settings.target_length) != "references":
-            return None if target == "start" else float(target)
-        rows = self._reference_rows + self._some_rows()
-        if not (pairs := [row for row in rows if row.get("completion") is not None][:1000]):
-            raise ValueError(
-                "target_length='references' needs a completion column in train_dataset, or a labeled_dataset or "
-                "reference_dataset. It does not read eval_dataset."
-            )
-        return typical_length([len(pair.completion) for pair in self._references(pairs)])
-
-    def _make_buffer(self) -> RolloutBuffer:
-        args, policy, rows = self.args, self._policy, len(self.args.own_places)
-        overlap_on = (
-            None if policy.copies_need_base else args.own_rollout_device or (args.device if args.vllm_url else None)
-        )
-        sampled = max(_MOST_SAMPLED_ROWS // rows, 1)
-        if self.episodes:  # tools may need the main thread, so episodes are not played during the update
-            is_costly = self.episodes.toolbox.has_environments or args.threaded_tools == "all"
-            most = _MOST_ENVIRONMENTS if is_costly else _MOST_SAMPLED_ROWS
-            overlap_on, sampled = None, max(most // args.completions_per_step, 1)
-        if args.steps_per_generation:
-            sampled = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
-        elif overlap_on and args.sync_steps:  # a period's first samples wait for the sync, so they cannot overlap
-            sampled = min(sampled, math.ceil(args.sync_steps / 4))
-        if self.episodes:
-            self.episodes.at_once = rows * min(sampled, args.sync_steps or sampled)
-        width = max(self.rewards.state_width, 1)
-        scored = _SCORED_BYTES // (4 * rows * args.max_completion_length * width)
-        return RolloutBuffer(
-            self._requests,
-            lambda *request: self.sampler.sample(*request),
-            self.rewards.signals,
-            args.decoding,
-            policy.encoder,
-            sampled,
-            max(min(scored, sampled // 4 if overlap_on else sampled), 1),
-            overlap_on,
-            lambda: policy.gather_base() if policy.copies_need_base else None,
-            self._feed.steps_per_epoch,
-            self.episodes,
-            in_lockstep=args.use_vllm and args.vllm_mode == "colocate" and args.vllm_tensor_parallel_size > 1,
-        )
-
-    def _workload(self) -> Workload:
-        args, buffer, work = self.args, self.buffer, super()._workload()
-        period, rows = min(args.sync_steps or self._planned_steps, self._planned_steps), len(args.own_places)
-        width = self.rewards.state_width
-        local = self.sampler.model if isinstance(self.sampler, LaggedCopy) else None
-        sampler = local if local and local.device == work.policy.device else None
-        if self.episodes:  # the tools' schemas lengthen the prompts
-            [row], encoder = self._feed.first(1), self._policy.encoder
-            added = len(encoder.prompt(self.episodes.with_tools(row))) - len(encoder.prompt(row))
-            work = replace(work, longest_row=min(work.longest_row + added, encoder.max_length))
-        return replace(
-            work,
-            sampler=sampler,
-            decoding=args.decoding,
-            sampled_rows=rows * min(buffer.sampled_steps, period),
-            samples_meanwhile=bool(sampler and buffer.overlap_on),
-            scored_bytes=4 * width * rows * min(buffer.scored_steps, period) * args.max_completion_length,
-        )
-
-    def _requests(self, step: int) -> list[tuple[Row, int]]:
-        rows, args = self._feed.rows(step), self.args
-        return [(rows[index // args.num_generations], derive_seed(args.seed, step, index)) for index in args.own_places]
-
-    def _probe_rows(self) -> list[Row]:
-        """With tools, a probe decodes only a first reply. Its prompts get their observations once for the run."""
-        if self.episodes and not self._opened_rows:
-            self._opened_rows = on_every_process(partial(self.episodes.opened, super()._probe_rows()))
-        return self._opened_rows or super()._probe_rows()
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        """The Trainer calls this on every process, for the state that differs between processes."""
-        super()._save_rng_state(output_dir)
-        if self.episodes:
-            self.episodes.save(Path(output_dir), self.args.process_index, self.args.world_size)
-
-    def _load_parts(self, checkpoint: Path) -> None:
-        super()._load_parts(checkpoint)
-        if self.episodes:
-            self.episodes.load(checkpoint)
-
-    def _references(self, rows: Sequence[Row]) -> list[Tokens]:
-        """With tools, the policy reads a demonstration's prompt as it reads an episode's."""
-        return super()._references([self.episodes.with_tools(row) for row in rows] if self.episodes else rows)
-
-    def _make_sampler(self) -> Sampler:
-        args, policy = self.args, self._policy
-        if not args.use_vllm:
-            return LaggedCopy(self.model, policy.frozen(args.own_rollout_device))
-        if policy.encoder.is_encoder_decoder or policy.model.has_virtual_tokens:
-            raise ValueError("use_vllm takes a causal model, whole or with LoRA.")
-        lends, lagged = policy.copies_need_base, LaggedCopy(self.model, policy.frozen(offload=True))
-        policy.copies_need_base = lends  # this copy never samples
-        engine = (ServerEngine if args.vllm_url else ColocatedEngine)(lagged.model, args, self.accelerator)
-        policy.encoder.max_length = min(policy.encoder.max_length, engine.max_length or policy.encoder.max_length)
-        return VLLMSampler(lagged, engine, args.decoding, policy.gather_base)
 
     def _own_reward(self) -> InducedRewardModel:
         reward = InducedRewardModel(self._initial, **self.args.reading, device=self._scoring.device)
@@ -452,3 +283,128 @@ class SyncedReinforceTrainer(TokenTrainer):
             has_tools=self.episodes is not None,
             max_batch_tokens=args.max_batch_tokens,
         )
+
+    def _facts(self) -> RunFacts:
+        rows = self.rewards.possible
+        return replace(
+            super()._facts(),
+            kinds=self.rewards.kinds,
+            likelihood_weight=max(row.likelihood_weight for row in rows),
+            penalised_ratio_weights=tuple(row.ratio_weight for row in rows if not row.has_model),
+        )
+
+    def _build(self) -> None:
+        args, settings, rewards = self.args, self.settings, self.rewards
+        if args.should_log:
+            rewards.announce(self._planned_steps * args.completions_per_step)
+        self._check_settings()
+        for term in rewards.terms:
+            term.scorer.gives_log_probs = settings.whole_output
+        rewards.penalty = KLScorer(self._initial, self._scoring, args.temperature) if settings.beta else None
+        self._period = SyncPeriod(settings.sync_steps, settings.min_effective_sample_size)
+        self._latest, self._trend = None, RewardTrend()
+        self.buffer = make_buffer(
+            self._requests,
+            lambda *call: self.sampler.sample(*call),
+            rewards,
+            self._policy,
+            self._feed,
+            self.episodes,
+            args,
+        )
+        self._teacher_rows = TeacherRows(
+            rewards.teachers, self._policy.model, settings.max_completion_length, self.episodes
+        )
+        self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
+        self._run_state = [self._teacher_rows]
+        ignored = set() if settings.target_length in ("none", "start") else {"shorter", "longer"}
+        if self.episodes:  # tool calls share most of their text, however healthy the policy is
+            ignored |= {"are alike", "one phrase"}
+        self._opened_rows: list[Row] = []
+        has_fixed_penalty = settings.beta and not settings.target_kl
+        self._watch(
+            self._controllers(),
+            rewards.teachers if rewards.teachers() else None,
+            # A function may want one answer to many prompts, and a fixed KL penalty brings variety back by itself.
+            fatal=FATAL if has_fixed_penalty or not rewards.kinds & _VARIED_KINDS else FATAL | {"are alike"},
+            ignored=ignored,
+            has_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
+        )
+        self._identity["reward"] = self.rewards.fingerprints
+        self._identity |= {"sync_steps": settings.sync_steps or None, "num_generations": settings.num_generations}
+
+    def _check_settings(self) -> None:
+        """Refuse settings that do not suit the rewards or the data, before the run starts."""
+        args, settings, rewards = self.args, self.settings, self.rewards
+        # Fail early if the template leaves no room for a completion.
+        self._policy.encoder.prompt({**self._feed.first(1)[0], "prompt": ""}, settings.max_completion_length)
+        if self.episodes:
+            for row in checked_rows(self.train_dataset):
+                self.episodes.with_tools(row)
+            self.episodes.forget()
+        elif args.max_tool_calling_iterations is not None:
+            logger.warning("max_tool_calling_iterations has no effect without the trainer's tools or an environment.")
+        has_model = any(row.has_model or row.ratio_weight for row in rewards.possible)
+        has_optimum = has_model and (settings.entropy_coef or settings.beta)
+        if self._given.divergence not in (None, "reverse_kl") and not (has_optimum and args.exact_term):
+            raise ValueError(
+                f"divergence={settings.divergence!r} needs a language model among the rewards, exact_term, and "
+                "entropy_coef above 0."
+            )
+        if self._given.verifier_likelihood and "verifier" not in rewards.kinds:
+            raise ValueError(
+                "verifier_likelihood needs a verifier. Mark your function with `function.kind = 'verifier'`."
+            )
+
+    def _controllers(self) -> list[Controller]:
+        settings, controllers = self.settings, list[Controller]([self._period, self._trend])
+        if settings.target_kl:
+            controllers.append(KLTarget(settings.target_kl, settings.beta))
+        if settings.target_length != "none":
+            controllers.append(LengthTarget(self._target_length(), self._policy.encoder.stop_ids))
+        for controller, first_state in self._given_controllers:
+            controller.load_state_dict(copy.deepcopy(first_state))
+            controllers.append(controller)
+        return controllers
+
+    def _target_length(self) -> float | None:
+        if (target := self.settings.target_length) != "references":
+            return None if target == "start" else float(target)
+        rows = self._reference_rows + self._some_rows()
+        if not (pairs := [row for row in rows if row.get("completion") is not None][:1000]):
+            raise ValueError(
+                "target_length='references' needs a completion column in train_dataset, or a labeled_dataset or "
+                "reference_dataset. It does not read eval_dataset."
+            )
+        return typical_length([len(pair.completion) for pair in self._references(pairs)])
+
+    # What the shared trainer does differently with sampling and tools.
+
+    def _workload(self) -> Workload:
+        work = super()._workload()
+        if self.episodes:  # the tools' schemas lengthen the prompts
+            [row], encoder = self._feed.first(1), self._policy.encoder
+            added = len(encoder.prompt(self.episodes.with_tools(row))) - len(encoder.prompt(row))
+            work = replace(work, longest_row=min(work.longest_row + added, encoder.max_length))
+        return with_sampling(work, self.args, self.sampler, self.buffer, self.rewards.state_width, self._planned_steps)
+
+    def _probe_rows(self) -> list[Row]:
+        """With tools, a probe decodes only a first reply. Its prompts get their observations once for the run."""
+        if self.episodes and not self._opened_rows:
+            self._opened_rows = on_every_process(partial(self.episodes.opened, super()._probe_rows()))
+        return self._opened_rows or super()._probe_rows()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The Trainer calls this on every process, for the state that differs between processes."""
+        super()._save_rng_state(output_dir)
+        if self.episodes:
+            self.episodes.save(Path(output_dir), self.args.process_index, self.args.world_size)
+
+    def _load_parts(self, checkpoint: Path) -> None:
+        super()._load_parts(checkpoint)
+        if self.episodes:
+            self.episodes.load(checkpoint)
+
+    def _references(self, rows: Sequence[Row]) -> list[Tokens]:
+        """With tools, the policy reads a demonstration's prompt as it reads an episode's."""
+        return super()._references([self.episodes.with_tools(row) for row in rows] if self.episodes else rows)

@@ -1,8 +1,6 @@
 """Samples and scores many steps' rollouts at once, which is possible because the behavior policy stays fixed."""
 
 import copy
-import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate, pairwise
@@ -68,7 +66,6 @@ class RolloutBuffer:
         self._scored = _Window[dict[str, Signals]](scored_steps, overlap_on)
         self.sampled_steps, self.scored_steps, self.overlap_on = sampled_steps, scored_steps, overlap_on
         self._before_work, self._steps_per_epoch = before_work, steps_per_epoch
-        self.seconds: Any = Counter()
 
     @property
     def waiting(self) -> list[Rollout]:
@@ -86,13 +83,11 @@ class RolloutBuffer:
             prompts = [self._encoder.prompt(row, self._decoding.max_new_tokens) for row in rows if not self._episodes]
 
             def job() -> list[list[Rollout]]:
-                started = time.perf_counter()
                 if self._episodes:
                     rollouts = self._played(self._episodes, rows, seeds, laters)
                 else:
                     samples = zip(rows, prompts, self._sample(prompts, self._decoding, seeds), laters, strict=True)
                     rollouts = [rollout_of(self._decoder, *each) for each in samples]
-                self.seconds["sampling"] += time.perf_counter() - started
                 size = len(rollouts) // len(steps)
                 return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 
@@ -108,9 +103,8 @@ class RolloutBuffer:
             by_step = [self._sampled.results[step] for step in steps]
 
             def job() -> list[dict[str, Signals]]:
-                started, rollouts = time.perf_counter(), [rollout for each in by_step for rollout in each]
+                rollouts = [rollout for each in by_step for rollout in each]
                 signals, lengths = self._score(rollouts), [len(rollout.tokens.completion) for rollout in rollouts]
-                self.seconds["scoring"] += time.perf_counter() - started
                 parts = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, by_step))])]
                 return [{name: each.select(part, lengths) for name, each in signals.items()} for part in parts]
 

@@ -4,15 +4,13 @@ import copy
 import logging
 import math
 import os
-import random
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from accelerate.utils import gather_object
 from peft import PeftConfig, PeftModel
@@ -44,14 +42,13 @@ from ..rollouts.episodes import Episodes
 from ..rollouts.local import LAGGED_FILE, LaggedCopy
 from ..rollouts.teacher import teachers_outputs
 from ..storage.files import PathLike, sole_use
-from ..storage.ownership import is_own, record_own
 from ..text.chat_settings import POLICY_SETTINGS
-from ..trl_internals import BaseTrainer
 from . import checkpoints, evaluation
 from .config import TokenTrainerConfig
-from .feed import Feed, check_dataset, checked_rows
+from .corrections import CorrectedTrainer
+from .feed import Feed, check_dataset, checked_rows, parts_of
 from .memory import optimizer_bytes, shards_of
-from .policy import Policy, embeddings_in_root, prepare_policy, require_same_names, restore_renamed
+from .policy import Policy, prepare_policy, require_same_names
 from .settings import RunFacts, Settings, completion_limit, resolve
 
 logger = logging.getLogger(__name__)
@@ -71,19 +68,7 @@ class _Pass:
     seed: int
 
 
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """Rewards and metrics may draw random numbers during an evaluation, and training must not notice."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-class TokenTrainer(BaseTrainer):
+class TokenTrainer(CorrectedTrainer):
     """The base of the trainers in this package. They all take the arguments below.
 
     A subclass defines `collect`, which gives a step's tokens and weights, and ends its `__init__` with `_configure`.
@@ -156,10 +141,9 @@ class TokenTrainer(BaseTrainer):
             logger.warning("labeled_weight has no effect without a labeled_dataset.")
         self._reference_rows: list[Row] = []
         if reference_dataset is not None:
-            self._reference_rows = Feed(reference_dataset, "reference_dataset", PAIR, lambda: 1, args).first(
-                _ROWS_MEASURED
-            )
-        for dataset in _parts(eval_dataset):
+            references = Feed(reference_dataset, "reference_dataset", PAIR, lambda: 1, args)
+            self._reference_rows = references.first(_ROWS_MEASURED)
+        for dataset in parts_of(eval_dataset):
             check_dataset(dataset, "eval_dataset", ["prompt"])
         if self._feed.is_stream and args.max_steps <= 0:
             raise ValueError("An iterable train_dataset has no length, so max_steps must be set.")
@@ -245,7 +229,7 @@ class TokenTrainer(BaseTrainer):
                 setattr(self._given, name, None)
         self._given.check()
         if self.rewards:
-            for dataset in (self.train_dataset, *_parts(self.eval_dataset)):
+            for dataset in (self.train_dataset, *parts_of(self.eval_dataset)):
                 self.rewards.check(checked_rows(dataset))
         self._run_facts = self._facts()
         self.settings = resolve(self._given, self._run_facts, stored)
@@ -407,17 +391,15 @@ class TokenTrainer(BaseTrainer):
         if self._feedback.must_stop:
             assert self.guard and self._feedback.healthy
             self._feedback.healthy.restore()
-            self.failure = f"The run collapsed and was stopped. {self.guard.collapse} "
-            self.failure += (
-                f"The model is back at its last healthy weights, those of step {self._feedback.healthy.step}"
-            )
+            step, saved = self._feedback.healthy.step, ""
             if saves:
-                self.save_model(
-                    folder := os.path.join(self.args.output_dir, f"healthy-{self._feedback.healthy.step}"),
-                    _internal_call=True,
-                )
-                self.failure += f", which are saved in {folder}"
-            self.failure += "."
+                folder = os.path.join(self.args.output_dir, f"healthy-{step}")
+                self.save_model(folder, _internal_call=True)
+                saved = f", which are saved in {folder}"
+            self.failure = (
+                f"The run collapsed and was stopped. {self.guard.collapse} "
+                f"The model is back at its last healthy weights, those of step {step}{saved}."
+            )
         elif self.state.global_step and not self._had_gradient:
             self.failure = (
                 "No step had a gradient, so nothing was learned: the samples were masked or had equal rewards."
@@ -429,10 +411,6 @@ class TokenTrainer(BaseTrainer):
             self._saves.rotate(self.args.output_dir, self.state.best_model_checkpoint, finished=True)
 
     # A step.
-
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        with embeddings_in_root(self._policy.model.module) if self.is_fsdp_enabled else nullcontext():
-            return super()._prepare_for_training(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         """The Trainer uses only this loader's length. `get_batch_samples` gets the rows from the step's number."""
@@ -552,7 +530,7 @@ class TokenTrainer(BaseTrainer):
         padded = [pad(ids, self._policy.encoder.pad_id).numpy() if ids else None for ids in (completions, references)]
         return PredictionOutput(*padded, metrics)
 
-    @_keeping_random_state()
+    @evaluation.keeping_random_state()
     def _measure(self, dataset: Any, name: str, prefix: str) -> tuple[list[Any], dict[str, float]]:
         check_dataset(dataset, name, PAIR if self.args.prediction_loss_only else ["prompt"])
         if self.buffer:
@@ -615,42 +593,6 @@ class TokenTrainer(BaseTrainer):
         if push:
             self._push_from_checkpoint(os.fspath(folder))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.is_fsdp_enabled or not restore_renamed(self._policy.model.module, resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        has_own_files = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if has_own_files or not restore_renamed(self._policy.model.module, str(self.state.best_model_checkpoint)):
-            super()._load_best_model()
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """A finished run's learning rate has decayed to 0. An extended run takes the rate from its new schedule."""
-        super()._load_optimizer_and_scheduler(checkpoint)
-        schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
-        if checkpoint and isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
-            schedule.last_epoch -= 1
-            schedule.step()
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """A README that the user wrote or edited is left alone."""
-        card = Path(self.args.output_dir) / "README.md"
-        if self.is_world_process_zero() and (not card.is_file() or not card.stat().st_size or is_own(card)):
-            super().create_model_card(*args, **kwargs)
-            record_own(card.parent, [card])
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """A checkpoint stores a tied weight under one name, so its other names must not be reported as missing."""
-        named = list(self.model.named_parameters(remove_duplicate=False))
-        loaded = {id(weight) for name, weight in named if name not in load_result.missing_keys}
-        tied = {name for name, weight in named if id(weight) in loaded}
-        missing = [name for name in load_result.missing_keys if name not in tied]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
-
     def _wait_for_all(self) -> None:
         if torch.distributed.is_initialized():
             self.accelerator.wait_for_everyone()
-
-
-def _parts(dataset: Any) -> list[Any]:
-    return [] if dataset is None else list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]

@@ -34,9 +34,7 @@ class TokenTrainerConfig(BaseConfig):
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
     learning_rates: ClassVar[tuple[float, float]] = (1e-4, 3e-4)  # for a small model, without and with an adapter
-    t5_factor: ClassVar[float] = (
-        1.0  # T5's weights are several times larger than other models', and so need larger steps
-    )
+    t5_factor: ClassVar[float] = 1.0  # multiplies the learning rate for T5, whose weights are unusually large
     least_steps: ClassVar[int] = 1  # these two apply if the number of epochs is not given
     least_epochs: ClassVar[int] = 1
 
@@ -154,14 +152,8 @@ class TokenTrainerConfig(BaseConfig):
                 raise ValueError(f"{name}={getattr(self, name)!r} is not supported by this trainer. Leave it out.")
         self._choose("train_sampling_strategy", "random", "sequential")
         self._require("at least 1", lambda x: x >= 1, "per_device_train_batch_size", "gradient_accumulation_steps")
-        self._require(
-            "at least 1",
-            lambda x: x >= 1,
-            "max_completion_length",
-            "max_length",
-            "max_batch_tokens",
-            "per_device_eval_batch_size",
-        )
+        self._require("at least 1", lambda x: x >= 1, "max_completion_length", "max_length", "max_batch_tokens")
+        self._require("at least 1", lambda x: x >= 1, "per_device_eval_batch_size")
         self._require("0 or more", lambda x: x >= 0, "labeled_weight", "learning_rate")
         self._require("in [0, 1)", lambda x: 0 <= x < 1, "label_smoothing_factor")
         self._choose("frozen_dtype", None, "bfloat16", "float16")

@@ -1,10 +1,13 @@
 """What `evaluate` and `predict` measure, by greedy decoding."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TrainerState
 
@@ -21,6 +24,18 @@ from ..text.messages import answer, plain
 from ..text.vocabularies import SharedVocabulary
 
 _SCORED_AT_ONCE = 256
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Rewards and metrics may draw random numbers during an evaluation, and training must not notice."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def is_labeled(rows: Sequence[Row]) -> bool:

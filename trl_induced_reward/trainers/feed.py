@@ -135,6 +135,11 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset | TorchIterableDataset) or not hasattr(dataset, "__len__")
 
 
+def parts_of(dataset: Any) -> list[Any]:
+    """The data sets in an `eval_dataset`, which may be one data set, a dictionary of them, or None."""
+    return [] if dataset is None else list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
+
+
 def checked_rows(dataset: Any) -> Iterable[Row]:
     """All of a map-style data set, or a stream's first rows."""
     return list(islice(dataset, _CHECKED_STREAM_ROWS)) if _is_stream(dataset) else _Rows(dataset)

@@ -6,7 +6,7 @@ greedy outputs after, and from themselves after other prompts. Refitting during 
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -29,7 +29,7 @@ from ..rollouts.batch import Batch
 from ..storage.files import PathLike
 from .base import PAIR, TokenTrainer
 from .config import TokenTrainerConfig, setting
-from .feed import check_dataset
+from .feed import check_dataset, parts_of
 from .settings import RunFacts
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 128, 2048
@@ -90,9 +90,7 @@ class InducedRewardTrainer(TokenTrainer):
         if unlabeled_dataset is not None:
             check_dataset(unlabeled_dataset, "unlabeled_dataset", PAIR)
         self._unlabeled = unlabeled_dataset and demonstrations_and_pairs(unlabeled_dataset, "unlabeled_dataset")[0]
-        parts = (
-            eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset] * (eval_dataset is not None)
-        )
+        parts = parts_of(eval_dataset)
         held_out = [row for part in parts for kind in demonstrations_and_pairs(part, "eval_dataset") for row in kind]
         rows = self._demonstrations
         super().__init__(

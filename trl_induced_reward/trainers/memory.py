@@ -1,11 +1,15 @@
-"""Reads from a trainer's settings how its memory is sharded, and how much its optimizer needs."""
+"""Describes a run to the memory planner: how it is sharded, what its optimizer needs, and what it samples."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from ..compute.memory import Shards
+from ..compute.memory import Shards, Workload
+from ..protocols import Sampler
+from ..rollouts.buffer import RolloutBuffer
+from ..rollouts.local import LaggedCopy
 
 
 def shards_of(accelerator: Accelerator) -> Shards:
@@ -34,3 +38,19 @@ def optimizer_bytes(args: Any, optimizer: torch.optim.Optimizer | None) -> float
     if "4bit" in name:
         return moments / 2
     return moments if "8bit" in name else 4 * moments
+
+
+def with_sampling(
+    work: Workload, args: Any, sampler: Sampler, buffer: RolloutBuffer, state_width: int, steps: int
+) -> Workload:
+    """Add the synced trainer's sampling and scoring to the workload of a run with this many steps."""
+    period, rows = min(args.sync_steps or steps, steps), len(args.own_places)
+    local = sampler.model if isinstance(sampler, LaggedCopy) and sampler.model.device == work.policy.device else None
+    return replace(
+        work,
+        sampler=local,
+        decoding=args.decoding,
+        sampled_rows=rows * min(buffer.sampled_steps, period),
+        samples_meanwhile=bool(local and buffer.overlap_on),
+        scored_bytes=4 * state_width * rows * min(buffer.scored_steps, period) * args.max_completion_length,
+    )

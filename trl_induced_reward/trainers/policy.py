@@ -3,16 +3,12 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from peft import PeftConfig, PeftModel, get_peft_model
-from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedTokenizerBase, set_seed
 
@@ -23,7 +19,6 @@ from ..models.loading import (
     Model,
     base_of,
     drop_default_kernels,
-    from_pretrained,
     is_adapter,
     is_text_only,
     load_model,
@@ -105,21 +100,6 @@ def require_same_names(module: Model, checkpoint: PathLike) -> None:
         )
 
 
-def restore_renamed(module: Model, checkpoint: PathLike) -> bool:
-    """Load the checkpoint if its weights have other names than the model's, and return whether that was so.
-
-    transformers renames or splits some weights as it saves them, such as those of experts and multimodal models. The
-    Trainer does not undo that, so it would keep the initial weights and only warn.
-    """
-    files = Path(checkpoint).glob("model*.safetensors")
-    stored = {name for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
-    if isinstance(module, PeftModel) or stored <= module.state_dict().keys():
-        return False
-    loaded = from_pretrained(type(module), checkpoint, config=copy.deepcopy(module.config), dtype=torch.float32)
-    module.load_state_dict(loaded.state_dict())
-    return True
-
-
 def declare_stops(module: Model, encoder: Encoder) -> None:
     """Add the stop tokens to the generation config, so that `generate` stops where the model was trained to."""
     config = module.generation_config
@@ -146,7 +126,7 @@ class Policy:
             self.model.working_device = args.device
             types = copy_types(module, None, autocast)
             size = sum(weight.numel() * types[name].itemsize for name, weight in module.named_parameters())
-            self._shares_base &= self.model.is_placed or _on_every_process(fits(size, args.device))
+            self._shares_base &= self.model.is_placed or all(gather_object([fits(size, args.device)]))
             self._base = BorrowedBase(module, args.device, types) if self._shares_base else None
         elif args.deepspeed_plugin and not self.model.is_placed:
             module.to(args.device)
@@ -198,10 +178,6 @@ class Policy:
         return self._whole.model
 
 
-def _on_every_process(holds: bool) -> bool:
-    return all(gather_object([holds]))
-
-
 def _shards(accelerator: Accelerator, module: Model) -> bool:
     fsdp, deepspeed = getattr(accelerator.state, "fsdp_plugin", None), accelerator.state.deepspeed_plugin
     if fsdp is not None and fsdp.fsdp_version != 2:
@@ -217,18 +193,3 @@ def _shards(accelerator: Accelerator, module: Model) -> bool:
     if not deepspeed.hf_ds_config.get_value("zero_optimization.stage3_gather_16bit_weights_on_model_save"):
         raise ValueError("ZeRO-3 would save no model. Set zero3_save_16bit_model: examples/accelerate/zero3.yaml.")
     return True
-
-
-@contextmanager
-def embeddings_in_root(model: Model) -> Iterator[None]:
-    """Hide an encoder-decoder's embeddings while Accelerate shards it, so that they stay in FSDP's root group.
-
-    Accelerate would group two of the four modules that share them, which FSDP2 refuses.
-    """
-    hidden = ("get_input_embeddings", "get_output_embeddings") if model.config.is_encoder_decoder else ()
-    vars(model).update(dict.fromkeys(hidden, lambda: None))
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del vars(model)[name]

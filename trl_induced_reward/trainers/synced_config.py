@@ -206,11 +206,7 @@ class SyncedReinforceConfig(GuardedConfig):
             logger.warning("neftune_noise_alpha is turned off: the behavior policy would not share the policy's noise.")
             self.neftune_noise_alpha = None
         for name in (name for name in self._changed() if name.startswith("vllm_")):
-            mode = (
-                "server"
-                if name.startswith(("vllm_server", "vllm_group", "vllm_mode")) and name != "vllm_model_impl"
-                else "colocate"
-            )
+            mode = "server" if name.startswith(("vllm_server", "vllm_group")) or name == "vllm_mode" else "colocate"
             if not self.use_vllm or mode != self.vllm_mode:
                 logger.warning(f"{name} has no effect without use_vllm=True and vllm_mode={mode!r}.")
 
