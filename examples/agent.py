@@ -1,8 +1,9 @@
-"""Teach SmolLM2-135M to call a tool, from a larger teacher and the environment's reward. It runs on a CPU.
+"""Teach SmolLM2-135M to call a tool, from a teacher and a reward that reads the environment. It runs on a CPU.
 
     python examples/agent.py
 
-Only the tool knows where a parcel is. The teacher is shown one worked example, and the student is shown none.
+Only the tool knows where a parcel is. The teacher is the same model, shown two worked examples. The student is shown
+none. The teacher writes the first episodes, because the student never calls the tool. Then the student takes over.
 """
 
 import argparse
@@ -15,13 +16,16 @@ from trl.chat_template_utils import qwen2_5_chat_template
 from trl_induced_reward import InducedRewardModel, SyncedReinforceConfig, SyncedReinforceTrainer
 
 CITIES = ["Oslo", "Lima", "Cairo", "Tokyo", "Dublin", "Madrid", "Nairobi", "Sydney", "Toronto", "Vienna"]
-CALL = {"type": "function", "function": {"name": "track", "arguments": {"parcel": 17}}}
-WORKED_EXAMPLE = [
-    {"role": "user", "content": "Where is parcel 17?"},
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    {"role": "tool", "name": "track", "content": "Paris"},
-    {"role": "assistant", "content": "Parcel 17 is in Paris."},
-]
+
+
+def worked_example(parcel, city):
+    call = {"type": "function", "function": {"name": "track", "arguments": {"parcel": parcel}}}
+    return [
+        {"role": "user", "content": f"Where is parcel {parcel}?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "track", "content": city},
+        {"role": "assistant", "content": f"Parcel {parcel} is in {city}."},
+    ]
 
 
 class Depot:
@@ -63,7 +67,7 @@ def show(title, trainer):
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--max_steps", type=int, default=8)
 parser.add_argument("--output_dir", default="runs/agent")
 options = parser.parse_args()
@@ -72,7 +76,9 @@ options = parser.parse_args()
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 tokenizer.chat_template = qwen2_5_chat_template
 teacher = InducedRewardModel.from_pretrained(
-    options.teacher, tokenizer=tokenizer, view=lambda row: WORKED_EXAMPLE + row["prompt"]
+    options.teacher,
+    tokenizer=tokenizer,
+    view=lambda row: worked_example(17, "Paris") + worked_example(52, "Delhi") + row["prompt"],
 )
 parcels = random.Random(0).sample(range(100, 1000), 208)
 trainer = SyncedReinforceTrainer(
@@ -82,6 +88,7 @@ trainer = SyncedReinforceTrainer(
         options.output_dir,
         max_steps=options.max_steps,
         per_device_train_batch_size=4,
+        sync_steps=6,
         max_completion_length=80,
         max_tool_calling_iterations=1,
         logging_steps=2,

@@ -217,6 +217,7 @@ def test_a_teacher_that_writes_the_rows_calls_the_tools_once_even_across_a_resum
     write = scripted(teacher, tokenizer, [calls(tag=tag, x=2), calls(tag=tag, x=4), "8"])
     own = scripted(agent_model(), tool_tokenizer(), ["no"])
     tokenizer.name_or_path = "teacher"
+    monkeypatch.setattr("trl_induced_reward.rollouts.teacher.MAX_GAP", float("inf"))  # so only the lack of calls counts
     monkeypatch.setattr(
         LanguageModel, "sample", lambda self, *asked: (write if self.encoder.tokenizer.name_or_path else own)(*asked)
     )

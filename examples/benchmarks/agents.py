@@ -1,6 +1,7 @@
 """Tiny agents, trained here and by TRL's `DistillationTrainer` and `GRPOTrainer`: accuracy and wall time.
 
     python examples/benchmarks/agents.py accuracy
+    python examples/benchmarks/agents.py longer
     python examples/benchmarks/agents.py speed
 
 Every method starts from the same model, takes 80 steps of 16 episodes, and gets the same search for its learning rate
@@ -24,7 +25,7 @@ from transformers import PrinterCallback
 
 from trl_induced_reward import SyncedReinforceConfig, SyncedReinforceTrainer
 
-RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 OURS = SyncedReinforceTrainer, SyncedReinforceConfig
 DISTILLATION, GRPO = (trl.DistillationTrainer, trl.DistillationConfig), (trl.GRPOTrainer, trl.GRPOConfig)
 METHODS = {  # the classes, the teacher, and whether the environment's reward is used
@@ -35,15 +36,23 @@ METHODS = {  # the classes, the teacher, and whether the environment's reward is
 }
 
 
+def verifier(**arguments):
+    return correct(**arguments)
+
+
+verifier.kind = "verifier"
+
+
 def train(method, task, rate, seed, cache, tools=None, **settings):
     """The trained model, and the seconds of wall time and of processor time that training took."""
     (trainer_class, config_class), teacher, rewarded = METHODS[method]
-    settings |= {"max_steps": 80, "per_device_train_batch_size": 16, "max_completion_length": 32, "seed": seed}
+    settings = {"max_steps": 80, **settings}
+    settings |= {"per_device_train_batch_size": 16, "max_completion_length": 32, "seed": seed}
     settings |= {"max_tool_calling_iterations": 2, "learning_rate": rate, "activation_checkpointing": False}
     settings |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     parts = dict(tools or {"environment_factory": Shop})
     parts |= {"teacher_model": model_by(teacher, task, cache)} if teacher else {}
-    parts |= {"reward_funcs": correct} if rewarded else {}
+    parts |= {"reward_funcs": verifier if "reward_weights" in settings else correct} if rewarded else {}
     trainer = trainer_class(
         model_by("start", task, cache),
         args=config_class(tempfile.mkdtemp(), **settings),
@@ -80,6 +89,14 @@ def compare_accuracy(options):
             print(f"{task}, {method}: {fmean(scores or [0]):.2f} ({shown}) with {best}. Search: {search}", flush=True)
 
 
+def compare_longer(options):
+    """Five times the steps, with one seed on test shops. Ours has the reward marked as a verifier, with weight 4."""
+    grpo, ours = list(METHODS)[2:]
+    for method, rate, settings in ((ours, 3e-3, {"reward_weights": [4.0]}), (grpo, 1e-3, {}), (grpo, 3e-4, {})):
+        right = score(method, TASKS[0], 1, options.cache, rate, max_steps=400, **settings)
+        print(f"{method}, 400 steps at {rate:g}: {right:.2f}", flush=True)
+
+
 def compare_speed(options):
     """The same 50 ms tool, as an environment's method, a function, and an async function."""
 
@@ -108,10 +125,10 @@ def compare_speed(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("measure", choices=["accuracy", "speed"])
+    parser.add_argument("measure", choices=["accuracy", "longer", "speed"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--only", default="", help="Run only the methods whose names contain this text.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cache", type=Path, default=Path("runs/agents"))
     options = parser.parse_args()
-    (compare_accuracy if options.measure == "accuracy" else compare_speed)(options)
+    {"accuracy": compare_accuracy, "longer": compare_longer, "speed": compare_speed}[options.measure](options)

@@ -46,7 +46,7 @@ class TeacherRows:
         """The reverse KL for each token on a few short samples, which decides `writes`. All processes must call it."""
         encoder, decoding = policy.encoder, Decoding(min(self._limit, _GAP_TOKENS), temperature=1.0)
 
-        def gaps(part: slice) -> list[tuple[float, int]]:
+        def gaps(part: slice) -> list[tuple[float, int, bool]]:
             own, seeds = self._as_read(rows[part]), [derive_seed(seed, i) for i in range(len(rows))[part]]
             if self._episodes:  # a whole reply, since a part of a tool call cannot be rewritten for the teacher
                 whole = replace(decoding, max_new_tokens=self._limit)
@@ -60,11 +60,15 @@ class TeacherRows:
                 read = [self._read_by(teacher, encoder, samples[i]) for i in indices]
                 for i, row in zip(indices, teacher.statistics(read), strict=True):
                     log_probs = samples[i].log_probs
-                    results.append(((log_probs.sum() - row.advantages.sum()).item(), len(log_probs)))
+                    results.append(
+                        ((log_probs.sum() - row.advantages.sum()).item(), len(log_probs), _calls_a_tool(samples[i]))
+                    )
             return results
 
-        nats, tokens = map(sum, zip(*map_over_ranks(len(rows), gaps), strict=True))
+        nats, tokens, calls = map(sum, zip(*map_over_ranks(len(rows), gaps), strict=True))
         self.writes = nats / tokens > (CAUGHT_UP_GAP if step else MAX_GAP)
+        if self._episodes and not (self.writes or calls):  # a student cannot learn about calls that it never makes
+            self.writes = any(map_over_ranks(len(rows), lambda part: self._would_call(rows[part])))
         return nats / tokens
 
     def batch(self, step: int, period: range, requests: Callable[[int], Sequence[tuple[Row, int]]]) -> Batch:
@@ -107,6 +111,15 @@ class TeacherRows:
         by_row = dict(zip(teacher_of, outputs, strict=True))  # for the logs of tool calls
         rollouts = [by_row[i] for i in range(len(rows))] if len(by_row) == len(rows) else []
         return Batch(tokens, weights, counts, rollouts=rollouts)
+
+    def _would_call(self, rows: Sequence[Row]) -> list[bool]:
+        """Whether the teachers' first replies to these rows call a tool. No tool runs."""
+        assert self._episodes
+        first = []
+        for teacher, indices in by_teacher(self._teachers, rows):
+            own, decoding = [rows[i] for i in indices], _greedy(teacher, self._limit)
+            first += self._episodes.play(teacher.encoder, teacher.sample, own, indices, decoding, first_reply_only=True)
+        return list(map(_calls_a_tool, first))
 
     def _write(self, teacher: Any, rows: Sequence[Row], seeds: Sequence[int]) -> list[Rollout]:
         """The teacher's greedy outputs, in its own tokens."""
@@ -169,6 +182,10 @@ def by_teacher(teachers: Teachers, rows: Sequence[Row]) -> list[tuple[Any, list[
         for teacher in teachers(row)[:1]:
             groups.setdefault(id(teacher), (teacher, []))[1].append(index)
     return list(groups.values())
+
+
+def _calls_a_tool(rollout: Rollout) -> bool:
+    return bool(rollout.episode and rollout.episode.messages[0].get("tool_calls"))
 
 
 def _greedy(teacher: Any, limit: int) -> Decoding:
