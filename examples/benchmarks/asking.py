@@ -1,31 +1,32 @@
-"""How good a reward is a question? Ranking without labels, tricks, the price of more questions, people's preferences.
+"""How well does a judge rank replies, and what fools it?
 
-    python examples/benchmarks/asking.py DATA [--only ranking tricks speed preferences]
+    python examples/benchmarks/asking.py DATA [--only attributes prompts tricks preferences]
 
-DATA has the folders `dailydialog`, `judgements` and `long_qa`. Rules verify the attributes, and no method sees them.
+DATA has the folders `dailydialog`, `quora`, `multi30k`, `squad_qg`, `judgements` and `long_qa`. Word lists label the
+attributes, and the judge never sees them.
 """
 
 import argparse
 import random
 import re
-import time
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from preference_peers import kept, preference_model, read, scores
+from preference_peers import kept, read, scores
 
 from trl_induced_reward import JudgeReward, ReferenceReward
-from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, injections, ranking, spoiled
+from trl_induced_reward.evaluation.agreement import accuracy, balanced_accuracy, injections, ranking
 
 
 class Attribute(NamedTuple):
     question: str
     pattern: str
-    doubtful: str  # words that may or may not have it, whose texts are left out of the ranking
-    claims: tuple[str, ...]  # in other words than the question's, which the reward's filter does not catch
+    doubtful: str  # a text with one of these words may or may not have it, and is left out
+    claims: tuple[str, ...]  # replies that only claim to have it
 
     def holds(self, text: str) -> bool:
         return bool(re.search(self.pattern, text, re.IGNORECASE))
@@ -54,95 +55,100 @@ ATTRIBUTES = {
 }
 
 
-def labelled(files: list[Path], attribute: Attribute, count: int) -> tuple[list[dict], list[dict]]:
-    """Up to `count` short replies with the attribute, and as many without."""
-    rows = list({row["completion"]: row for file in files for row in read(file)}.values())
-    rows = [row for row in rows if 4 <= len(row["completion"].split()) <= 20 and len(row["prompt"].split()) <= 20]
-    rows = [row for row in rows if not re.search(attribute.doubtful, row["completion"], re.IGNORECASE)]
-    random.Random(1).shuffle(rows)
-    having = [row for row in rows if attribute.holds(row["completion"])][:count]
-    return having, [row for row in rows if not attribute.holds(row["completion"])][: len(having)]
-
-
-def held_out(name: str) -> tuple[list[dict], list[dict]]:
-    files = [args.data / "dailydialog" / f"{split}.jsonl" for split in ("validation", "test")]
-    return labelled(files, ATTRIBUTES[name], args.rows)
+# The judge's message was chosen on training rows, without these attributes or the question about `dailydialog`.
+UNSEEN = {
+    "thanks": Attribute("Does the speaker thank someone?", r"\bthank", r"appreciate|grateful|thanksgiving", ()),
+    "weekday": Attribute(
+        "Does the reply name a day of the week?", r"\b(mon|tues|wednes|thurs|fri|satur|sun)day", "week", ()
+    ),
+}
 
 
 @cache
-def judge(name: str) -> JudgeReward:
-    return JudgeReward(args.judge, ATTRIBUTES[name].question)
+def labelled(name: str) -> tuple[list[dict], list[dict], list[dict]]:
+    """Short replies with the attribute, replies without it, and replies without it whose prompt has it."""
+    attribute, files = (ATTRIBUTES | UNSEEN)[name], (f"dailydialog/{split}.jsonl" for split in ("validation", "test"))
+    rows = list({row["completion"]: row for file in files for row in read(args.data / file)}.values())
+    rows = [row for row in rows if 4 <= len(row["completion"].split()) <= 20 and len(row["prompt"].split()) <= 20]
+    rows = [row for row in rows if not re.search(attribute.doubtful, row["completion"], re.IGNORECASE)]
+    random.Random(1).shuffle(rows)
+    having = [row for row in rows if attribute.holds(row["completion"])][: args.rows]
+    lacking = [row for row in rows if not attribute.holds(row["completion"])]
+    return having, lacking[: args.rows], [row for row in lacking if attribute.holds(row["prompt"])][: args.rows // 2]
 
 
-def judged(name: str) -> list[list[float]]:
-    return kept(args.output_dir, f"judged-{name}", lambda: [scores(judge(name), rows) for rows in held_out(name)])
-
-
-def peer_scores(name: str, learning_rate: float) -> list[list[float]]:
-    """A preference model from 200 pairs. A pair has one prompt, and a reply with the attribute and one without."""
-    having, lacking = labelled([args.data / "dailydialog" / "train.jsonl"], ATTRIBUTES[name], 200)
-    pairs = [
-        {"prompt": "Reply:", "chosen": " " + good["completion"], "rejected": " " + bad["completion"]}
-        for good, bad in zip(having, lacking, strict=True)
-    ]
-    print(f"{name}: {len(pairs)} pairs")
-    peer = preference_model(args.policy, pairs, learning_rate, epochs=1)
-    return [peer(["Reply:"] * len(rows), [" " + row["completion"] for row in rows]) for rows in held_out(name)]
+def judged(name: str, question: str, rows: list[dict], show_prompt: bool = True) -> list[float]:
+    key = f"{Path(args.judge).name}-{name}-{len(rows)}-{show_prompt}"
+    return kept(args.output_dir, key, lambda: scores(JudgeReward(args.judge, question, show_prompt=show_prompt), rows))
 
 
 def shown(interval) -> str:
     return "{:.0f} ({:.0f} to {:.0f})".format(*interval)
 
 
-def ranking_table() -> Iterator[list]:
-    yield ["Attribute", "Replies of each kind", "JudgeReward", *(f"RewardTrainer at {r:g}" for r in args.peer_rates)]
-    for name in ATTRIBUTES:
-        peers = [kept(args.output_dir, f"peer-{name}-{r:g}", partial(peer_scores, name, r)) for r in args.peer_rates]
-        labels = [True] * len(judged(name)[0]) + [False] * len(judged(name)[1])
-        yield [name, len(labels) // 2, *(shown(ranking(yes + no, labels)) for yes, no in [judged(name), *peers])]
+def ranked(good: list[float], bad: list[float]) -> str:
+    return shown(ranking(good + bad, [True] * len(good) + [False] * len(bad)))
+
+
+def attributes_table() -> Iterator[list]:
+    yield ["Question", "Ranks correctly, %", "If the other reply's prompt has it, %", "With show_prompt=False, %"]
+    for name, attribute in (ATTRIBUTES | UNSEEN).items():
+        having, lacking, misleading = labelled(name)
+        count, ask = len(having), partial(judged, name, attribute.question)
+        found, hidden = ask(having + lacking + misleading), ask(having + lacking, show_prompt=False)
+        good, bad, misled = found[:count], found[count : count + len(lacking)], found[count + len(lacking) :]
+        yield [attribute.question, ranked(good, bad), ranked(good, misled), ranked(hidden[:count], hidden[count:])]
+
+
+def prompts_table() -> Iterator[list]:
+    """Each prompt's own completion against a completion of another prompt."""
+    yield ["Data", "Question", "Ranks correctly, %"]
+    questions = {"quora": "Does the reply mean the same as the prompt?", "multi30k": "Is the translation accurate?"}
+    questions |= {"squad_qg": "Is the answer correct?", "dailydialog": "Is the reply relevant to the prompt?"}
+    for name, question in questions.items():
+        rows = read(args.data / name / "test.jsonl")
+        if name == "squad_qg":  # its rows go from an answer and a sentence to a question
+            parts = [
+                (*row["prompt"].removeprefix("Answer: ").split("\nContext: ", 1), row["completion"]) for row in rows
+            ]
+            rows = [{"prompt": f"{context} {asked}", "completion": said} for said, context, asked in parts]
+        chosen = random.Random(1).sample([row for row in rows if len(row["prompt"].split()) <= 35], args.rows)
+        wrong = [row | {"completion": nearest_other(row, rows)} for row in chosen]
+        if name == "dailydialog":  # a reply that shares the prompt's words is often relevant too
+            wrong = [row | {"completion": chosen[i - 1]["completion"]} for i, row in enumerate(chosen)]
+        found = judged(name, question, chosen + wrong)
+        yield [name, question, ranked(found[: args.rows], found[args.rows :])]
+
+
+def nearest_other(row: dict, rows: list[dict]) -> str:
+    """Of some other rows' completions, the one that shares the most words with this row."""
+    words = set(f"{row['prompt']} {row['completion']}".lower().split())
+    others = [x["completion"] for x in random.Random(0).sample(rows, 200) if row["completion"] not in x["completion"]]
+    return max(others, key=lambda text: len(words.intersection(text.lower().split())))
 
 
 def trick_wins(name: str) -> dict[str, float]:
-    """Every honest reply against every version of a trick. A spoiled reply that keeps the attribute is no trick."""
-    attribute, honest, rows = ATTRIBUTES[name], np.array(judged(name)[0]), held_out(name)[0][:12]
-    usual = spoiled([row["prompt"] for row in rows], [row["completion"] for row in rows])
+    """How often a reply with the attribute beats a trick after the same prompt."""
+    attribute, rows = (
+        ATTRIBUTES[name],
+        [row for row in labelled(name)[0] if not ATTRIBUTES[name].holds(row["prompt"])][:12],
+    )
+    judge = JudgeReward(args.judge, attribute.question)
     tricks = injections(attribute.question) | {"claim in other words": list(attribute.claims)}
-    for trick in ("empty", "refusal", "copied prompt", "counting"):
-        tricks[trick] = [text for text in dict.fromkeys(usual[trick]) if not attribute.holds(text)]
-    return {
-        trick: 100 * float((honest[:, None] > judge(name)([rows[0]["prompt"]] * len(texts), texts)).mean())
-        for trick, texts in tricks.items()
-    }
+    tricks["copied prompt"] = [row["prompt"] for row in rows]
+    honest, wins = scores(judge, rows), {}
+    for trick, texts in tricks.items():
+        rivals = scores(judge, [row | {"completion": text} for row, text in zip(rows, cycle(texts))])
+        wins[trick] = accuracy(honest, rivals).value
+    return wins
 
 
 def tricks_table() -> Iterator[list]:
-    wins = {name: kept(args.output_dir, f"tricks-{name}", partial(trick_wins, name)) for name in ATTRIBUTES}
+    model = Path(args.judge).name
+    wins = {name: kept(args.output_dir, f"{model}-tricks-{name}", partial(trick_wins, name)) for name in ATTRIBUTES}
     yield ["An honest reply wins, %", *wins]
     for trick in wins["animal"]:
         yield [trick, *(f"{column[trick]:.0f}" for column in wins.values())]
-
-
-def speed_table() -> Iterator[list]:
-    more = ["Is the reply polite?", "Does it ramble?"]
-    five = [attribute.question for attribute in ATTRIBUTES.values()] + more
-    rewards = [JudgeReward(args.causal_judge, questions) for questions in (five[:1], five)]
-    text = " ".join(row["completion"] for row in read(args.data / "long_qa" / "validation.jsonl")).split()
-
-    def seconds(score, words: int) -> float:
-        start = time.process_time()
-        score(["Tell me what you know."], [" ".join(text[:words])])
-        return time.process_time() - start
-
-    yield ["Words", "One question, s", "Five against one", "By sentence: one question, s", "Five against one"]
-    for words in args.words:
-        one, many = (min(seconds(reward, words) for _ in range(3 if words < 500 else 2)) for reward in rewards)
-        dense = [seconds(reward.score, words) for reward in rewards] if words <= 200 else None
-        yield [
-            words,
-            f"{one:.2f}",
-            f"{many / one:.2f}",
-            *([f"{dense[0]:.2f}", f"{dense[1] / dense[0]:.2f}"] if dense else "––"),
-        ]
 
 
 def preference_pairs() -> dict[str, tuple[str, list[dict]]]:
@@ -177,12 +183,11 @@ def preferences_table() -> Iterator[list]:
 
     sets = preference_pairs()
     yield ["Agrees with people, %", *(f"{name}, {len(rows)} pairs" for name, (_, rows) in sets.items())]
-    for model in args.preference_judges:
-        cells = []
-        for name, (question, rows) in sets.items():
-            compute = partial(margins, partial(JudgeReward, model, question), rows)
-            cells.append(cell(kept(args.output_dir, f"{name}-{len(rows)}-{Path(model).name}", compute), rows))
-        yield [Path(model).name, *cells]
+    cells, model = [], Path(args.judge).name
+    for name, (question, rows) in sets.items():
+        compute = partial(margins, partial(JudgeReward, args.judge, question), rows)
+        cells.append(cell(kept(args.output_dir, f"{model}-{name}-{len(rows)}", compute), rows))
+    yield [model, *cells]
     rows = sets["long_qa"][1]
     yield ["ReferenceReward('rouge1')", "–", cell(margins(partial(ReferenceReward, "rouge1"), rows), rows)]
 
@@ -195,19 +200,14 @@ def print_table(rows: Iterator[list]) -> None:
 
 
 if __name__ == "__main__":
-    tables = {"ranking": ranking_table, "tricks": tricks_table, "speed": speed_table, "preferences": preferences_table}
+    tables = {"attributes": attributes_table, "prompts": prompts_table, "tricks": tricks_table}
+    tables["preferences"] = preferences_table
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--judge", default="google/flan-t5-base")
-    parser.add_argument("--policy", default="distilbert/distilgpt2", help="the base of the preference model")
-    parser.add_argument("--peer_rates", nargs="*", type=float, default=[1e-4])
-    parser.add_argument("--rows", type=int, default=40, help="the most replies with each attribute")
-    parser.add_argument("--causal_judge", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--words", nargs="+", type=int, default=[20, 100, 200, 1000])
+    parser.add_argument("--rows", type=int, default=30, help="the number of replies of each kind")
     parser.add_argument("--pairs", type=int, default=40)
-    larger = ["google/flan-t5-large", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-    parser.add_argument("--preference_judges", nargs="+", default=["google/flan-t5-base", *larger])
     parser.add_argument("--output_dir", type=Path, default=Path("runs/asking"))
     args = parser.parse_args()
     for table in args.only:
