@@ -99,8 +99,10 @@ def test_a_resumed_run_without_any_gradient_says_so_too(tmp_path):
         assert "nothing was learned" in trainer.failure
 
 
-def test_a_run_without_any_gradient_says_that_it_failed(tmp_path):
-    trainer = synced(tmp_path, reward=lambda prompts, **_: [1.0] * len(prompts))
+@pytest.mark.parametrize(("score", "exact_term"), [(1.0, True), (0.1, True), (None, True), (1.0, False)])
+def test_a_run_without_any_gradient_says_that_it_failed(score, exact_term, tmp_path):
+    options = {"exact_term": exact_term, "per_device_train_batch_size": 8}
+    trainer = synced(tmp_path, reward=lambda prompts, **_: [score] * len(prompts), **options)
     trainer.train()
     assert "nothing was learned" in trainer.failure
 

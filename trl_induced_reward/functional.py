@@ -28,7 +28,7 @@ def baselined_scores(scores: Tensor) -> Tensor:
 
     NaN marks a row without a score: it enters no baseline and comes out as 0.
     """
-    scored = ~scores.isnan()
+    scored, scores = ~scores.isnan(), scores - scores.nanmedian()  # so that equal scores give exactly 0
     others = scored.sum(-1, keepdim=True) - 1
     leave_one_out = (scores.nansum(-1, keepdim=True) - scores) / others.clamp(min=1)
     return (scores - leave_one_out.where(others > 0, scores.nanmean())).where(scored, 0.0)

@@ -151,7 +151,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         self._check_verifiers(signals)
         batch = with_returns(rollouts, signals, self.rewards, weights, self.args)
         if not (self._had_gradient or self._labeled or self._given_controllers):
-            self._is_rewarded = any(gather_object([bool(batch.weights.any() or batch.full_vocabulary)]))
+            self._is_rewarded = any(gather_object([batch.is_rewarded]))
         return batch
 
     def loss(self, batch: Batch) -> Tensor:

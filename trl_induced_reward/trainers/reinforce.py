@@ -110,6 +110,7 @@ def with_returns(
         tables += own.full_vocabulary.scaled(weight).shares if own.full_vocabulary else ()
     units = step.per_token(unit.where(rescaled & (unit > 0), 1.0))
     outcomes, sampled = outcomes / units, sampled / units
+    is_rewarded = bool(tables or outcomes.any() or sampled.any() or alpha.any())
 
     # The KL penalty is the reward β · (log π_initial − log π). Its second half is more entropy bonus.
     penalty, beta = signals.get(KL_PENALTY, Signals()), weights.get(KL_PENALTY, 0.0)
@@ -143,6 +144,7 @@ def with_returns(
         initial=penalty.full_vocabulary,
         initial_log_probs=initial.float() if rewards.penalty else None,
         beta=beta,
+        is_rewarded=is_rewarded,
         rollouts=rollouts,
     )
 
