@@ -127,6 +127,13 @@ def test_a_beta_of_0_means_no_penalty():
         config(beta=0, target_kl=3)
 
 
+def test_scores_without_a_baseline_are_not_divided_by_their_spread():
+    raw = {"baseline": "none", "exact_term": False, "discount": 1.0}
+    assert resolve(config(**raw), RunFacts()).score_objective == "mean"
+    with pytest.raises(ValueError, match="needs baseline='centred'"):
+        config(**raw, score_objective="log_mean")
+
+
 def test_a_function_is_a_verifier_only_if_it_says_so():
     with pytest.raises(ValueError, match="kind = 'verifier'"):
         trainer_for(config(verifier_likelihood=True), [teacher(), lambda **_: []])

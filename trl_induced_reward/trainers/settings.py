@@ -122,7 +122,7 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
             "entropy_coef": facts.likelihood_weight * temperature,
             "teacher_rows": "teacher" in facts.kinds,
             "verifier_likelihood": facts.kinds >= {"teacher", "verifier"},
-            "score_objective": "log_mean",
+            "score_objective": "log_mean" if config.baseline == "centred" else "mean",
             "beta": facts.beta or (_SCORE_BETA if known.get("target_kl") else 0.0),
         }
         if known.get("beta") == 0:  # also where a checkpoint had a target

@@ -192,6 +192,8 @@ class SyncedReinforceConfig(GuardedConfig):
             raise ValueError(
                 "baseline='none' keeps the logits' offsets, which cancel only with discount=1 and exact_term=False."
             )
+        if self.baseline == "none" and self.score_objective == "log_mean":
+            raise ValueError("score_objective='log_mean' rescales the centred scores, so it needs baseline='centred'.")
         target = str(self.target_length).lower()
         if target not in ("start", "references", "none") and not (
             target.replace(".", "", 1).isdigit() and float(target) >= 1
