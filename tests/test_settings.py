@@ -134,6 +134,12 @@ def test_scores_without_a_baseline_are_not_divided_by_their_spread():
         config(**raw, score_objective="log_mean")
 
 
+def test_a_target_kl_gives_a_penalty_to_a_resumed_run_that_had_none():
+    facts = RunFacts(kinds=frozenset({"teacher"}), likelihood_weight=1.0)
+    resolved = resolve(config(target_kl=3.0), facts, {"beta": 0.0, "target_kl": 0.0})
+    assert resolved.target_kl == 3 and resolved.beta > 0
+
+
 def test_a_function_is_a_verifier_only_if_it_says_so():
     with pytest.raises(ValueError, match="kind = 'verifier'"):
         trainer_for(config(verifier_likelihood=True), [teacher(), lambda **_: []])

@@ -98,6 +98,8 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
     """A value in the config wins, then the checkpoint's, then the default."""
     names = [f.name for f in fields(Settings) if hasattr(config, f.name)]
     known = {name: value for name, value in (stored or {}).items() if name in names}
+    if getattr(config, "target_kl", None) and known.get("beta") == 0:  # the checkpoint's run had no KL penalty
+        del known["beta"]
     known |= {name: value for name in names if (value := getattr(config, name)) is not None}
     preset, reinforces = facts.preset, "divergence" in names
 
