@@ -108,6 +108,31 @@ def test_what_a_release_stored_still_opens(folder, tmp_path, caplog):
     assert "synced" in markdown_table(results) and "synced" in html_report(results)
 
 
+@pytest.mark.parametrize(
+    ("reward", "weight", "target", "beta", "cap"),
+    [
+        ("RatioReward", 1.0, 6.0, 0.5, 1.0),
+        ("RatioReward", 2.0, 6.0, 0.2, 2.0),
+        ("RatioReward", 1.0, 9.0, 0.5, None),
+        ("JudgeReward", 1.0, 9.0, 0.075, 0.15),
+        ("JudgeReward", 1.0, 9.0, 0.3, 0.3),
+        ("RoutedReward", 1.0, 3.0, 0.15, 1.0),
+        ("a_function", 1.0, 6.0, 0.05, None),
+    ],
+)
+def test_a_checkpoint_of_format_3_keeps_its_cap_on_beta(reward, weight, target, beta, cap, tmp_path):
+    record = {
+        "format_version": 3,
+        "identity": {"reward": [[f"{reward} 08f1eaab", weight]], "num_generations": 2},
+        "settings": {"beta": beta, "target_kl": target},
+        "state": {"KLTarget": {"kl": 0.0, "integral": 0.0, "beta": beta}},
+    }
+    (tmp_path / "state.json").write_text(json.dumps(record))
+    migrated = read_record(tmp_path / "state.json")
+    assert migrated["state"]["KLTarget"].get("max_beta") == cap
+    assert migrated["settings"].items() >= (record["settings"] | {"score_objective": "mean"}).items()
+
+
 def test_a_newer_format_is_refused(tmp_path):
     shutil.copytree(STORED[-1] / "reward", tmp_path / "reward")
     path = tmp_path / "reward" / "reward.json"

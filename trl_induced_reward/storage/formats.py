@@ -11,7 +11,9 @@ FORMAT_VERSION = 4
 
 # What a checkpoint's run had, wherever its script gave nothing.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
-_FORMAT_3_BETA_SHARES = {3.0: 0.15, 6.0: 0.5, 9.0: 0.5}  # by the default target_kl of each kind of reward
+# Each reward's default target_kl, the cap on β for each unit of weight, and β's share of the cap.
+_FORMAT_3_KL = {"DemonstrationReward": (3, 1.0, 0.15), "RatioReward": (6, 1.0, 0.5), "JudgeReward": (9, 0.15, 0.5)}
+_FORMAT_3_WRAPPERS = {"RoutedReward", "AverageReward", "ContrastReward"}
 _COMPLETION_FIELD = re.compile(r"(?<!\{)((?:\{\{)*)\{completion(?=[}!:])")  # doubled braces are literal
 
 
@@ -137,6 +139,17 @@ def _run_from_format_3(record: dict[str, Any]) -> None:
         record["defaults"]["teacher_forcing_learning_rate"] = 3e-4
 
 
+def _max_beta_of_format_3(rewards: Any, target: float, beta: float) -> float | None:
+    """Only a reward's default target capped β. The record lacks the cap and `reward_scale`, which is taken as 1."""
+    kinds = [(fingerprint.partition(" ")[0], weight) for fingerprint, weight in rewards]
+    for kind, (default, _, share) in _FORMAT_3_KL.items():
+        if target == default and kind in dict(kinds):
+            return max(sum(weight * _FORMAT_3_KL[name][1] for name, weight in kinds if name in _FORMAT_3_KL), beta)
+        if target == default and _FORMAT_3_WRAPPERS & dict(kinds).keys():  # the record does not name their parts
+            return beta / share or None
+    return None
+
+
 def _synced_checkpoint_from_format_3(record: dict[str, Any]) -> None:
     settings = record["settings"]
     # Formats 1 and 2 did not record entropy_coef, whose default follows from this temperature.
@@ -146,7 +159,7 @@ def _synced_checkpoint_from_format_3(record: dict[str, Any]) -> None:
         note = "its run took a function that gave only 0 and 1 for a verifier. Set function.kind = 'verifier' for that."
         record.setdefault("notes", []).append(note)
     if (target := settings.get("target_kl")) and "beta" in settings:
-        # A default target capped β at the reward's weight. The default β was this share of that weight.
-        if (share := _FORMAT_3_BETA_SHARES.get(target)) and settings["beta"] and "KLTarget" in record["state"]:
-            record["state"]["KLTarget"]["max_beta"] = settings["beta"] / share
+        if "KLTarget" in record["state"]:
+            rewards = record["identity"].get("reward", ())
+            record["state"]["KLTarget"]["max_beta"] = _max_beta_of_format_3(rewards, target, settings["beta"])
         settings["beta"] = settings["beta"] or 0.1
