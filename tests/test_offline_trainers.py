@@ -139,6 +139,15 @@ def test_self_training_keeps_the_best_sample(tmp_path):
     assert kept_matches(-1.0) == 0 and kept_matches(1.0) >= len(PROMPTS)
 
 
+def test_a_list_around_rewards_that_abstain_changes_no_label(tmp_path):
+    def abstains_on_b(completions, **_):
+        return [None if "b" in text.split() else 100.0 for text in completions]
+
+    rewards, options = [PatternReward("b", 1.0), abstains_on_b], {"pseudo_labels": "sample", "best_of": 6}
+    flat, nested = (first_examples(self_training(tmp_path, tiny_model(), x, **options)) for x in (rewards, [rewards]))
+    assert flat == nested and any(4 in example.completion for example in flat)
+
+
 def test_another_model_can_write_the_labels(tmp_path):
     labeler = tiny_model(seed=3)
     labeler.save_pretrained(tmp_path / "labeler")

@@ -114,9 +114,10 @@ class SelfTrainingTrainer(TokenTrainer):
         """Each prompt's best sample. A sample that a reward does not judge gets the mean of the judged samples."""
         self._meter.add(rewards.columns(signals, rollouts))
         totals = torch.zeros(len(rollouts), dtype=torch.float64).view(-1, self.args.best_of)
-        for name, scores in rewards.scores(signals).items():
-            groups = scores.view_as(totals)
-            totals += rewards.weights[name] * (groups - groups.nanmean(-1, keepdim=True)).nan_to_num()
+        for term in rewards.terms:
+            if (scores := signals[term.key].scores) is not None:
+                groups = scores.double().view_as(totals)
+                totals += rewards.weight_of(term) * (groups - groups.nanmean(-1, keepdim=True)).nan_to_num()
         return [rollouts[group * self.args.best_of + best] for group, best in enumerate(totals.argmax(-1).tolist())]
 
     def _build(self) -> None:
