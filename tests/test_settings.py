@@ -119,6 +119,10 @@ def test_a_reward_says_what_it_is_through_any_wrapper(reward, expected):
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+def test_a_model_with_weight_0_is_only_logged():
+    assert trainer_for(config(reward_weights=[0, 1]), [teacher(), LengthReward()]).rewards.kinds == {"score"}
+
+
 def test_a_beta_of_0_means_no_penalty():
     trainer = trainer_for(config(beta=0), verifier)
     assert trainer.rewards.penalty is None and trainer_for(config(), verifier).rewards.penalty is not None

@@ -101,12 +101,12 @@ class RewardMixture:
         """A model that is subtracted teaches nothing, and a verifier that is subtracted is a plain score."""
         kinds: set[str] = set()
         for row in self.possible:
-            for term in row.terms:
+            for term in filter(self.weight_of, row.terms):  # a reward with weight 0 is only logged
                 if term.scorer.likelihood_weight and not row.has_model:
                     kinds.add("ratio")
                 elif self.weight_of(term) > 0:
                     kinds |= term.kinds
-                elif self.weight_of(term) < 0 and not term.scorer.likelihood_weight:
+                elif not term.scorer.likelihood_weight:
                     kinds.add("score")
         return frozenset(kinds)
 
