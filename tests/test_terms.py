@@ -186,6 +186,15 @@ def test_a_part_that_abstains_leaves_a_row_the_scores_of_the_other_parts():
     assert RoutedReward({"x": [abstains, AbstainsDensely()]}, "route")(**call) == [None]
 
 
+def test_the_data_set_is_read_once_for_all_routes():
+    scorers, rows = {route: Scorer() for route in "xy"}, [{"route": route} for route in "xyx"]
+    for scorer in scorers.values():
+        scorer.rows = []
+        scorer.check = scorer.rows.extend
+    RewardMixture(RoutedReward(scorers, "route"), None, Scoring(POLICY.encoder, CPU, CPU)).check(iter(rows))
+    assert scorers["x"].rows == rows[::2] and scorers["y"].rows == rows[1:2]
+
+
 SAMPLES = [(4, 5, STOP), (6, STOP), (7, 7, 8, STOP), (STOP,)]
 IN_ORDER = {**ONE_SGD_STEP, "train_sampling_strategy": "sequential"}
 

@@ -138,13 +138,15 @@ class RewardMixture:
 
     def check(self, rows: Iterable[Row]) -> None:
         """Raise a ValueError for a row that could not be scored. `rows` is read several times."""
-        for number, row in enumerate(rows if any(term.routes for term in self.terms) else (), 1):
+        routed: dict[Term, list[Row]] = {term: [] for term in self.terms if term.routes}
+        for number, row in enumerate(rows if routed else (), 1):
             try:
-                self.of(row)
+                for term in (term for term in routed if term.applies_to(row)):
+                    routed[term].append(row)
             except ValueError as error:
                 raise ValueError(f"Row {number}: {error}") from None
         for term in self.terms:
-            term.scorer.check([row for row in rows if term.applies_to(row)] if term.routes else rows)
+            term.scorer.check(routed.get(term, rows))
 
     def announce(self, completions: int) -> None:
         """Let each reward that costs money say how much it will use for this many completions."""
