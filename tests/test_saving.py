@@ -14,11 +14,11 @@ from trl_induced_reward import (
     InducedRewardModel,
     PatternReward,
     RegressionRewardModel,
-    induced_reward_model,
     load_reward,
 )
 from trl_induced_reward.models.loading import load_model
 from trl_induced_reward.models.saving import keep_base, save_merged
+from trl_induced_reward.rewards import model_reward
 from trl_induced_reward.rewards.base import STORED_CLASSES, _class_of, _key, fingerprint
 
 CALL = (["a b", "c"], ["d e f", "g a"])
@@ -229,7 +229,7 @@ def test_a_saved_file_cannot_choose_loading_arguments(tmp_path, monkeypatch):
     rewrite(tmp_path, 3, trust_remote_code=True)
     given = {}
     monkeypatch.setattr(
-        induced_reward_model, "load_frozen", lambda name, device, **kwargs: given.update(kwargs) or tiny_model()
+        model_reward, "load_frozen", lambda name, device, **kwargs: given.update(kwargs) or tiny_model()
     )
     with pytest.raises(TypeError, match="trust_remote_code"):
         load_reward(tmp_path)

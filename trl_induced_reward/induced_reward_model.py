@@ -1,7 +1,6 @@
 """`InducedRewardModel`, which turns a language model's logits into a reward for each token."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,18 +9,13 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from .compute.language_model import frozen_model
 from .functional import induced_rewards
-from .models.copies import frozen_copy
 from .models.interface import LocalOrServedModel
-from .models.loading import Model, find_file, load_frozen, load_tokenizer, require_folder, require_generative
-from .models.saving import restore_buffers
+from .models.loading import Model, find_file, require_folder
 from .models.server import is_url
-from .models.sharding import fill_from_first_rank
-from .models.sharing import share_base
 from .protocols import Row, Scorer, Text, Tokens, TokenStatistics, View
 from .rewards.base import REWARD_FILE, Reward
-from .rewards.model_reward import ModelReward
+from .rewards.model_reward import ModelReward, open_frozen
 from .rewards.scoring import Scoring
 from .rewards.teacher.bridged_scorer import BridgedScorer
 from .rewards.teacher.information import informative_credits, prompt_gains
@@ -90,13 +84,7 @@ class InducedRewardModel(ModelReward):
         if is_url(model):
             raise ValueError(f"{model} is a server's address. Use ServedRewardModel.")
         if not isinstance(model, LocalOrServedModel):  # which is frozen already
-            if isinstance(model, str | os.PathLike):
-                module, tokenizer = load_frozen(model, device, wait=True), tokenizer or load_tokenizer(model)
-            else:
-                require_generative(model)
-                fill_from_first_rank(module := frozen_copy(model))
-            share_base(module)
-            model = frozen_model(module, tokenizer, max_length=max_length)
+            model = open_frozen(model, tokenizer, max_length, device, {})
         name = Path(model.name).name or "induced"
         super().__init__(name, model.with_view(view or TemplateView(template, system_prompt), chat), device)
 
@@ -120,11 +108,7 @@ class InducedRewardModel(ModelReward):
             settings = record["settings"]
             kwargs = {"dtype": settings.pop("dtype", "auto")} | kwargs
         settings |= own
-        share_base(model := load_frozen(name, own.get("device"), wait=True, **kwargs))
-        if kwargs.get("dtype") == "auto":
-            restore_buffers(model, name, **kwargs)
-        tokenizer = tokenizer or load_tokenizer(name, **kwargs)
-        return cls(frozen_model(model, tokenizer, max_length=settings.get("max_length")), **settings)
+        return cls(open_frozen(name, tokenizer, settings.get("max_length"), own.get("device"), kwargs), **settings)
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[ScoredCompletion]:
         """Score each token of each completion. Rows are text or chat messages; `columns` fill the templates."""

@@ -22,14 +22,14 @@ from trl_induced_reward.compute.language_model import LanguageModel
 from trl_induced_reward.evaluation import generation_metrics, paired_bootstrap
 from trl_induced_reward.evaluation.bootstrap import bootstrap
 from trl_induced_reward.models.loading import load_model, load_tokenizer
-from trl_induced_reward.pipeline.predictions import predict
+from trl_induced_reward.pipeline.predictions import decode
 from trl_induced_reward.storage.files import write_text
 from trl_induced_reward.text.encoding import Encoder
 
 
 def outputs(task: Task, model, rows: list[dict], name: str | None = None) -> list[str]:
     reader = LanguageModel(model, Encoder(model, load_tokenizer(name or task.student)))
-    return predict(reader, rows, "greedy", task.limit)
+    return decode(reader, rows, "greedy", task.limit).texts
 
 
 def score(task: Task, texts: list[str], rows: list[dict]) -> float:

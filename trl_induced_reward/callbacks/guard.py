@@ -242,11 +242,8 @@ def _faults(start: _Summary, current: _Summary) -> Iterator[tuple[str, Fault]]:
 
     explains_length = False
     for kind, marks in current.marks.items():
-        before, now, example = (
-            fmean(start.marks[kind].values()),
-            fmean(marks.values()),
-            max(marks, key=marks.__getitem__),
-        )
+        before, now = fmean(start.marks[kind].values()), fmean(marks.values())
+        example = max(marks, key=marks.__getitem__)
         prompt, text = (printable(column[example][:80]) for column in (current.outputs.prompts, current.outputs.texts))
         finding = f"{now:.0%} of outputs {kind} ({before:.0%} at the start), as in '{prompt}' → '{text}'"
         if fault := risen(before, now, MARGINS[kind], (len(start.marks[kind]), len(marks)), finding):

@@ -1,17 +1,21 @@
 """Next-token logits for many sequences that begin with the same text, which is computed only once."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..protocols import Ids, Tokens
 from .budget import frozen_batch_tokens
-from .language_model import LanguageModel
 from .packing import common_length, pad
+
+if TYPE_CHECKING:
+    from .language_model import LanguageModel
 
 _LEAST_SAVED = 256  # a cache must save this many tokens, because each of its passes reads only one tree
 _NEAR = 8  # branches that leave the trunk within this many tokens share a pass

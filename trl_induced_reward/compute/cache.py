@@ -68,10 +68,7 @@ class ReservedLayer(DynamicLayer):
     def _hold(self, buffers: list[Tensor], end: int) -> None:
         self._buffers, self._end = buffers, end
         visible = min(end, self.cumulative_length, self._window or end)
-        self.keys, self.values = (
-            buffers[0].narrow(2, end - visible, visible),
-            buffers[1].narrow(2, end - visible, visible),
-        )
+        self.keys, self.values = (buffer.narrow(2, end - visible, visible) for buffer in buffers)
 
 
 class ReservedWindowLayer(ReservedLayer, DynamicSlidingWindowLayer):

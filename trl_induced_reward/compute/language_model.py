@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -19,11 +20,13 @@ from ..models.interface import LocalOrServedModel
 from ..models.loading import Model, base_of, drop_kernels, keep_weights_fixed, load_tokenizer, require_generative
 from ..models.modes import WithoutDropout, evaluating
 from ..models.offloading import on_device
+from ..models.saving import save_self_contained
 from ..models.sharding import lacks_bfloat16
 from ..protocols import Decoding, Ids, Sample, Tokens, TokenStatistics, View
 from ..text.encoding import Encoder
 from . import packing
 from .attention import RepeatedKeys, TreeMask
+from .branches import next_token_logits
 from .experts import balancing_coefficient, balancing_losses, taking_router_logits
 from .head import ChunkLoss, Head
 from .longrope import frequencies_by_row, split_at_switch
@@ -141,6 +144,19 @@ class LanguageModel(LocalOrServedModel):
 
     def statistics(self, rows: Sequence[Tokens], value: str = "logsumexp", **options: Any) -> list[TokenStatistics]:
         return token_statistics(self, rows, value, **options)
+
+    def next_token_choices(
+        self, groups: Sequence[Sequence[Ids]], choices: Sequence[list[int]], max_batch_tokens: int | None = None
+    ) -> dict[Ids, list[float]]:
+        def read(logits: Tensor) -> Tensor:
+            log_probs = logits.float().log_softmax(-1)
+            chosen = [log_probs[:, tokens].logsumexp(-1) for tokens in choices]
+            return torch.stack([logits.argmax(-1).float(), *chosen], -1)
+
+        return {ids: row.tolist() for ids, row in next_token_logits(self, groups, read, max_batch_tokens).items()}
+
+    def save_pretrained(self, folder: Path) -> None:
+        save_self_contained(self.module, folder, self.encoder.tokenizer)
 
     def head_on(self, device: torch.device) -> Head:
         here = torch.empty(0, device=device).device  # with its index

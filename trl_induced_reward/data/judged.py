@@ -12,10 +12,8 @@ from .readers import reader_for
 from .rows import REPLIES, Placed, Row, place_of
 
 _PREDICTION_COLUMNS = ("prediction", "predictions", "output", "completion")
-_LABELS: dict[str, bool | None] = {"": None}
-_LABELS |= dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(
-    ("no", "n", "false", "0", "0.0"), False
-)
+_YES, _NO = ("yes", "y", "true", "1", "1.0"), ("no", "n", "false", "0", "0.0")
+_LABELS = {"": None, **dict.fromkeys(_YES, True), **dict.fromkeys(_NO, False)}
 _CANDIDATE_COLUMNS = ("candidates", "completions", "chosen", "rejected")
 
 

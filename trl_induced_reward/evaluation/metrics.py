@@ -12,7 +12,6 @@ from .sentences import normalized, sacrebleu_for, sentence_metric, spaced
 Texts = Sequence[str]
 
 ADDITIVE = ("bleu2", "bleu4", "self_bleu4", "ibleu4", "sacrebleu", "chrf", "rouge1", "rouge2", "rougeL")
-METRICS = (*ADDITIVE, "distinct1", "distinct2")
 
 
 class Tally(NamedTuple):

@@ -207,9 +207,8 @@ class ChatAPI:
         )
 
     def _is_trusted(self) -> bool:
-        return self._given_here == address_proof(self.base_url) or self.base_url == os.environ.get(
-            "OPENAI_BASE_URL", ""
-        ).rstrip("/")
+        listed = os.environ.get("OPENAI_BASE_URL", "").rstrip("/")
+        return self._given_here == address_proof(self.base_url) or self.base_url == listed
 
     def _key(self) -> str:
         return read_key(self._api_key, KEY_VARIABLE) if self._is_trusted() else ""

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -44,6 +45,24 @@ class LocalOrServedModel(ABC):
         self, rows: Sequence[Tokens], value: str = "logsumexp", *, keep_states: bool = False, **options: Any
     ) -> list[TokenStatistics]:
         """Score each completion token. With `keep_states`, also keep what gives the scores of all other tokens."""
+
+    @abstractmethod
+    def next_token_choices(
+        self, groups: Sequence[Sequence[Ids]], choices: Sequence[list[int]], max_batch_tokens: int | None = None
+    ) -> dict[Ids, list[float]]:
+        """For each sequence, return the likeliest next token's id, followed by the log-probability of each choice.
+
+        A choice is a list of tokens, whose probabilities are added. The sequences of a group begin alike.
+        """
+
+    @abstractmethod
+    def save_pretrained(self, folder: Path) -> None:
+        """Write the tokenizer, with the weights or with what identifies them."""
+
+    @property
+    def server_settings(self) -> dict[str, Any]:
+        """What a saved reward must record to reach this model again. A local model needs nothing."""
+        return {}
 
     def head_on(self, device: torch.device) -> Any:
         """The `Head` that turns states into logits on `device`. None means that states list the likeliest tokens."""

@@ -37,11 +37,11 @@ _SUPERSEDED = {
 _UNREPEATABLE_INITS = ("pissa_niter", "corda", "loftq", "lora_ga")
 
 
-def save_merged(model: Model, folder: PathLike, tokenizer: Any = None, dtype: torch.dtype | None = None) -> None:
+def save_merged(model: Model, folder: PathLike, tokenizer: Any = None) -> None:
     """Write a whole model for `from_pretrained` and `vllm serve`, with any adapter merged. `model` is not changed.
 
-    An adapter is merged in float32, which keeps small updates, and then cast to `dtype` if one is given. The merged
-    model is loaded again and compared with `model`: if they differ, this raises ValueError and writes nothing.
+    An adapter is merged in float32, which keeps small updates. The merged model is loaded again and compared with
+    `model`. If they differ, this raises ValueError and writes nothing.
     """
     with saving_into(folder) as scratch:
         if has_adapter(model):
@@ -51,11 +51,8 @@ def save_merged(model: Model, folder: PathLike, tokenizer: Any = None, dtype: to
             whole = from_pretrained(type(whole), scratch, dtype=torch.float32)
             _set_buffers(whole, {name: buffer.float() for name, buffer in buffers.items()})
             _require_close(_logits(whole), expected, _EXACT)
-            if dtype is not None:
-                shutil.rmtree(scratch)
-                whole.to(dtype).save_pretrained(scratch)
         else:
-            (model if dtype is None else frozen_copy(model, dtype=dtype, device=_CPU)).save_pretrained(scratch)
+            model.save_pretrained(scratch)
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
 

@@ -133,6 +133,10 @@ class ServedModel(LocalOrServedModel):
         """The model's name and length limit. `has_weights_of` compares the weights, which needs a tolerance."""
         return f"{self.signature['model']} {self.encoder.max_length}"
 
+    @property
+    def server_settings(self) -> dict[str, Any]:
+        return {"url": self.url, "top_k": self.top_k}
+
     def has_weights_of(self, signature: Mapping[str, Any]) -> bool:
         """Whether the server now gives that signature's log-probabilities, in one of three tries."""
         allowed = _ROUNDING_GAP if signature["model"] == self.signature["model"] else _RENAMED_GAP
@@ -149,6 +153,20 @@ class ServedModel(LocalOrServedModel):
         tables = self.server.next_log_probs(self.name, prompts, self.top_k, self._id_limit)
         self._require_same_weights()
         return tables
+
+    def next_token_choices(
+        self, groups: Sequence[Sequence[Ids]], choices: Sequence[list[int]], max_batch_tokens: int | None = None
+    ) -> dict[Ids, list[float]]:
+        """If the server lists only some of the choices, each of the others counts as likely as its last token."""
+
+        def read(log_probs: dict[int, float]) -> list[float]:
+            listed = [[log_probs[token] for token in tokens if token in log_probs] for tokens in choices]
+            unlisted = min(log_probs.values()) if any(listed) else -torch.inf
+            chosen = [torch.tensor(found or [unlisted]).logsumexp(0).item() for found in listed]
+            return [max(log_probs, key=log_probs.__getitem__), *chosen]
+
+        sequences = list(dict.fromkeys(ids for group in groups for ids in group))
+        return dict(zip(sequences, map(read, self.next_token_log_probs(sequences)), strict=True)) if sequences else {}
 
     def statistics(
         self, rows: Sequence[Tokens], value: str = "logsumexp", *, keep_states: bool = False, **options: Any

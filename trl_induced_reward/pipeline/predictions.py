@@ -51,11 +51,7 @@ def generate_texts(
         max_completion_length: The most tokens in an output. By default each runs to its end, or until it loops.
         reading: The `template`, `system_prompt`, `chat_template_kwargs`, `tools` and `max_length` used in training.
     """
-    return predict(open_model(str(model), reading, {}), list(rows), decoding, max_completion_length)
-
-
-def predict(model: LanguageModel, rows: Sequence[Row], decoding: str, max_new_tokens: int | None) -> list[str]:
-    return decode(model, rows, decoding, max_new_tokens).texts
+    return decode(open_model(str(model), reading, {}), list(rows), decoding, max_completion_length).texts
 
 
 def decode(model: LanguageModel, rows: Sequence[Row], decoding: str, limit: int | None) -> Outputs:

@@ -172,13 +172,8 @@ class RunSettings:
         if bool(self.routes) != bool(self.route_column):
             raise ValueError("Give both routes and route_column, or neither.")
         if self.routes:
-            if (
-                self.reward_model
-                or self.reward_base_model
-                or self.asks_a_judge
-                or self.reward != "induced"
-                or self.sparse
-            ):
+            names_a_model = self.reward_model or self.reward_base_model or self.asks_a_judge
+            if names_a_model or self.reward != "induced" or self.sparse:
                 raise ValueError("With routes, set each reward inside its route, and leave out sparse.")
             object.__setattr__(self, "routes", _as_routes(self.routes))
         if self.asks_a_judge:
@@ -186,12 +181,8 @@ class RunSettings:
                 raise ValueError("A judge's settings, such as question, need one reward_model, which is the judge.")
             if self.reward != "induced" or any(getattr(self, name) for name in _NOT_FOR_A_JUDGE):
                 raise ValueError(f"A judge cannot be combined with reward, {', '.join(_NOT_FOR_A_JUDGE)}.")
-        if self.reward_base_model and (
-            len(self.reward_model or ()) > 1
-            or self.reward != "induced"
-            or self.contrast_weight
-            or self.reward_reduction
-        ):
+        changes_reward = self.reward != "induced" or self.contrast_weight or self.reward_reduction
+        if self.reward_base_model and (len(self.reward_model or ()) > 1 or changes_reward):
             raise ValueError(
                 "reward_base_model needs exactly one reward_model, and cannot be combined with reward, "
                 "contrast_weight or reward_reduction."

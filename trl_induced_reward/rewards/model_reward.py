@@ -1,6 +1,7 @@
 """The base class of rewards that hold a language model. It places the model, pickles it and encodes rows."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,17 +9,32 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from ..compute.language_model import LanguageModel
+from ..compute.language_model import LanguageModel, frozen_model
 from ..models.copies import frozen_copy
-from ..models.saving import adapter_state, save_self_contained
-from ..models.sharding import available_device, process_device
-from ..models.sharing import move
+from ..models.loading import load_frozen, load_tokenizer, require_generative
+from ..models.saving import adapter_state, restore_buffers
+from ..models.sharding import available_device, fill_from_first_rank, process_device
+from ..models.sharing import move, share_base
 from ..protocols import Row, Span, Text, Tokens
 from ..text.chat_settings import ChatSettings, chat_settings
 from ..text.messages import naming_row, template_fields
 from .adapters.samples import read_sample, with_policy_settings
 from .base import Reward, check_rows, rows_of
 from .scoring import Scoring
+
+
+def open_frozen(model: Any, tokenizer: Any, max_length: int | None, device: Any, loading: Any) -> LanguageModel:
+    """Load a model by name with the arguments in `loading`, or copy a model object."""
+    if isinstance(model, str | os.PathLike):
+        module = load_frozen(model, device, wait=True, **loading)
+        tokenizer = tokenizer or load_tokenizer(model, **loading)
+        if loading.get("dtype") == "auto":
+            restore_buffers(module, model, **loading)
+    else:
+        require_generative(model)
+        fill_from_first_rank(module := frozen_copy(model))
+    share_base(module)
+    return frozen_model(module, tokenizer, max_length=max_length)
 
 
 class ModelReward(Reward):
@@ -56,7 +72,7 @@ class ModelReward(Reward):
     def _placed(self) -> LanguageModel:
         """Return the model on the chosen device, or else on this process's. It moves there at its first use."""
         model = self._model
-        if not (model.is_offloaded or model.is_placed):
+        if isinstance(model, LanguageModel) and not (model.is_offloaded or model.is_placed):
             device = self._device or (model.device if model.device.type != "cpu" else process_device())
             if device.type != model.device.type or device.index not in (None, model.device.index):
                 move(model.module, device)
@@ -103,7 +119,7 @@ class ModelReward(Reward):
         return [self._model.checksum, self._model.encoder.checksum, *adapters]
 
     def _save_weights(self, folder: Path) -> None:
-        save_self_contained(self._model.module, folder, self._model.encoder.tokenizer)
+        self._model.save_pretrained(folder)
 
     def __copy__(self) -> Self:
         """A shallow copy shares the model. The default would call `__getstate__`, which copies it to the CPU."""
@@ -113,13 +129,11 @@ class ModelReward(Reward):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the model on the CPU, because the process that receives it may have no GPU."""
+        if not isinstance(self._model, LanguageModel):  # it is on a server
+            return vars(self)
         model = copy.copy(self._model)
         model.autocast = model.offload_device = model.working_device = None
         model.is_offloaded = False
         if model.device.type != "cpu":
             model.module = frozen_copy(model.module, device=torch.device("cpu"))
-        return {
-            **self.__dict__,
-            "_model": model,
-            "_device": self._device if model.module is self._model.module else None,
-        }
+        return vars(self) | {"_model": model, "_device": self._device if model.module is self._model.module else None}

@@ -11,22 +11,19 @@ from typing import Any
 
 import torch
 
-from ...compute.language_model import LanguageModel, frozen_model
+from ...compute.language_model import LanguageModel
 from ...models.chat_api import ChatAPI
-from ...models.copies import frozen_copy
-from ...models.loading import Model, load_frozen, load_tokenizer, require_generative
-from ...models.saving import restore_buffers
+from ...models.interface import LocalOrServedModel
+from ...models.loading import Model, load_tokenizer
 from ...models.served import ServedModel
 from ...models.server import base_url as server_of
 from ...models.server import is_url
-from ...models.sharding import fill_from_first_rank
-from ...models.sharing import share_base
 from ...protocols import Row, Scorer, Span, Text
 from ...storage.files import PathLike
 from ...text.messages import answer, request
 from ..adapters.calling import reference_columns
 from ..base import Reward, check_rows, rows_of
-from ..model_reward import ModelReward
+from ..model_reward import ModelReward, open_frozen
 from ..scoring import Scoring
 from ..teacher.scored import JudgedCompletion
 from .hosted import HostedReader
@@ -118,12 +115,16 @@ class JudgeReward(ModelReward):
         if base_url is not None or isinstance(model, ChatAPI):
             options = loading | local_settings | {"tokenizer": tokenizer, "max_length": max_length}
             opened = _open_hosted(model, base_url, api_key, self.chat_template_kwargs, options)
-        elif is_url(model) or isinstance(model, ServedModel):
-            opened = _open_served(model, tokenizer, max_length, loading | local_settings | {"api_key": api_key})
+        elif is_url(model) or isinstance(model, LocalOrServedModel):  # `_restore` opens a saved judge's server itself
+            given = _remote_options(loading | local_settings | {"api_key": api_key}, _SERVER_OPTIONS)
+            opened = ServedModel(model, tokenizer, max_length=max_length, **given) if isinstance(model, str) else model
         elif api_key is not None:
             raise ValueError("api_key is for a hosted judge. Give the API's address as base_url.")
+        elif loading and not isinstance(model, str | os.PathLike):
+            raise ValueError(f"{', '.join(loading)} is not a setting of JudgeReward, and the model is already loaded.")
         else:
-            opened = _open_local(model, tokenizer, max_length, device, loading)
+            tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+            opened = open_frozen(model, tokenizer, max_length, device, loading)
         super().__init__("judge", opened, device)
         self.api = opened if isinstance(opened, ChatAPI) else None
         self.dense = not self.api if dense is None else dense
@@ -340,9 +341,6 @@ class JudgeReward(ModelReward):
         """Always 0, because a judge never cuts a text."""
         return 0
 
-    def _placed(self) -> Any:
-        return super()._placed() if isinstance(self._model, LanguageModel) else self._model
-
     def _place(self, scoring: Scoring) -> None:
         if isinstance(self._model, LanguageModel):
             super()._place(scoring)
@@ -355,21 +353,14 @@ class JudgeReward(ModelReward):
             settings["separate_prompt"] = True
         if self.api:
             return settings | {name: getattr(self.api, name) for name in ("model", "base_url", "top_k", "extra_body")}
-        if isinstance(self._model, ServedModel):
-            return settings | {"url": self._model.url, "top_k": self._model.top_k}
-        return settings
+        return settings | self._model.server_settings
 
     def _checksums(self) -> Sequence[str]:
         return () if self.api else super()._checksums()
 
     def _save_weights(self, folder: Path) -> None:
-        if isinstance(self._model, ServedModel):
-            self._model.save_pretrained(folder)
-        elif not self.api:
+        if not self.api:
             super()._save_weights(folder)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() if isinstance(self._model, LanguageModel) else vars(self)
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
@@ -392,28 +383,6 @@ class JudgeReward(ModelReward):
         if "note_without_chat" in settings and not judge._is_chat and judge.show_prompt is None:
             logger.warning(f"{folder}: {settings['note_without_chat']}")
         return judge
-
-
-def _open_local(model: Any, tokenizer: Any, max_length: int | None, device: Any, loading: Any) -> LanguageModel:
-    if isinstance(tokenizer, str):
-        tokenizer = load_tokenizer(tokenizer)
-    if isinstance(model, str | os.PathLike):
-        module = load_frozen(model, device, wait=True, **loading)
-        tokenizer = tokenizer or load_tokenizer(model, **loading)
-        if loading.get("dtype") == "auto":
-            restore_buffers(module, model, **loading)
-    elif loading:
-        raise ValueError(f"{', '.join(loading)} is not a setting of JudgeReward, and the model is already loaded.")
-    else:
-        require_generative(model)
-        fill_from_first_rank(module := frozen_copy(model))
-    share_base(module)
-    return frozen_model(module, tokenizer, max_length=max_length)
-
-
-def _open_served(model: Any, tokenizer: Any, max_length: int | None, options: dict[str, Any]) -> ServedModel:
-    given = _remote_options(options, _SERVER_OPTIONS)
-    return model if isinstance(model, ServedModel) else ServedModel(model, tokenizer, max_length=max_length, **given)
 
 
 def _open_hosted(model: Any, base_url: Any, api_key: str | None, chat_template_kwargs: Any, options: Any) -> ChatAPI:

@@ -4,12 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from ...compute.branches import next_token_logits
-from ...compute.language_model import LanguageModel
-from ...models.served import ServedModel
+from ...models.interface import LocalOrServedModel
 from ...protocols import Ids
 from ...text.chat_settings import ChatSettings
 from ...text.encoding import Encoder
@@ -52,18 +47,12 @@ class LocalReader:
         self._spellings = [self._tokens_for(word) for word in scale.words]
 
     def ask(
-        self, model: LanguageModel | ServedModel, groups: Sequence[Sequence[str]], max_batch_tokens: int | None = None
+        self, model: LocalOrServedModel, groups: Sequence[Sequence[str]], max_batch_tokens: int | None = None
     ) -> dict[str, Answer]:
         """The answer to each message that fits. A causal model reads the common beginning of a group only once."""
         encoded = {message: ids for group in groups for message in group if (ids := self._encode(message))}
-        if isinstance(model, ServedModel):
-            sequences = list(dict.fromkeys(encoded.values()))
-            tables = model.next_token_log_probs(sequences) if sequences else []
-            rows = {ids: self._read_table(table) for ids, table in zip(sequences, tables, strict=True)}
-        else:
-            trees = [[encoded[message] for message in group if message in encoded] for group in groups]
-            read = next_token_logits(model, trees, self._read_logits, max_batch_tokens)
-            rows = {ids: row.tolist() for ids, row in read.items()}
+        sequences = [[encoded[message] for message in group if message in encoded] for group in groups]
+        rows = model.next_token_choices(sequences, self._spellings, max_batch_tokens)
         return {message: self._answer(*rows[ids]) for message, ids in encoded.items()}
 
     def too_long(self, _: object, messages: Sequence[str]) -> list[int]:
@@ -94,19 +83,6 @@ class LocalReader:
             kept = tokenizer.decode(ids, skip_special_tokens=True)
             if sum(map(str.isalnum, kept)) < _LEAST_KNOWN * sum(map(str.isalnum, message)):
                 self._encoder.warn("The judge's tokenizer does not know many of the characters in a text.", message)
-
-    def _read_logits(self, logits: Tensor) -> Tensor:
-        """For each row of logits, the likeliest token and then each answer's log-probability."""
-        log_probs = logits.float().log_softmax(-1)
-        answers = [log_probs[:, tokens].logsumexp(-1) for tokens in self._spellings]
-        return torch.stack([logits.argmax(-1).float(), *answers], -1)
-
-    def _read_table(self, log_probs: dict[int, float]) -> list[float]:
-        """As `_read_logits`, from the tokens that a server lists. An unlisted answer counts as the last of them."""
-        listed = [[log_probs[token] for token in tokens if token in log_probs] for tokens in self._spellings]
-        unlisted = min(log_probs.values()) if any(listed) else -math.inf
-        answers = [torch.tensor(found or [unlisted]).logsumexp(0).item() for found in listed]
-        return [max(log_probs, key=log_probs.__getitem__), *answers]
 
     def _answer(self, likeliest: float, *log_probs: float) -> Answer:
         if any(map(math.isnan, log_probs)):

@@ -2,37 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 from rich.text import Text as StyledText
 
-from ...protocols import Span
 from ...text.messages import printable
-
-
-class Scored(Protocol):
-    text: str
-    tokens: list[str]
-    spans: list[Span]
-    advantages: list[float]
-    first_choices: list[str]
-
-    @property
-    def score(self) -> float: ...
-
-
-@runtime_checkable
-class Judged(Protocol):
-    text: str
-    spans: list[Span]
-    credits: list[float]
-    answers: dict[str, float | None]
-    weights: dict[str, float]
-    is_graded: bool
-
-    @property
-    def score(self) -> float: ...
-
+from .scored import JudgedCompletion, ScoredCompletion
 
 # Each background colour, with the least cost in logits that gets it.
 _SHADES = [(6.0, "#f59a8c"), (3.0, "#fcc58f"), (0.5, "#fdf0b5"), (0.0, "#e9f1ec")]
@@ -58,7 +33,7 @@ class _Piece(NamedTuple):
     colour: str
 
 
-def _pieces(scored: Scored) -> Iterator[_Piece]:
+def _pieces(scored: ScoredCompletion) -> Iterator[_Piece]:
     """Tokens that hold bytes of one character are shown as one piece."""
     merged: list[tuple[str, float, str]] = []
     shown = 0
@@ -81,14 +56,14 @@ def _figure(advantage: float) -> str:
     return f"{advantage:.1f}".replace("-0.0", "0").replace("0.0", "0") if advantage > -10 else f"{advantage:.0f}"
 
 
-def legend(scored: Scored | Judged, in_terminal: bool = False) -> str:
-    if isinstance(scored, Judged):
+def legend(scored: ScoredCompletion | JudgedCompletion, in_terminal: bool = False) -> str:
+    if isinstance(scored, JudgedCompletion):
         return _JUDGED_LEGEND
     return _TERMINAL_LEGEND if in_terminal else _LEGEND
 
 
-def html_fragment(scored: Scored | Judged) -> str:
-    if isinstance(scored, Judged):
+def html_fragment(scored: ScoredCompletion | JudgedCompletion) -> str:
+    if isinstance(scored, JudgedCompletion):
         return _judged_html(scored)
     cells = "".join(
         f'<span style="background:{piece.colour};color:#1c2024;padding:2px 5px;border-radius:4px;text-align:center">'
@@ -100,7 +75,7 @@ def html_fragment(scored: Scored | Judged) -> str:
     return f'<div style="display:flex;flex-wrap:wrap;gap:3px">{cells}</div><p>Score <b>{scored.score:.2f}</b></p>'
 
 
-def html_page(title: str, rows: Sequence[tuple[str, Scored | Judged]]) -> str:
+def html_page(title: str, rows: Sequence[tuple[str, ScoredCompletion | JudgedCompletion]]) -> str:
     """A page of prompts, each with its completion."""
     sections = "".join(
         f"<section><p><b>Prompt</b> {escape(prompt)}</p>{html_fragment(scored)}</section>" for prompt, scored in rows
@@ -112,10 +87,10 @@ def html_page(title: str, rows: Sequence[tuple[str, Scored | Judged]]) -> str:
     )
 
 
-def terminal_text(prompt: str, scored: Scored | Judged) -> StyledText:
+def terminal_text(prompt: str, scored: ScoredCompletion | JudgedCompletion) -> StyledText:
     """Each costly token is followed by `[advantage → first choice]`."""
     line = StyledText.assemble(("Prompt ", "bold"), printable(prompt), "\n")
-    if isinstance(scored, Judged):
+    if isinstance(scored, JudgedCompletion):
         return line.append(_judged_terminal_text(scored))
     for piece in _pieces(scored):
         line.append(piece.text, f"#000000 on {piece.colour}")
@@ -124,7 +99,7 @@ def terminal_text(prompt: str, scored: Scored | Judged) -> StyledText:
     return line.append(f"\nScore {scored.score:.2f}\n", "bold")
 
 
-def _judged_html(judged: Judged) -> str:
+def _judged_html(judged: JudgedCompletion) -> str:
     text = "".join(
         f'<span style="background:{colour};color:#1c2024;border-radius:4px">{escape(sentence)}'
         f"<small> <b>{change}</b> </small></span>"
@@ -134,7 +109,7 @@ def _judged_html(judged: Judged) -> str:
     return f'<p style="white-space:pre-wrap">{text}</p><p>Score <b>{judged.score:.2f}</b>{answers}</p>'
 
 
-def _judged_terminal_text(judged: Judged) -> StyledText:
+def _judged_terminal_text(judged: JudgedCompletion) -> StyledText:
     line = StyledText()
     for sentence, change, colour in _sentences(judged):
         line.append(sentence, f"#000000 on {colour}").append(f"[{change}]", "dim")
@@ -142,14 +117,14 @@ def _judged_terminal_text(judged: Judged) -> StyledText:
     return line.append("".join(f"  {answer}\n" for answer in _answers(judged)))
 
 
-def _sentences(judged: Judged) -> Iterator[tuple[str, str, str]]:
+def _sentences(judged: JudgedCompletion) -> Iterator[tuple[str, str, str]]:
     """Each sentence with its change to the score, and its colour."""
     for (start, end), change in zip(judged.spans, judged.credits, strict=True):
         colour = next((colour for least, colour in _CHANGE_SHADES if change >= least), _CHANGE_SHADES[-1][1])
         yield printable(judged.text[start:end]), f"{change:+.2f}", colour
 
 
-def _answers(judged: Judged) -> Iterator[str]:
+def _answers(judged: JudgedCompletion) -> Iterator[str]:
     for question, yes in judged.answers.items():
         answer = "no answer" if yes is None else f"grade {yes:.2f}" if judged.is_graded else f"{yes:.0%} yes"
         yield f"{answer}, weight {judged.weights[question]:g}: {printable(question)}"

@@ -1,13 +1,20 @@
 """A completion as an induced reward or a judge sees it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..base import TokenCredit
-from .display import html_fragment
+
+
+class _Displayed(TokenCredit):
+    def _repr_html_(self: Any) -> str:
+        from .display import html_fragment  # which imports this module
+
+        return html_fragment(self)
 
 
 @dataclass
-class ScoredCompletion(TokenCredit):
+class ScoredCompletion(_Displayed):
     """A scored completion. Each list has an entry for each token, including the stop token. A notebook displays it.
 
     Attributes:
@@ -27,12 +34,9 @@ class ScoredCompletion(TokenCredit):
     first_choices: list[str]
     text: str
 
-    def _repr_html_(self) -> str:
-        return html_fragment(self)
-
 
 @dataclass
-class JudgedCompletion(TokenCredit):
+class JudgedCompletion(_Displayed):
     """A completion with a judge's answers. `credits` and `spans` have an entry for each sentence. A notebook draws it.
 
     Attributes:
@@ -54,6 +58,3 @@ class JudgedCompletion(TokenCredit):
     def is_whole(self) -> bool:
         """Whether the judge scored the text to its end."""
         return self.spans[-1][1] == len(self.text)
-
-    def _repr_html_(self) -> str:
-        return html_fragment(self)

@@ -62,17 +62,8 @@ class ServedRewardModel(InducedRewardModel):
         if self._model.server.url == scoring.sampler_url:
             raise ValueError("The reward's server also samples, so each sync would change the reward. Start a second.")
 
-    def _placed(self) -> Any:
-        return self._model
-
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"url": self.url, "top_k": self._model.top_k}
-
-    def _save_weights(self, folder: Path) -> None:
-        self._model.save_pretrained(folder)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        return super()._settings() | self._model.server_settings
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
