@@ -228,9 +228,7 @@ def test_a_saved_file_cannot_choose_loading_arguments(tmp_path, monkeypatch):
     reward_of(tiny_model()).save_pretrained(tmp_path)
     rewrite(tmp_path, 3, trust_remote_code=True)
     given = {}
-    monkeypatch.setattr(
-        model_reward, "load_frozen", lambda name, device, **kwargs: given.update(kwargs) or tiny_model()
-    )
+    monkeypatch.setattr(model_reward, "load_frozen", lambda *_, wait, **kwargs: given.update(kwargs) or tiny_model())
     with pytest.raises(TypeError, match="trust_remote_code"):
         load_reward(tmp_path)
     assert given == {"dtype": "auto"}

@@ -271,7 +271,7 @@ def test_a_server_that_would_spoil_the_ratios_is_refused(fault, options, message
 
 
 def test_one_server_cannot_both_sample_and_reward(policy, tmp_path):
-    with StandIn(policy) as server, pytest.raises(ValueError, match="Start a second"):
+    with StandIn(policy) as server, pytest.raises(ValueError, match="Start another"):
         synced(tmp_path, reward=ServedRewardModel(server.url), **on_vllm(server))
 
 

@@ -83,7 +83,7 @@ class InducedRewardModel(ModelReward):
             raise ValueError("A view takes the place of template and system_prompt. Give one or the other.")
         if is_url(model):
             raise ValueError(f"{model} is a server's address. Use ServedRewardModel.")
-        if not isinstance(model, LocalOrServedModel):  # which is frozen already
+        if not isinstance(model, LocalOrServedModel):  # such a model is already frozen
             model = open_frozen(model, tokenizer, max_length, device, {})
         name = Path(model.name).name or "induced"
         super().__init__(name, model.with_view(view or TemplateView(template, system_prompt), chat), device)
@@ -139,7 +139,8 @@ class InducedRewardModel(ModelReward):
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
         self._place(scoring)
-        only_logged = self.reduction == "informative" and not scoring.ranks  # a logged score is not worth a second pass
+        # The informative score costs a second forward pass, which is wasted on a score that is only logged.
+        only_logged = self.reduction == "informative" and not scoring.ranks
         reward = self.variant(reduction="balanced") if only_logged else self
         reward = reward.variant(max_batch_tokens=self.max_batch_tokens or scoring.max_batch_tokens)
         parts = reward._placed(), reward._statistics, reward._credits, scoring
@@ -182,5 +183,6 @@ class InducedRewardModel(ModelReward):
 
     @classmethod
     def _restore(cls, folder: Path, parts: list[Reward], settings: dict[str, Any], **kwargs: Any) -> Reward:
-        own = {name: value for name, value in settings.items() if name in _OWN_ARGUMENTS}  # never loading arguments
+        # A file must not set loading arguments.
+        own = {name: value for name, value in settings.items() if name in _OWN_ARGUMENTS}
         return cls.from_pretrained(folder, **own | kwargs)

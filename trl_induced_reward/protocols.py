@@ -1,4 +1,4 @@
-"""The four interfaces through which the synced trainer meets its parts, and the records that they exchange."""
+"""The interfaces of the synced trainer's parts (views, samplers, scorers, controllers), and the records they share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ class Tokens(NamedTuple):
 
 
 class Turns(Tokens):
-    """Several replies as one completion. Each has its own prompt, with the earlier ones and tools' results."""
+    """Several replies as one completion. Each reply's prompt includes the earlier replies and the tools' results."""
 
     _turns: tuple[Tokens, ...]
 
@@ -62,11 +62,11 @@ class TokenStatistics:
     values: Tensor  # V(s_t)
     log_probs: Tensor | None = None
     best: Tensor | None = None  # the model's first choice
-    states: Tensor | None = None  # from which `model.head` gives the logits again
+    states: Tensor | None = None  # the final hidden states, from which `model.head` computes the logits
 
     @property
     def advantages(self) -> Tensor:
-        """Log-probabilities, if the values are the logits' logsumexp."""
+        """Each token's logit minus its state's value. With `value="logsumexp"` these are log-probabilities."""
         return self.taken - self.values
 
 
@@ -100,7 +100,7 @@ class Sample(NamedTuple):
     """A completion up to and including its stop token, if it reached one."""
 
     ids: Ids
-    log_probs: Tensor  # under the distribution really sampled, so 0 where nothing was left to chance
+    log_probs: Tensor  # under the distribution that was sampled from, so 0 for greedy decoding
 
 
 class Sampler(Protocol):
@@ -121,8 +121,8 @@ class Episode:
 
     messages: Messages  # the model's replies and the tools' results, as TRL passes them to reward functions
     failed_calls: list[bool] = field(default_factory=list)  # for each tool call that ran, whether it failed
-    environment: Any = None  # until the reward functions have read it
-    scores: dict[str, Any] = field(default_factory=dict)  # what the reward functions then gave
+    environment: Any = None  # kept until the reward functions have read it
+    scores: dict[str, Any] = field(default_factory=dict)  # the results of those reward functions
 
 
 class Rollout(NamedTuple):
@@ -133,7 +133,7 @@ class Rollout(NamedTuple):
     log_probs: Tensor  # under the behavior policy
     text: str
     truncated: bool
-    trainer_state: Any  # as it will be at the step that trains on this
+    trainer_state: Any  # the `TrainerState` of the step that will train on this rollout
     episode: Episode | None = None
 
 
@@ -200,7 +200,7 @@ class Signals:
         alternatives: A function that gives `A(s, ·)`, the reward of every token in the vocabulary. It takes the numbers
             of some states and the policy's `[states, vocabulary]` log-probabilities there, and returns that shape.
         taken: `[tokens]`, what `alternatives` gives the tokens that were sampled.
-        entropy_coef: The weight of a reward `−log π` that belongs to `alternatives` and `taken`, but is not in them.
+        entropy_coef: The weight of an entropy bonus `−log π` that the trainer adds to `alternatives` and `taken`.
         metrics: Names, each with a number or a list of numbers for each rollout. Their means are logged.
         extras: Names, each with a value for each rollout, which `log_completions` prints.
         earned: `[tokens]`, the scalar that the text before each token would get, which is that token's baseline. A
@@ -258,7 +258,7 @@ class Signals:
         )
 
     def scaled(self, weight: float, clip: float | None = None) -> "Signals":
-        """Every reward that trains is multiplied and then clipped. The scores are only logged, so they stay."""
+        """Multiply every reward by `weight`, and then clip it. `scores` are only logged, so they do not change."""
         table, bound, fields = self.full_vocabulary, clip or torch.inf, dict[str, Any]()
         for name in ("scalars", *_PER_TOKEN):
             if (values := getattr(self, name)) is not None:
@@ -267,7 +267,7 @@ class Signals:
 
     @staticmethod
     def from_log_probs(ids: Tensor, log_probs: Tensor, scores: Tensor | None = None) -> "Signals":
-        """A teacher that gives only `[tokens, k]` log-probabilities: first the token drawn's, and then any others'."""
+        """The signals of a teacher that gives `[tokens, k]` log-probabilities. The sampled token must come first."""
 
         def alternatives(states: Tensor, policy_log_probs: Tensor) -> Tensor:
             known = (take_rows(table, states, policy_log_probs.device) for table in (ids, log_probs))
@@ -279,13 +279,13 @@ class Signals:
 class Scorer:
     """Any reward, as the trainer sees it. It may be asked for many steps' rollouts at once, from another thread."""
 
-    likelihood_weight = 0.0  # 1 if its rewards are a language model's log-likelihood. It sets the entropy bonus
-    gives_log_probs = False  # the trainer sets it, if it wants a language model's log-probabilities as the rewards
-    state_width = 0  # how many numbers its alternatives keep for each token, which bounds how far ahead it is asked
+    likelihood_weight = 0.0  # 1 if the rewards are a language model's log-likelihood. It sets the entropy bonus
+    gives_log_probs = False  # set by the trainer when it wants a language model's log-probabilities as the rewards
+    state_width = 0  # how many numbers `alternatives` keeps for each token. It limits how many steps are scored at once
 
     @cached_property
     def kinds(self) -> frozenset[str]:
-        """What the scorer is, which chooses the run's preset.
+        """The kinds of this reward, from which the trainer chooses its default settings.
 
         A language model is a "teacher", or "own" if it is the initial policy. A "verifier" passes or fails a
         completion. Any other kind, such as "score", "judge" or "fitted", trains as a score.
@@ -293,13 +293,13 @@ class Scorer:
         return frozenset({"teacher" if self.likelihood_weight > 0 else "score"})
 
     def check(self, rows: Iterable[Row]) -> None:
-        """Raise a ValueError, before the run, for a row of a data set that it could not score."""
+        """Raise a ValueError before the run if the data set has a row that this scorer cannot score."""
 
     def announce(self, completions: int) -> None:
         """Tell the user what scoring up to this many completions will cost. Only the main process calls it."""
 
     def teachers(self, row: Row | None = None) -> list[Any]:
-        """The language models that it holds as teachers, of this row or of any."""
+        """The language models that teach this row, or all of this scorer's teachers if no row is given."""
         return []
 
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
@@ -309,7 +309,7 @@ class Scorer:
         """Learn from this process's new samples, before they are scored. Every process calls it at each sync."""
 
     def state_dict(self) -> dict[str, Tensor]:
-        """What it has learned, for a checkpoint. It must be the same on every process."""
+        """What the scorer has learned, for a checkpoint. It must be the same on every process."""
         return {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -319,9 +319,9 @@ class Scorer:
 class Chunk(NamedTuple):
     """The part of a batch whose logits are in memory, as a controller sees it."""
 
-    states: Sequence[tuple[Rollout, int]]  # each one's rollout, and the place of its token in the completion
+    states: Sequence[tuple[Rollout, int]]  # for each state, its rollout and its position in the completion
     log_probs: Tensor  # [states, vocabulary], the policy's, without gradient
-    entropy_coef: float  # an advantage of this size moves a token's best logit by 1
+    entropy_coef: float  # adding this much to a token's advantage raises its optimal logit by 1
 
 
 class Probe(NamedTuple):

@@ -24,7 +24,7 @@ _HEALTHY_FILE = "healthy.safetensors"
 
 
 class Feedback(TrainerCallback):
-    """The guard checks a probe, the greedy outputs for fixed prompts, at the start, every `probe_steps` and at the end.
+    """Runs the checks. A probe, the greedy outputs for fixed prompts, is taken at both ends and every `probe_steps`.
 
     Args:
         generate: Gives the policy's outputs for the probe's prompts.
@@ -76,7 +76,8 @@ class Feedback(TrainerCallback):
         interval = self._short_probe_steps if self._is_short else args.probe_steps
         is_due, is_last = interval and step % interval == 0, step == state.max_steps
         outputs = self._probe(args) if is_due or (is_last and guard) else None
-        probe = outputs.probe if outputs and is_due and self._steers else None  # the extra last probe steers nothing
+        # Controllers do not get the extra probe at the last step.
+        probe = outputs.probe if outputs and is_due and self._steers else None
         report = Report(step, self._meter.end_step(), probe)
         for controller in self._controllers:
             self._meter.keep(controller.observe(report))

@@ -148,7 +148,7 @@ class CollapseGuard:
         faults = {kind: fault for kind, fault in _faults(start, now) if kind not in self._ignored}
         if faults and self._teacher:
             self._teachers[way] = self._teachers.get(way) or _Summary(self._teacher(way))
-            if self._teachers[way].outputs.texts:  # none of these prompts may have a teacher
+            if self._teachers[way].outputs.texts:  # it is empty if no teacher applies to these prompts
                 own = dict(_faults(self._teachers[way], now))
                 faults = {
                     kind: Fault(f.finding, f.severe and own[kind].severe) for kind, f in faults.items() if kind in own
@@ -190,7 +190,8 @@ class CollapseGuard:
     def _symptoms(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, Fault]]:
         self._first_entropy = self._first_entropy or metrics.get("entropy", 0.0)
         entropy, size = metrics.get("entropy", 1.0), metrics.get("effective_sample_size", 1.0)
-        if entropy < min(MIN_ENTROPY, self._first_entropy / 4) and not self._teacher:  # a teacher may be that sure
+        # A teacher's own entropy may be this low.
+        if entropy < min(MIN_ENTROPY, self._first_entropy / 4) and not self._teacher:
             yield "entropy", Fault(f"entropy fell to {entropy:.3f}, so the samples for a prompt are nearly the same")
         if size < MIN_EFFECTIVE_SAMPLE_SIZE:
             yield "stale", Fault(f"the behavior policy is stale, with an effective sample size of {size:.2f}")

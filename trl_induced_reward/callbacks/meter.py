@@ -14,7 +14,7 @@ Columns = Iterable[tuple[str, Any]]  # names, each with a tensor or with a list 
 
 
 class Meter:
-    """Values stay on their device until the step ends. Processes need not record the same names."""
+    """Collects metrics. Values stay on their device until the step ends. Processes may record different names."""
 
     def __init__(self) -> None:
         self._step: list[tuple[str, Any]] = []
@@ -24,7 +24,7 @@ class Meter:
         self._step += columns.items() if isinstance(columns, Mapping) else columns
 
     def keep(self, logs: Mapping[str, float]) -> None:
-        """Values for the next log that all processes agree on."""
+        """Add values to the next log without gathering them. They must be the same on all processes."""
         for name, value in logs.items():
             self._since_log[name].append(np.array([value]))
 
@@ -44,7 +44,7 @@ class Meter:
 
 
 def _flat(column: Any) -> np.ndarray:
-    """Without the NaNs that stand for no value."""
+    """The column as a flat array, without NaN, which stands for a missing value."""
     values = column.detach().float().cpu().numpy() if isinstance(column, Tensor) else np.hstack([[], *column])
     return values[~np.isnan(values)].astype(float)
 

@@ -16,13 +16,14 @@ def _bound(value: float, limit: float) -> float:
 
 
 class KLTarget(Controller):
-    """Adjusts β to hold the KL of a completion at a target. A checkpoint may bring a `max_beta`, which caps β."""
+    """Adjusts β to hold a completion's KL at a target. `max_beta` caps β, and only a resumed checkpoint sets it."""
 
     stored_as = "KLTarget"
-    # In the logarithm of β, for each unit of log(KL / target). Every run starts below its target, so β falls slowly.
+    # The gains are changes in log β for each unit of log(KL / target). Every run starts below its target, so β must
+    # fall slowly.
     PROPORTIONAL_GAIN, RISING_GAIN, FALLING_GAIN = 1.0, 0.06, 0.02
     MAX_ERROR = 1.0
-    MAX_DRIFT = 3.0  # from the first β, so that a target out of reach does not wind the integral up
+    MAX_DRIFT = 3.0  # in log β. It stops the integral from growing without end when the target is out of reach
     SMOOTHING = 0.7  # one step's estimate is noisy
 
     def __init__(self, target: float, beta: float) -> None:
@@ -49,10 +50,10 @@ class KLTarget(Controller):
 
 
 class LengthTarget(Controller):
-    """Makes stopping cost more or less. Without a `target`, it holds the greedy length of its first probe."""
+    """Holds the greedy length by rewarding or penalising the stop token. The default target is the initial length."""
 
     stored_as, reads_probe = "LengthTarget", True
-    # In logits of the policy, for each unit of log(target / length).
+    # The gains are in logits, for each unit of log(target / length).
     PROPORTIONAL_GAIN, INTEGRAL_GAIN = 2.0, 3.0
     MAX_ERROR, MAX_BONUS = 0.5, 8.0
 
@@ -70,7 +71,8 @@ class LengthTarget(Controller):
     def observe(self, report: Report) -> Mapping[str, float]:
         if (probe := report.probe) is None:
             return {}
-        if not self.started and probe.truncated < 0.5 and probe.length > 1:  # else it has no length worth holding
+        # Mostly truncated or empty outputs give no useful target.
+        if not self.started and probe.truncated < 0.5 and probe.length > 1:
             self.held = probe.length
         self.started, target = True, self._given or self.held
         if target is None:
@@ -85,7 +87,7 @@ class LengthTarget(Controller):
 
 
 class SyncPeriod(Controller):
-    """When the behavior policy is synced. A period ends early if its samples go stale, and the next is no longer.
+    """Decides when to sync the behavior policy. If the samples go stale, it syncs early and shortens the period.
 
     The effective sample size is measured against the period's first step, since `top_k` and `top_p` lower it too.
     """
@@ -98,7 +100,7 @@ class SyncPeriod(Controller):
         self.start, self.length, self.first_size, self.stale_steps = 0, longest, 1.0, 0
 
     def around(self, step: int, max_steps: int) -> range:
-        """The steps that share this one's behavior policy."""
+        """The steps that use the same behavior policy as this step."""
         if not self.length:
             return range(max_steps)
         start = step - (step - self.start) % self.length

@@ -1,4 +1,4 @@
-"""`train`, `fit`, `compare` and `evaluate`."""
+"""The commands `train`, `fit`, `compare` and `evaluate`."""
 
 import logging
 from argparse import Namespace

@@ -13,7 +13,7 @@ from ..devices import to_device
 
 
 def balancing_coefficient(model: PreTrainedModel) -> float:
-    """Return the weight of the balancing loss, which comes from the model's config as it does in TRL."""
+    """Return the weight of the balancing loss. As in TRL, it comes from the model's config."""
     config = model.config.get_text_config(decoder=True)
     routes = hasattr(config, "output_router_logits") or config.is_encoder_decoder
     return (getattr(config, "router_aux_loss_coef", None) or 0.0) if routes else 0.0

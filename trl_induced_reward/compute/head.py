@@ -50,7 +50,7 @@ class Head:
             head.layer, head.bias = copy.copy(self.layer), None if self.bias is None else self.bias.to(device)
             if own_weights:
                 with align_module_device(self.layer):
-                    for name in ("_hf_hook", "_old_forward", "forward"):  # a device map's
+                    for name in ("_hf_hook", "_old_forward", "forward"):  # hooks that a device map adds
                         vars(head.layer).pop(name, None)
                     head.layer = copy.deepcopy(head.layer).to(device)
         return head

@@ -51,7 +51,8 @@ class LanguageModel(LocalOrServedModel):
         self.module = module
         self.encoder = encoder
         self.autocast = autocast
-        self.offload_device: torch.device | None = None  # where the weights wait between uses, if elsewhere
+        # Where the weights are kept between uses, if they are offloaded.
+        self.offload_device: torch.device | None = None
         self.working_device: torch.device | None = None
         self.is_offloaded = False  # whether the weights are on the device only while they are used
         self.origin: str | None = None  # the checksum of the weights that these were cast from
@@ -236,7 +237,7 @@ class LanguageModel(LocalOrServedModel):
                 result = consume(torch.cat([self.plain_logits(row, **routing) for row in rows]))
             else:
                 result = self._run(layout, consume, **routing)
-        if not any(passes):  # not asked for, or every layer is dense
+        if not any(passes):  # no balancing loss was asked for, or the model has no expert layer
             return result, None
         paths, top_k = None if layout is None else layout.paths, self.config.num_experts_per_tok
         return result, torch.cat([balancing_losses(router_logits, paths, top_k) for router_logits in passes])

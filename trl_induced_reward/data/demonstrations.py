@@ -23,7 +23,7 @@ def demonstrations_and_pairs(dataset: Any, name: str) -> tuple[list[Row], list[R
             )
         if is_undesirable(row):
             raise ValueError(
-                f"Row {number} of {name} has a false label, so it is no demonstration. Filter such rows out."
+                f"Row {number} of {name} has a false label, so it is not a demonstration. Filter such rows out."
             )
         if {"prompt", "completion"} <= row.keys():
             demonstrations.append(row)

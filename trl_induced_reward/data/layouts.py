@@ -30,7 +30,7 @@ class Layout:
     kept: tuple[str, ...]  # renamed columns that also keep their own name, for templates and rewards
     parts: tuple[str, ...]  # the columns that make up the prompt, if there are several
     turns: Mapping[str, str]  # the columns of the `system` message and of the `history`
-    duplicate: str | None  # Quora's label
+    duplicate: str | None  # the column with Quora's duplicate label
     unprompted: bool  # whether the rows are whole texts, as for language modelling
 
     def __call__(self, row: Row) -> Row | None:

@@ -90,7 +90,7 @@ def records(path: Path, rows: Iterable[Numbered]) -> Iterator[tuple[int, Row]]:
         if len(cells) < width or _width((line, cells[width:])):
             raise ValueError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
-                f"Put text that holds the separator in quotation marks, or remove a line that is no row. {listing}"
+                f"Put text that holds the separator in quotation marks, or remove a line that is not a row. {listing}"
             )
         if [cell.strip() for cell in cells[:width]] == header[:width]:
             raise ValueError(f"{path}, line {line}: the header occurs again. Remove it, or split the file there.")

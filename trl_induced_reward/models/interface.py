@@ -29,7 +29,7 @@ class LocalOrServedModel(ABC):
     @property
     @abstractmethod
     def checksum(self) -> str:
-        """A text that tells this model from another."""
+        """A text that identifies this model's weights."""
 
     @property
     @abstractmethod

@@ -55,7 +55,7 @@ class ServedModel(LocalOrServedModel):
             try:
                 tokenizer = load_tokenizer(tokenizer or card.root)
             except (OSError, ValueError) as error:
-                raise ValueError(f"The tokenizer of {tokenizer or card.root} is not here. Pass one.") from error
+                raise ValueError(f"The tokenizer of {tokenizer or card.root} could not be loaded. Pass one.") from error
         self.generation_config = GenerationConfig()
         with suppress(OSError, ValueError):  # it only adds stop tokens to the tokenizer's and the template's
             self.generation_config = GenerationConfig.from_pretrained(tokenizer.name_or_path)
@@ -90,7 +90,7 @@ class ServedModel(LocalOrServedModel):
         """Open what `save_pretrained` wrote, if the server still holds that model. Only `url` receives the API key."""
         moved = {base_url(a): b for a, b in url.items()}.get(base_url(saved_url)) if isinstance(url, dict) else url
         address, saved_name = moved or saved_url, urlsplit(saved_url).fragment
-        # Formats 1 and 2 have none.
+        # Formats 1 and 2 stored no signature.
         saved = read_record(folder / SIGNATURE_FILE) if (folder / SIGNATURE_FILE).is_file() else None
         with loading_saved(url):
             connection = {name: options[name] for name in ("api_key", "timeout") if name in options}

@@ -138,7 +138,7 @@ class FileJudge:
             }
         chance, honest = 50 if paired else 0, list(range(len(rows)))
         if questions:
-            # A trick is set against the completions that people found good.
+            # A spoiled completion is compared only with completions that people found good.
             honest = [place for place, i in enumerate(judged) if questions.is_good(i)]
             if labelled := questions.ranking(by_side[0]):
                 agreement, chance = labelled, 50

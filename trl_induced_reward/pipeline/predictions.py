@@ -17,7 +17,7 @@ from .tasks import parse_decoding
 
 _LEAST_LIMIT = 64
 _GROWTH = 4  # the limit is multiplied by this for outputs that reach it
-_LOOP_CHARACTERS = 4096  # a loop must be this sure before decoding gives it up
+_LOOP_CHARACTERS = 4096  # a repetition must be this long before decoding stops for it
 
 
 class Outputs(NamedTuple):

@@ -145,7 +145,7 @@ def _main_reward(options: Options, start: str) -> Any:
 def _loading_flags(options: Options, name: str) -> Options:
     """How a training run loads one of its reward models."""
     if options.get("base_url"):
-        return _own_loading_flags(options)  # the judge refuses any of them by name
+        return _own_loading_flags(options)  # a hosted judge takes none of these, and its error names the flag
     if is_url(name):
         return {"tokenizer": options["reward_tokenizer"]} if options.get("reward_tokenizer") else {}
     own = _own_loading_flags(options)

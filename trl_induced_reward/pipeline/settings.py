@@ -121,7 +121,7 @@ class RunSettings:
     route_column: str | None = _setting(None, "The column whose value chooses a row's reward from routes.")
     sparse: bool = _setting(False, "Give the main reward as one score at the last token, instead of at every token.")
     reward_reduction: str | None = _setting(None, "How an induced reward turns its tokens' advantages into one score.")
-    contrast_weight: float = _setting(0.0, "Subtract this multiple of the reward that the completion gets unprompted.")
+    contrast_weight: float = _setting(0.0, "Subtract this multiple of the completion's reward without its prompt.")
     copy_penalty: float = _setting(0.0, "The penalty for each word that ends an n-gram copied from the prompt.")
     copy_ngram: int = _setting(4, "The length in words of the n-grams that copy_penalty counts.")
     repetition_weight: float = _setting(0.0, "The penalty for each n-gram that the completion repeats.")

@@ -1,1 +1,1 @@
-"""Induced, regression and rule rewards, and their alignment between tokenizers."""
+"""Rewards from teachers, judges, demonstrations and rules, and the ways to combine them."""

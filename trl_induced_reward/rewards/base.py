@@ -1,4 +1,4 @@
-"""What a reward is: the protocol for rewarding each token, and the saving that our own rewards share."""
+"""The protocol for per-token rewards, and the base class that saves and loads this package's rewards."""
 
 import hashlib
 import inspect
@@ -97,7 +97,7 @@ def is_dense(reward: object) -> bool:
 class Reward:
     """A TRL reward function that can be saved. Subclasses define `score` if they are dense, or else `__call__`."""
 
-    _read_only: ClassVar[tuple[str, ...]] = ()  # settings that the constructor builds something from
+    _read_only: ClassVar[tuple[str, ...]] = ()  # settings that cannot change after the constructor has used them
     _incidental: ClassVar[tuple[str, ...]] = ("max_batch_tokens",)  # settings that change no score
     _takes_server_options: ClassVar[bool] = False  # whether `_restore` gets `load_reward`'s url, api_key and timeout
 
@@ -139,7 +139,7 @@ class Reward:
         return sum(getattr(part, "truncated_prompts", 0) for part in self._parts())
 
     def as_scorer(self, name: str, scoring: Scoring) -> Scorer:
-        """This reward as a run's trainer sees it, with its models where the run wants them."""
+        """Return the `Scorer` through which a trainer uses this reward, and move its models to the run's device."""
         self._place(scoring)
         return (DenseScorer if is_dense(self) else FunctionScorer)(name, self, scoring)
 
@@ -170,7 +170,8 @@ class Reward:
 def load_reward(folder: PathLike, **kwargs: Any) -> Reward:
     """Load any reward written by its `save_pretrained`. `kwargs`, such as `dtype`, go to the models inside it.
 
-    `url` is a served part's address, or a mapping from each saved address to today's. Only those get your API key.
+    `url` is the address of a served model, or a mapping from each saved address to its current one. Your API key is
+    sent only to addresses that you give here.
     """
     path = Path(folder)
     if not (path / REWARD_FILE).is_file():
@@ -197,7 +198,7 @@ def _class_record(reward: Reward) -> dict[str, Any]:
 
 
 def _class_of(record: dict[str, Any], folder: Path) -> type[Reward]:
-    """A user's subclass is found among those already defined: a file never chooses what is imported."""
+    """Find the stored class. A user's subclass must already be defined, so that a file never causes an import."""
     parent, subclass = Reward, record["kind"]  # formats 1 and 2 stored a subclass's name as the key
     if record["kind"] in STORED_CLASSES:
         module, _, name = STORED_CLASSES[record["kind"]].rpartition(".")
@@ -251,7 +252,7 @@ def _with_parts(reward: Any) -> list[Any]:
 
 
 def fingerprint(reward: Any) -> str:
-    """Changes with a reward's settings, weights, tokenizer and chat template. A function is known by its name."""
+    """A digest of a reward's settings, weights, tokenizer and chat template. For a function, only its name counts."""
     if isinstance(reward, Reward):
         settings = {name: value for name, value in reward._settings().items() if name not in reward._incidental}
         kind = _class_record(reward)
@@ -274,7 +275,7 @@ def check_rows(prompts: Sequence[Text], completions: Sequence[Text]) -> None:
 
 
 def rows_of(prompts: Sequence[Text], columns: dict[str, Any], needed: Collection[str] = ()) -> list[Row]:
-    """TRL's keywords as the data set's rows again."""
+    """Turn the columns that TRL passes to a reward function back into rows."""
     whole = {
         name: column
         for name, column in columns.items()

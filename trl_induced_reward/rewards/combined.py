@@ -14,13 +14,13 @@ from .terms import Term, weighted_terms
 
 
 class WeightedSum(Reward):
-    """Dense rewards added up. A trainer takes each part as a term of its own."""
+    """A weighted sum of dense rewards. The synced trainer gives each part its own baseline."""
 
     def __init__(self, name: str, terms: list[tuple[float, DenseReward]]) -> None:
         super().__init__(name)
         for _, reward in terms:
             if not is_dense(reward):
-                raise ValueError(f"{name_of(reward)} gives no reward for each token. Weigh it with reward_weights.")
+                raise ValueError(f"{name_of(reward)} is not a dense reward. Weight it with reward_weights instead.")
         self._terms = terms
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
@@ -60,7 +60,8 @@ class ContrastReward(WeightedSum):
         reward: The model to follow.
         baseline: The model to move away from. By default the same model without the prompt or any earlier turn, which
             penalises completions that would suit any prompt.
-        weight: How much of the baseline to subtract. Near 1, tokens that both models find absurd stop costing.
+        weight: How much of the baseline to subtract. Near 1, tokens that both models find unlikely are no longer
+            penalised.
     """
 
     _read_only = ("weight",)
@@ -92,7 +93,7 @@ class ContrastReward(WeightedSum):
 
 
 class ReverseReward(Reward):
-    """Scores how well the completion predicts the prompt. It penalises generic replies, but an echo scores best.
+    """Scores how well the completion predicts the prompt. Generic replies score low, and a copied prompt scores best.
 
     Args:
         reward: A reward for the opposite direction. In its template, `{prompt}` is the completion.

@@ -80,7 +80,7 @@ class ModelReward(Reward):
 
     @contextmanager
     def _briefly_placed(self) -> Iterator[None]:
-        """For a constructor's checks. A model that waits in host memory stays there, since a trainer may offload it."""
+        """Let a constructor run its checks on the device, while the weights stay in host memory for the trainer."""
         model, device = self._model, process_device()
         is_waiting = isinstance(model, LanguageModel) and model.device.type == "cpu" and not model.is_placed
         if is_waiting and self._device is None and device.type != "cpu":

@@ -39,7 +39,7 @@ class RoutedReward(Reward):
                 raise ValueError(f"A route needs a reward, such as InducedRewardModel(model), not {reward!r:.60}.")
 
     def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[Any]:
-        """Each row's rewards from its route. A scalar reward stands at the completion's end."""
+        """Score each row with its route's rewards. A score for a whole completion goes to its last token."""
         check_rows(prompts, completions)
         routes = [route_of(row, self.column, self._routes) for row in rows_of(prompts, columns, [self.column])]
         everything, results = {"prompts": prompts, "completions": completions, **columns}, {}

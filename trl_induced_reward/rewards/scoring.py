@@ -1,4 +1,4 @@
-"""What a run tells its rewards, so that each can make itself a `Scorer`."""
+"""The facts about a run that a reward needs to build its `Scorer`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from ..text.encoding import Encoder
 class Scoring:
     encoder: Encoder  # the policy's, in a copy that the update does not use
     device: torch.device  # where rewards are computed
-    update_device: torch.device  # where their alternatives are needed
+    update_device: torch.device  # where the loss needs the rewards of the whole vocabulary
     offload: bool = False
     bf16: bool = False  # rewards never use fp16, even if the run does, because T5 overflows in it
-    exact: bool = False  # whether alternatives are wanted
+    exact: bool = False  # whether the loss needs the rewards of the whole vocabulary
     raw: bool = False  # whether to give the rewards of equation 3.12 in place of advantages
-    scale: float = 1.0  # it and `clip` apply to every single reward, before any weight
+    scale: float = 1.0  # `scale` and `clip` apply to each reward before its weight
     clip: float | None = None
     ranks: bool = False  # whether scores choose among completions, and are not only logged
     policy: nn.Module | None = None  # while scorers are being made, it still has its initial weights

@@ -1,4 +1,4 @@
-"""Rewards flattened into terms. Lists, averages, contrasts, ratios and routes only build terms, and add nothing up."""
+"""Flattens lists, averages, contrasts, ratios and routes of rewards into terms, which the trainer then adds up."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace

@@ -125,4 +125,4 @@ def _called_with_alarm(function: Callable[[], Any], timeout: float) -> Outcome |
 def _work(jobs: SimpleQueue) -> None:
     for function, future in iter(jobs.get, None):
         future.set_result(_called(function))
-        del function, future  # or this thread would keep its environment, and so itself, alive
+        del function, future  # otherwise this thread would keep the environment alive, and so never end

@@ -22,16 +22,16 @@ from .episodes import Episodes
 
 Teachers = Callable[[Row], Sequence[Any]]  # the models that teach a row
 
-# In nats for each token. A student that starts within the first learns better from its own samples. One that does not
-# picks up the teacher's manner long before its knowledge, so it must come within the second.
+# These limits on the reverse KL are in nats per token. A student that starts below `MAX_GAP` learns better from its own
+# samples. Any other student learns the teacher's style long before its knowledge, so it must reach `CAUGHT_UP_GAP`.
 MAX_GAP, CAUGHT_UP_GAP = 1.6, 1.0
 GAP_ROWS, _GAP_TOKENS = 8, 16
 
 
 class TeacherRows:
-    """While the student's samples are far from its teacher's, the teacher writes the rows.
+    """Lets the teacher write the training rows while the student is far from the teacher.
 
-    It would otherwise correct text that it would never have written. The student takes over once, for good.
+    Otherwise the teacher would score text that it would never write. Once the student takes over, it never hands back.
     """
 
     stored_as = "TeacherRows"
@@ -72,7 +72,7 @@ class TeacherRows:
         return nats / tokens
 
     def batch(self, step: int, period: range, requests: Callable[[int], Sequence[tuple[Row, int]]]) -> Batch:
-        """The teacher's greedy outputs for this process's rows. It writes a period's at once."""
+        """The teacher's greedy outputs for this process's rows. All steps up to the next sync are generated at once."""
         if step not in self._batches:
             rows, seeds = zip(*(request for each in period for request in requests(each)), strict=True)
             whole, size = on_every_process(lambda: self._written(self._as_read(rows), seeds)), len(rows) // len(period)

@@ -22,7 +22,7 @@ _PARTS = ("text", "image", "audio", "video")  # the types of a message's content
 
 
 class Session(NamedTuple):
-    """What one episode may call. An environment is built and used in one thread, as a database connection needs."""
+    """What one episode may call. Its environment stays in one thread, because a database connection may need that."""
 
     tools: dict[str, Job]
     environment: Any = None

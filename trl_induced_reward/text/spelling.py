@@ -12,7 +12,7 @@ from .spans import moved_spans
 
 PART_OF_A_CHARACTER = "\ufffd"
 
-_TYPED = "\U0010fffd"  # put inside a typed reserved token, so that no tokenizer or template recognises it
+_TYPED = "\U0010fffd"  # inserted into a reserved token that a user typed, so that it is read as plain text
 _BOUNDARY_CHARACTERS = 64
 _OTHER_BOUNDARIES = ("", "\n", "0", "]")
 _LONGEST_CHARACTER = 8  # in tokens, which may each end one character and begin the next

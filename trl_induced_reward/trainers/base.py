@@ -64,7 +64,7 @@ class _Pass:
     """One forward and backward pass."""
 
     batch: Batch
-    scale: float  # turns the pass's summed loss into its share of the step's loss
+    scale: float  # multiplies the pass's summed loss, to give its share of the step's loss
     seed: int
 
 
@@ -107,7 +107,7 @@ class TokenTrainer(CorrectedTrainer):
     guard: CollapseGuard | None = None
     controllers: Sequence[Controller] = ()
     _run_state: Sequence[checkpoints.Stateful] = ()  # other parts whose state a checkpoint keeps
-    _is_rewarded = True  # whether this step's gradient can come from more than a KL penalty's rounding errors
+    _is_rewarded = True  # False if this step has no reward, so that its gradient is only rounding error
     _columns: ClassVar[Sequence[str]] = PAIR
     _remedy: str | Mapping[str, str] = ""  # the guard's advice
 
@@ -155,7 +155,8 @@ class TokenTrainer(CorrectedTrainer):
             "has_adapter": isinstance(module, PeftModel),
             "is_t5": module.config.model_type.endswith("t5"),
         }
-        self.settings = resolve(self._given, RunFacts(**self._model_facts))  # the Trainer's __init__ reads some
+        # The Trainer's __init__ already reads some of the settings.
+        self.settings = resolve(self._given, RunFacts(**self._model_facts))
         args.fill(self.settings.of(args))
         args.set_checkpointing(bool(args.checkpointing))
         if args.ddp_find_unused_parameters is None:  # text never reaches a multimodal model's other towers
@@ -298,14 +299,14 @@ class TokenTrainer(CorrectedTrainer):
         interval = self._given.probe_steps or max(
             self.settings.probe_steps, _PERIODS_PER_PROBE * self.settings.sync_steps
         )
-        if self.episodes:  # a probe calls no tools, so it would not show what the policy writes in an episode
+        if self.episodes:  # the greedy check calls no tools, so it would not show what the policy writes in an episode
             interval = 0
         self._feedback = Feedback(controllers, self.guard, self._outputs, self._meter, healthy, has_samples, interval)
         self.remove_callback(Feedback)
         self.add_callback(self._feedback)
 
     def _outputs(self, decoding: Decoding) -> Outputs:
-        """The policy's outputs for the probe's prompts. All processes must call it."""
+        """The policy's outputs for the fixed prompts that the guard checks. All processes must call it."""
         policy, rows = self._policy.readable(), self._probe_rows()
         if decoding.temperature:
             rows = [rows[i % len(rows)] for i in range(LEAST_SAMPLES)]
@@ -481,7 +482,7 @@ class TokenTrainer(CorrectedTrainer):
         return norm
 
     def _require_sound_weights(self) -> None:
-        """Check that the weights and logits are finite. Before a save, no later loss has shown that yet."""
+        """Check that the weights and logits are finite, so that a diverged model is never saved."""
         policy = self._policy.readable()
         with policy.inference(layer_by_layer=True):
             [row] = token_statistics(policy, policy.examples()[:1])
@@ -567,7 +568,7 @@ class TokenTrainer(CorrectedTrainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         args, push, step = self.args, self.args.push_to_hub, self.state.global_step
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{step}"
-        if folder.resolve() == self._saves.last:  # writing it again would only put it at risk
+        if folder.resolve() == self._saves.last:  # this checkpoint exists, and writing it again could damage it
             return
         if self._saves.last is None:  # with save_strategy="no", the folder has not been checked yet
             on_every_process(lambda: checkpoints.require_own_folder(folder.parent, None))

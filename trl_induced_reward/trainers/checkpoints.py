@@ -23,7 +23,7 @@ from .feed import UNKNOWN_DATA
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "induced_reward_state.json"  # written last and deleted first, so it marks a checkpoint as whole
-_UNFINISHED_FILE = "_unfinished"  # tells our half-written checkpoint from another trainer's whole one
+_UNFINISHED_FILE = "_unfinished"  # distinguishes a half-written checkpoint from another trainer's complete one
 _REWARDS_FILE = "rewards.safetensors"
 
 
@@ -60,15 +60,16 @@ def require_own_folder(output_dir: PathLike, resumed: Path | None) -> None:
         is_foreign = (path / "trainer_state.json").is_file() and not (path / _UNFINISHED_FILE).is_file()
         if is_foreign or (path / STATE_FILE).is_file():
             raise FileExistsError(
-                f"{path} is an earlier run's, which this run would replace. "
-                "Pass resume_from_checkpoint=True to go on from it, or choose another output_dir."
+                f"{path} is an earlier run's checkpoint, which this run would replace. "
+                "Pass resume_from_checkpoint=True to resume from it, or choose another output_dir."
             )
 
 
 def read(checkpoint: Path) -> dict[str, Any]:
     if not (checkpoint / STATE_FILE).is_file():
         raise ValueError(f"{checkpoint} is not a whole checkpoint of this trainer: it has no {STATE_FILE}.")
-    # Without these files the Trainer would silently start a fresh optimizer. DeepSpeed has its own folder for two.
+    # Without these files the Trainer would silently start a fresh optimizer. DeepSpeed keeps the optimizer and the
+    # scheduler in a folder of its own.
     needed = {"state": "trainer_state.json"}
     if not any(checkpoint.glob("global_step*")):
         needed |= {"optimizer": "optimizer*", "scheduler": "scheduler.pt"}
@@ -89,7 +90,7 @@ def require_same_run(checkpoint: Path, stored: Mapping[str, Any], identity: Mapp
         if (then := stored.get(name, now)) not in (now, as_in_format_3(now)) and UNKNOWN_DATA not in (then, now):
             raise ValueError(
                 f"Cannot resume {checkpoint}: its {name} was {then!r} and is now {now!r}. "
-                "To go on with other settings or data, start a new run with the checkpoint as its model."
+                "To continue with other settings or data, start a new run with the checkpoint as its model."
             )
 
 
@@ -132,7 +133,8 @@ def remove(checkpoint: Path) -> None:
         _record_written(checkpoint)
     if (checkpoint / LIST_FILE).exists():
         _mark_unfinished(checkpoint)
-        (checkpoint / "trainer_state.json").unlink(missing_ok=True)  # before the mark goes
+        # First, or the rest could look like another trainer's checkpoint.
+        (checkpoint / "trainer_state.json").unlink(missing_ok=True)
     delete_own(checkpoint)
     if checkpoint.exists():
         _warn_of_kept(checkpoint)
@@ -154,7 +156,7 @@ class Saves:
     def __init__(self, limit: int | None = None, resumed: Path | None = None) -> None:
         self._limit, self.last, self.time = limit, resumed and resumed.resolve(), time.monotonic()
         self.step: int | None = None
-        self.temporary: list[Path] = []  # saved by the clock, and deleted once there is a later checkpoint
+        self.temporary: list[Path] = []  # the half-hourly saves, each deleted once there is a later checkpoint
 
     def add(self, folder: Path, step: int) -> None:
         self.last, self.step, self.time = folder.resolve(), step, time.monotonic()

@@ -26,9 +26,9 @@ def setting(default: Any, description: str) -> Any:
 
 @dataclass
 class TokenTrainerConfig(BaseConfig):
-    """TRL's training arguments, with defaults that work untouched on a CPU and on a GPU.
+    """TRL's training arguments, with defaults that work on a CPU and on a GPU.
 
-    bf16 is on only where a GPU supports it. A setting that is left at None follows from the run: see `settings.py`.
+    bf16 is on only where a GPU supports it. If a setting is left at None, the trainer chooses it to suit the run.
     """
 
     _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]  # noqa: RUF012
@@ -52,7 +52,7 @@ class TokenTrainerConfig(BaseConfig):
     model_init_kwargs: dict | str | None = setting(
         None, "Arguments for `from_pretrained`, if the model is given by name."
     )
-    template: str | None = setting(None, "How the policy reads a prompt, such as 'paraphrase: {prompt}'.")
+    template: str | None = setting(None, "The policy's prompt template, such as 'paraphrase: {prompt}'.")
     system_prompt: str | None = setting(
         None, "A system message for the policy. It replaces the system message of the prompt."
     )
@@ -107,9 +107,9 @@ class TokenTrainerConfig(BaseConfig):
         self.__dict__.update(dict.fromkeys(self._checkpointing_names, value))
 
     def fill(self, settings: Mapping[str, Any]) -> None:
-        """Write resolved settings into a trainer's own copy."""
+        """Write the resolved settings into the trainer's own copy of the config."""
         self.__dict__.update(settings)
-        if self.deepspeed_plugin:  # its "auto" rates may have been read while ours was None
+        if self.deepspeed_plugin:  # DeepSpeed may have filled in its "auto" learning rates while ours was still None
             for key in ("optimizer.params.lr", "scheduler.params.warmup_max_lr"):
                 node, name = self.deepspeed_plugin.hf_ds_config.find_config_node(key)
                 if node and node.get(name, "absent") is None:

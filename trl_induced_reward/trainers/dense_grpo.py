@@ -83,7 +83,7 @@ def _on_tokens(credit: TokenCredit | None, spans: list[Span]) -> Tensor:
     if credit is None:
         return torch.zeros(len(spans))
     total, start = torch.zeros(len(spans)), 0
-    while credit.spans[start : start + len(spans)] == spans:  # a sum of rewards lists each term's in turn
+    while credit.spans[start : start + len(spans)] == spans:  # a sum of rewards lists its terms one after another
         total += torch.tensor(credit.credits[start : start + len(spans)])
         start += len(spans)
     return total + torch.tensor(align(credit.credits[start:], credit.spans[start:], spans))

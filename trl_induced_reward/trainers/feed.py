@@ -38,7 +38,7 @@ class Feed:
         self._stream: Iterator[Row] = iter(())
         self._next_step: int | None = None
         self.longest_row = 0  # in tokens, once `check_encodable` has run
-        self.fingerprint = UNKNOWN_DATA  # tells these rows from others, once `check_encodable` has run
+        self.fingerprint = UNKNOWN_DATA  # a digest of the rows, once `check_encodable` has run
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -79,7 +79,7 @@ class Feed:
             encoder.view(row)
             if (size := len(str([row[name] for name in self._columns]).encode())) > longest[0]:
                 longest = size, dict(row)
-            # A token holds at least a byte, so most completions need not be tokenised to be cleared.
+            # A token holds at least one byte, so a completion with few bytes fits without being tokenised.
             if labeled and len(plain(row["completion"]).encode()) + 8 > encoder.max_length:
                 encoder.pair({**row, "prompt": ""}, row["completion"])
         row = longest[1]

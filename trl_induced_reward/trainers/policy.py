@@ -76,7 +76,7 @@ def prepare_policy(
         raise ValueError("A PVERA adapter draws noise while it trains, so its samples' probabilities are unknown.")
     require_usual_balancing(base_of(module))
     keep_base(module, args.output_dir, tokenizer, by_name, args.should_save)
-    if not args.deepspeed_plugin:  # which keeps a float32 copy of its own
+    if not args.deepspeed_plugin:  # DeepSpeed keeps its own float32 copy
         _train_in_float32(module, autocasts=args.bf16 or args.fp16)
     return module, tokenizer
 
@@ -87,7 +87,7 @@ def _train_in_float32(module: Model, autocasts: bool) -> None:
     if any(weight.requires_grad for weight in halved):
         logger.warning("The weights that train are held in float32, since half precision would lose small updates.")
         for weight in halved:
-            if weight.requires_grad or not autocasts:  # only autocast reconciles layers of two types
+            if weight.requires_grad or not autocasts:  # without autocast, all layers must have the same dtype
                 weight.data = weight.data.float()
 
 

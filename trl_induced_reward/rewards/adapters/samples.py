@@ -19,7 +19,7 @@ _POLICY_ENCODERS: WeakKeyDictionary[Any, Encoder] = WeakKeyDictionary()  # by tr
 
 
 def _stock_trainer(columns: Mapping[str, Any]) -> Any:
-    """The trainer of TRL's that is calling a reward, or None.
+    """The TRL trainer that is calling a reward, or None.
 
     TRL passes a reward neither the tokenizer nor the chat settings. GRPO and RLOO pass `log_metric`, a bound method of
     the trainer. OnlineDPO passes only its state, so its trainer is the caller that holds that state.

@@ -17,7 +17,7 @@ from .calling import call, call_dense, keywords, require_finite, token_spans
 
 
 class StepCalls:
-    """A call for each step among the rollouts, with that step's `trainer_state`. What it logs stays with the step."""
+    """Calls a reward function once for each step, with that step's `trainer_state`, and keeps what the call logs."""
 
     def __init__(self, rollouts: Sequence[Rollout]) -> None:
         self._metrics: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in rollouts])
@@ -60,7 +60,7 @@ class FunctionScorer(Scorer):
 
 
 class DenseScorer(FunctionScorer):
-    """Carries each row's `field` to the policy's tokens through the characters."""
+    """Moves a dense reward's values to the policy's tokens, by their character positions in the text."""
 
     field = "credits"
 

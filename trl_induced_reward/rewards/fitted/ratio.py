@@ -1,4 +1,4 @@
-"""What tuning taught a model: its log-probabilities less those of the model that it was tuned from."""
+"""The log-ratio of a fine-tuned model to its base model, as a reward."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from ..terms import Term
 
 
 class RatioReward(WeightedSum):
-    """Rewards what tuning taught a model: each token gets `log p_tuned − log p_base`. It trains under a KL penalty.
+    """Rewards what fine-tuning taught a model. Each token gets `log p_tuned − log p_base`. Training adds a KL penalty.
 
     Args:
         tuned: An induced reward, a model, or a name, folder or server's address. Only a reward's model and its view of
@@ -44,7 +44,7 @@ class RatioReward(WeightedSum):
         return [_added(weights, rows) for rows in zip(*parts, strict=True)]
 
     def as_terms(self, name: str, scoring: Scoring) -> list[Term]:
-        """The tuned model is not a teacher here: the policy is to go past it."""
+        """The tuned model does not count as a teacher, because the policy should surpass it rather than imitate it."""
         return [replace(term, kinds=frozenset({"ratio"})) for term in super().as_terms(name, scoring)]
 
     def _parts(self) -> Sequence[Any]:

@@ -186,7 +186,7 @@ def require_classifier(name: str, **loading: Any) -> None:
         kinds = AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub).architectures or []
     if kinds and not any(kind.endswith(("SequenceClassification", "SEQ_CLS")) for kind in kinds):
         raise ValueError(
-            f"{name} ({kinds[0]}) is no trained classifier, so its scores would be random. "
+            f"{name} ({kinds[0]}) is not a trained classifier, so its scores would be random. "
             f"To learn from a language model, pass InducedRewardModel({name!r}) as the reward."
         )
 

@@ -310,7 +310,8 @@ class JudgeReward(ModelReward):
             text: self._message(question_for(text, row, self.scale, show_prompt, is_template=True), _TRIAL_REPLY)
             for text in self.questions or [_TRIAL_QUESTION]
         }
-        said = self._reader.ask(self._model, [list(asked.values())])  # not placed, since a trainer may choose a device
+        # The model is not moved yet, since a trainer may choose its device.
+        said = self._reader.ask(self._model, [list(asked.values())])
         for text, trial in asked.items():
             if (found := said.get(trial)) is None:
                 raise ValueError(f"Even with a short reply, the question {text!r} {self._reader.limit(self._model)}.")

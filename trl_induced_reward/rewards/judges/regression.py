@@ -1,4 +1,4 @@
-"""The thesis's baseline reward (Wu et al., 2017): a model that has learned to predict a sample's sentence BLEU."""
+"""A baseline from Hao (2023), after Wu et al. (2017): a model that has learned to predict a sample's sentence BLEU."""
 
 import os
 import random

@@ -41,7 +41,8 @@ def pieces_of(encoder: Encoder) -> list[str]:
 
 
 class Bridge:
-    """
+    """The groups of two vocabularies, which are given as the text of each token.
+
     Attributes:
         rests: For each text at which the student can pause inside a teacher's token, those tokens, and the group with
             which the student would go on.

@@ -1,9 +1,10 @@
-"""An induced reward on a policy with another tokenizer. It gives the teacher's log-probability of every policy's token.
+"""A teacher with another tokenizer. It gives the teacher's log-probability of each token in the policy's vocabulary.
 
-The teacher reads each sample in its own tokens. At a boundary of both, its whole distribution crosses the `Bridge`.
-Inside one of its tokens, so do those of its tokens that begin alike. Inside one of the policy's, its later states
-divide the policy's tokens that begin alike. Where the two split a stretch otherwise than the bridge does, the tokens
-drawn share that chunk's log-probability, as they share the behavior policy's.
+The teacher reads each sample in its own tokens. Where both tokenizers have a boundary, `Bridge` maps the teacher's
+whole distribution. Inside a teacher's token, it maps the teacher's tokens that begin with the text so far. Inside a
+policy's token, the teacher's later states divide the probability among the policy's tokens that begin alike. Where the
+tokenizers split a chunk differently from the bridge, the sampled tokens share the chunk's log-probability in proportion
+to their log-probabilities under the behavior policy.
 """
 
 import math
@@ -118,7 +119,10 @@ class BridgedScorer(Scorer):
         return [first._replace(corrected=True, paths=[], splits=[]), *rest]
 
     def _read(self, rollout: Rollout) -> Tokens:
-        """Always with a stop token, for the state at the text's end. A policy that cannot think skips thinking."""
+        """The sample in the teacher's tokens, always with a stop token, so that the text's end has a state.
+
+        If the teacher's template has a think block and the policy's does not, the teacher reads an empty one.
+        """
         if rollout.episode:
             pair, messages = (self._teacher, self._policy, rollout.row), rollout.episode.messages
             said = zip(replies(messages), rollout.tokens.turns, strict=True)
@@ -129,7 +133,7 @@ class BridgedScorer(Scorer):
 
 
 def _target(states: Sequence[State], log_probs: Tensor, bridge: Bridge, teacher: Callable[[Tensor], Tensor]) -> Tensor:
-    """The teacher's log-probabilities in the policy's vocabulary. Where it is silent, the policy's own stand."""
+    """The teacher's log-probabilities in the policy's vocabulary. Where it gives none, the policy's own are used."""
     numbers = sorted({path.state for state in states for path in (*state.paths, *state.splits)} or {0})
     probs = teacher(torch.tensor(numbers)).softmax(-1)
     known = dict(zip(numbers, map(_Next, probs, bridge.of_teacher(probs)), strict=True))
@@ -150,7 +154,7 @@ def _target(states: Sequence[State], log_probs: Tensor, bridge: Bridge, teacher:
 
 
 def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next]) -> tuple[Tensor, Tensor]:
-    """Each group's mass, summed over the teacher's paths to the state, and that of paths it never read."""
+    """Each group's probability, summed over the teacher's paths to the state, and the probability of unread paths."""
     total, unread = torch.zeros_like(own), own.new_full((), _TINY**0.5)
     for path in state.paths:
         following, weight = known[path.state], math.exp(path.log_prob - state.paths[-1].log_prob)
@@ -165,7 +169,7 @@ def _groups(state: State, own: Tensor, bridge: Bridge, known: Mapping[int, _Next
 
 
 def _divide(target: Tensor, members: Tensor, rests: Tensor, following: Tensor) -> None:
-    """Tokens that begin alike share their mass as the teacher would go on. One that ends there takes the rest."""
+    """Divide the probability of tokens that begin alike by the teacher's next token. An exact match gets the rest."""
     longer = rests[rests != ENDS_HERE].unique()
     members, rests, longer = (to_device(each, target.device) for each in (members, rests, longer))
     total, shares = target[members].logsumexp(-1), target[members].softmax(-1).clamp(min=_TINY)

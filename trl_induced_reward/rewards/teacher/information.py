@@ -15,7 +15,7 @@ from ...text.encoding import Encoder
 from ...text.messages import plain, repeats
 from ...text.views import Unfilled
 
-# In nats. The gain and the cost both saturate, so that a long answer neither wins nor loses by its length.
+# These limits are in nats. The gain and the cost both saturate, so that length alone does not decide a score.
 MAX_GAIN = 20.0
 MAX_COST = 12.0
 COST_WEIGHT = 0.3

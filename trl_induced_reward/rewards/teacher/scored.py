@@ -1,4 +1,4 @@
-"""A completion as an induced reward or a judge sees it."""
+"""The results of `score` for an induced reward and for a judge."""
 
 from dataclasses import dataclass
 from typing import Any

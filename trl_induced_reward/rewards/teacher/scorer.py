@@ -1,4 +1,4 @@
-"""An induced reward as a scorer: of the very ids that were sampled, or of their text."""
+"""Scorers for an induced reward. One reads the sampled token ids, and one reads their text with another tokenizer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from .full_vocabulary import Tables
 
 
 class AlignedScorer(DenseScorer):
-    """For another tokenizer without the full-vocabulary term: only the sampled tokens' rewards are carried over."""
+    """Scores with a teacher that has another tokenizer, when `exact_term` is off. Only sampled tokens get rewards."""
 
     likelihood_weight = 1.0
 

@@ -60,7 +60,7 @@ class ServedRewardModel(InducedRewardModel):
 
     def _place(self, scoring: Scoring) -> None:
         if self._model.server.url == scoring.sampler_url:
-            raise ValueError("The reward's server also samples, so each sync would change the reward. Start a second.")
+            raise ValueError("The reward's server also samples, so each sync would change the reward. Start another.")
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | self._model.server_settings
@@ -83,7 +83,7 @@ def require_same_servers(rewards: Sequence[Any], signatures: Sequence[dict[str, 
         if not model.has_weights_of(signature):
             raise ValueError(
                 f"Cannot resume: the server at {model.server.url} does not hold the weights that it held before. "
-                "Serve them again, or start anew."
+                "Serve them again, or start a new run."
             )
 
 
