@@ -6,7 +6,7 @@ from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
 MAX_ODDS = 5.0
-LEAST_LOG_PROB = -20.0  # of a token that a teacher rules out
+LEAST_LOG_PROB = -20.0  # the floor for a token to which a teacher gives no probability
 
 
 def induced_rewards(taken_logits: Tensor, values: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def importance_ratios(log_probs: Tensor, behavior_log_probs: Tensor) -> Tensor:
 
 
 def effective_sample_size(mean_ratio: float, mean_squared_ratio: float) -> float:
-    """The share of the tokens that the ratios leave in effect: 1 when all ratios are equal."""
+    """The effective sample size as a share of the tokens. It is 1 when all importance ratios are equal."""
     return mean_ratio**2 / mean_squared_ratio
 
 
@@ -72,15 +72,15 @@ def pick(per_vocabulary: Tensor, tokens: Tensor) -> Tensor:
 
 
 def with_tail(log_probs: Tensor, ids: Tensor, known: Tensor) -> Tensor:
-    """A whole distribution from a teacher's `known` log-probabilities of `ids`, `[states, k]`. An id may be repeated.
+    """Extend a teacher's `[states, k]` log-probabilities of `ids` to the whole vocabulary. Ids may repeat.
 
-    The other tokens share the mass that is left as the policy's `log_probs` do, so nothing moves them but that total.
+    The other tokens share the remaining probability in the policy's proportions, so training changes only their total.
     """
     return filled(torch.full_like(log_probs, -torch.inf).scatter_(-1, ids, known.clamp(min=LEAST_LOG_PROB)), log_probs)
 
 
 def filled(listed: Tensor, log_probs: Tensor) -> Tensor:
-    """`listed` log-probabilities, whose entries of −inf share the mass that is left as `log_probs` do."""
+    """Replace each −inf in `listed`. Those tokens share the remaining probability in proportion to `log_probs`."""
     known, left = listed > -torch.inf, (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
     return listed.where(
         known, log_probs.masked_fill(known, torch.finfo(log_probs.dtype).min).log_softmax(-1) + left.log()
@@ -88,12 +88,12 @@ def filled(listed: Tensor, log_probs: Tensor) -> Tensor:
 
 
 def weighted_likelihood(logits: Tensor, tokens: Tensor, weights: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """`w_t · log π(a_t | s_t)`, which teacher forcing, self-training and GOLD ascend."""
+    """`w_t · log π(a_t | s_t)`, which teacher forcing, self-training and GOLD maximise."""
     return -weights * F.cross_entropy(logits, tokens, reduction="none", label_smoothing=label_smoothing)
 
 
 def token_returns(
-    sampled: Tensor,  # [tokens], rewards that only the sampled term carries
+    sampled: Tensor,  # [tokens], rewards that are known only for the sampled tokens
     exact: Tensor,  # [tokens], `A − α · log b` of the sampled tokens
     outcomes: Tensor,  # [tokens], each one's advantage from the rewards of its whole completion
     lengths: Tensor,  # [rows]
@@ -101,8 +101,8 @@ def token_returns(
 ) -> Tensor:
     """`G_t` of the sampled term: a token's own `sampled` reward, the later tokens' rewards, and its outcome.
 
-    The exact term covers a token's own `exact` reward. Later tokens bring the entropy bonus too, or the return would
-    favour predictable futures: copies and loops.
+    A token's own `exact` reward is left out, because `exact_term` covers it. The rewards of later tokens include the
+    entropy bonus. Otherwise the return would favour predictable continuations, such as copies and loops.
     """
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     padded = sampled.new_zeros(mask.shape).masked_scatter_(mask, (sampled + exact).to(sampled))
@@ -145,9 +145,9 @@ def reinforce_objective(
     entropy_coef: float | Tensor = 0.0,
     ratio_cap: float | None = None,
     divergence: str = "reverse_kl",
-    uses_divergence: Tensor | None = None,  # [tokens], if some of them follow the reverse KL in its place
+    uses_divergence: Tensor | None = None,  # [tokens], False where a token follows the reverse KL instead
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """What the synced trainer ascends at each state that the behavior policy visited, and metrics of each state."""
+    """The synced trainer's objective at each state that the behavior policy visited, and each state's metrics."""
     taken, probs = pick(log_probs, tokens), log_probs.exp()
     ratios = importance_ratios(taken, behavior_log_probs)
     objective = sampled_term(taken, ratios, returns, ratio_cap)
@@ -190,8 +190,8 @@ def truncate_distribution(logits: Tensor, top_k: int = 0, top_p: float = 1.0) ->
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-probability, by inverting the distribution function at `uniforms`.
 
-    One random number for each token is far cheaper than one for each entry of the vocabulary, and it lets a row own
-    its randomness whatever batch it is in.
+    One random number for each token is far cheaper than one for each entry of the vocabulary. It also makes a row's
+    sample independent of the batch that the row is in.
     """
     probs = logits.softmax(-1)
     cumulative = probs.cumsum(-1)

@@ -277,7 +277,7 @@ class Signals:
 
 
 class Scorer:
-    """Any reward, as the trainer sees it. It may be asked for many steps' rollouts at once, from another thread."""
+    """The trainer's interface to a reward. It may get many steps' rollouts at once, from another thread."""
 
     likelihood_weight = 0.0  # 1 if the rewards are a language model's log-likelihood. It sets the entropy bonus
     gives_log_probs = False  # set by the trainer when it wants a language model's log-probabilities as the rewards

@@ -8,9 +8,9 @@ loss, and `functional.py` has the equations. These settings depart from the thes
 - `discount`, `ratio_cap`: later tokens' advantages count less, and ratios are capped.
 - `entropy_coef`: an entropy bonus.
 - `divergence`: under a teacher, the sum over the vocabulary follows the forward KL too, or alone.
-- `whole_output`: later tokens bring their log-probabilities, so the policy aims at the likeliest whole output.
+- `whole_output`: the return includes later tokens' log-probabilities, so the policy aims at the likeliest output.
 - `score_objective`: scores are divided by their spread, and get a KL penalty at each state.
-- `verifier_likelihood`: beside a teacher, the likelihood of a verifier's passes and failures is ascended.
+- `verifier_likelihood`: beside a teacher, training maximises the likelihood of a verifier's verdicts.
 """
 
 import copy
@@ -57,11 +57,12 @@ from .trainers.synced_config import SyncedReinforceConfig
 logger = logging.getLogger(__name__)
 
 _VARIED_KINDS = {"ratio", "fitted", "judge"}  # rewards that never ask for the same reply to every prompt
-_LONGEST_WATCHED_PERIOD = 100  # with rarer samples, the guard relies on its greedy probes
+# In steps. If syncs are rarer, the collapse guard checks greedy outputs instead of samples.
+_LONGEST_WATCHED_PERIOD = 100
 
 
 class SyncedReinforceTrainer(TokenTrainer):
-    """Trains a policy on unlabeled prompts, with samples from a lagged copy of itself. It adds these arguments.
+    """Trains a policy on unlabeled prompts, with samples from a lagged copy of itself. Its own arguments follow.
 
     Args:
         reward_funcs: One reward or a list of dense rewards, scorers, TRL reward functions, or sequence
@@ -107,7 +108,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         **kwargs: Any,
     ) -> None:
         if environment_factory is not None:
-            if train_dataset is None:  # the environment makes up the tasks
+            if train_dataset is None:  # the environment supplies the tasks
                 if not (args and args.max_steps > 0):
                     raise ValueError("Without a train_dataset, max_steps must be set.")
                 train_dataset = [{}] * args.completions_per_step
@@ -325,7 +326,8 @@ class SyncedReinforceTrainer(TokenTrainer):
         self._watch(
             self._controllers(),
             rewards.teachers if rewards.teachers() else None,
-            # A function may want one answer to many prompts, and a fixed KL penalty brings variety back by itself.
+            # Similar outputs count as a collapse only where no reward can want them. A reward function may want the
+            # same answer to many prompts, and a fixed KL penalty restores diversity by itself.
             fatal=FATAL if has_fixed_penalty or not rewards.kinds & _VARIED_KINDS else FATAL | {"are alike"},
             ignored=ignored,
             has_samples=0 < settings.sync_steps <= _LONGEST_WATCHED_PERIOD and settings.collapse_guard != "stop",
@@ -389,7 +391,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         return with_sampling(work, self.args, self.sampler, self.buffer, self.rewards.state_width, self._planned_steps)
 
     def _probe_rows(self) -> list[Row]:
-        """With tools, a probe decodes only a first reply. Its prompts get their observations once for the run."""
+        """With tools, the greedy check decodes only the first reply. Its environments are reset once for the run."""
         if self.episodes and not self._opened_rows:
             self._opened_rows = on_every_process(partial(self.episodes.opened, super()._probe_rows()))
         return self._opened_rows or super()._probe_rows()
@@ -406,5 +408,5 @@ class SyncedReinforceTrainer(TokenTrainer):
             self.episodes.load(checkpoint)
 
     def _references(self, rows: Sequence[Row]) -> list[Tokens]:
-        """With tools, the policy reads a demonstration's prompt as it reads an episode's."""
+        """With tools, a demonstration's prompt shows the tools' schemas, as an episode's prompt does."""
         return super()._references([self.episodes.with_tools(row) for row in rows] if self.episodes else rows)

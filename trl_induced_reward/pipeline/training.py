@@ -35,7 +35,7 @@ _SCORED_AT_ONCE = 256
 
 
 class CurvePoints(TrainerCallback):
-    """Logs and evaluates at even intervals, ending at the last step. Unlike `eval_steps`, it adapts to an extension."""
+    """Logs and evaluates at even intervals up to the last step. Unlike `eval_steps`, it suits an extended run."""
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, steps = state.global_step, state.max_steps

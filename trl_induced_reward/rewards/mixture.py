@@ -1,4 +1,4 @@
-"""A trainer's `reward_funcs` as one flat list of terms. It says which terms judge a row, and asks their scorers."""
+"""A trainer's `reward_funcs` as one flat list of terms. It decides which terms apply to a row, and scores the rows."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,11 +28,11 @@ def listed(rewards: Any) -> list[Any]:
 
 
 class RowTerms(NamedTuple):
-    """The terms that apply to a row, and the part that language models have in them."""
+    """The terms that apply to a row, and the weight of the language models among them."""
 
     terms: tuple[Term, ...]
     likelihood_weight: float  # the net weight of their log-likelihoods. Above 0, it keeps the policy's text fluent
-    ratio_weight: float  # where the log-likelihoods cancel, the weight of those that are added
+    ratio_weight: float  # if the weights cancel, as in a ratio, the sum of the positive weights
 
     @property
     def has_model(self) -> bool:
@@ -40,7 +40,8 @@ class RowTerms(NamedTuple):
 
 
 class RewardMixture:
-    """
+    """All of a run's rewards.
+
     Attributes:
         rewards, names, weights: The entries of `reward_funcs`, and their weights by name.
         terms: All of their terms.
@@ -98,7 +99,7 @@ class RewardMixture:
 
     @property
     def kinds(self) -> frozenset[str]:
-        """A model that is subtracted teaches nothing, and a verifier that is subtracted is a plain score."""
+        """The kinds of the rewards. A model with a negative weight is no teacher, and such a verifier is a score."""
         kinds: set[str] = set()
         for row in self.possible:
             for term in filter(self.weight_of, row.terms):  # a reward with weight 0 is only logged
@@ -111,11 +112,11 @@ class RewardMixture:
         return frozenset(kinds)
 
     def is_penalised(self, row: RowTerms) -> bool:
-        """The KL penalty holds the rows that no language model holds. If there are none, it was asked for all rows."""
+        """The KL penalty applies to the rows without a teacher. If every row has a teacher, it applies to all rows."""
         return self.penalty is not None and (not row.has_model or all(each.has_model for each in self.possible))
 
     def is_taught(self, row: RowTerms) -> bool:
-        """Settings for learning from a language model apply to its rows. If there are none, they apply to all rows."""
+        """Whether the distillation settings apply to this row. If no row has a teacher, they apply to all rows."""
         return row.has_model or not any(each.has_model for each in self.possible)
 
     def is_verifier(self, term: Term) -> bool:

@@ -1,4 +1,4 @@
-"""The record that every loss reads, and its division into passes of bounded size."""
+"""The batch that every loss reads, and its division into forward passes of limited size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Batch:
         weights: What multiplies each token's `log π`: 1 in fine-tuning, and the return in REINFORCE.
         counts: What each row adds to the divisor of the step's loss. A row with 0 is masked, but still passes through
             the model, so that no process falls out of step.
-        behavior_log_probs: Those of the policy that sampled the rows. None for rows that train by plain likelihood.
+        behavior_log_probs: The log-probabilities under the policy that sampled the rows. None in fine-tuning.
         full_vocabulary: The rewards of every possible token.
         entropy_coefs: α, the weight of the policy's entropy at each token. It includes the KL penalty's β.
         uses_divergence: Whether each token follows the run's `divergence`. The others follow the reverse KL.
@@ -27,7 +27,7 @@ class Batch:
         initial_log_probs: The same for the sampled tokens, with NaN in a row that has no penalty.
         beta: The weight of the KL penalty.
         is_rewarded: Whether anything besides the KL penalty can give these rows a gradient.
-        rollouts: For the controllers.
+        rollouts: The rollouts that the rows came from, which the controllers read.
     """
 
     rows: Sequence[Tokens]
@@ -76,7 +76,7 @@ class Batch:
 
 
 def plan_passes(sizes: Sequence[int], max_tokens: int, at_least: int = 1) -> list[list[int]]:
-    """Row indices for each pass, which holds at most `max_tokens` even when padded, or else a single row."""
+    """Group the rows into passes. Each holds at most `max_tokens` tokens with padding, or a single longer row."""
     passes: list[list[int]] = []
     for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
         if passes and (len(passes[-1]) + 1) * sizes[passes[-1][0]] <= max_tokens:

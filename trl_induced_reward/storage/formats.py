@@ -9,7 +9,7 @@ from .files import PathLike, write_text
 
 FORMAT_VERSION = 4
 
-# What a checkpoint's run had, wherever its script gave nothing.
+# The defaults of format 1, which a resumed run keeps.
 _FORMAT_1_DEFAULTS = {"discount": 0.3, "target_length": "start", "limit_copying": True, "divergence": "reverse_kl"}
 # Each reward's default target_kl, the cap on β for each unit of weight, and β's share of the cap.
 _FORMAT_3_KL = {"DemonstrationReward": (3, 1.0, 0.15), "RatioReward": (6, 1.0, 0.5), "JudgeReward": (9, 0.15, 0.5)}
@@ -78,7 +78,7 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
         record["notes"].append("it is from an earlier release, so its rewards cannot be compared with this run's.")
     if settings.pop("limit_copying", False):
         record["notes"].append("its run had the copy limit, which is gone. It goes on without it.")
-    # What its run had, wherever its script gave nothing.
+    # The defaults of format 2, which a resumed run keeps.
     defaults: dict[str, Any] = {
         "learning_rate": 3e-4 if identity["trainer"] == "Teacher forcing" else 1e-4,
         "max_completion_length": 64,
@@ -95,7 +95,7 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _guard_from_format_3(record: dict[str, Any]) -> None:
-    """The guard had one set of first outputs. It did not record which were cut, so any of them may be a loop."""
+    """Format 3 stored the initial outputs without saying which were truncated, so all count as truncated."""
     guard, starts = record["state"]["CollapseGuard"], []
     if texts := guard.get("start"):
         limit = 0 if guard.get("sampled") else record["settings"].get("max_completion_length", 64)

@@ -1,4 +1,4 @@
-"""The synced trainer's update. `with_returns` centres and adds up the rewards, and `reinforce_loss` is descended."""
+"""The synced trainer's update. `with_returns` centres and adds the rewards, and `reinforce_loss` gives the loss."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ from ..rewards.kl import KL_PENALTY
 from ..rewards.mixture import RewardMixture
 from ..rollouts.batch import Batch
 
-# Under scores, a token is charged this share of the KL of later tokens. With none of it, completions grow longer and
-# wander. With all of it, they become short and alike.
+# In a row without a teacher, a token's return includes this share of the later tokens' KL penalty. With a share of 0,
+# completions grow longer and wander. With a share of 1, they become short and alike.
 LATER_KL_SHARE = 0.5
 
 
@@ -63,7 +63,7 @@ class _Step:
         return returns.where(earned.isnan(), (self.per_token(scalars) - earned).nan_to_num())
 
     def spread(self, scalars: Tensor, sampled: Tensor) -> Tensor:
-        """For each row, the unit of a term's rewards. It is 0 where the term judged none of the prompt's samples."""
+        """For each row, the scale of a term's rewards. It is 0 where the term judged none of the prompt's samples."""
         parts = torch.stack([scalars, self.per_row(sampled)])
         totals = self.everyones(parts.nansum(0).masked_fill(parts.isnan().all(0), torch.nan))
         # Large token rewards that cancel within each completion must not be divided by a unit near 0.
@@ -86,7 +86,8 @@ def with_returns(
     step, rows = _Step(rollouts, args), [rewards.of(rollout.row) for rollout in rollouts]
     behavior = torch.cat([rollout.log_probs for rollout in rollouts])
     taught = torch.tensor([rewards.is_taught(row) for row in rows])
-    # A language model measures rewards in nats. A row with scores alone has no unit, so it takes theirs.
+    # A language model's rewards are in nats. Other scores have no natural unit, so a row that has only such scores is
+    # divided by their spread.
     rescaled = torch.tensor([not (row.has_model or row.ratio_weight) for row in rows])
     rescaled &= args.score_objective == "log_mean"
     most = max(row.likelihood_weight for row in rewards.possible)
@@ -120,7 +121,7 @@ def with_returns(
     if args.exact_term:
         is_rescaled, penalties = step.per_token(rescaled), (beta * (initial - behavior)).nan_to_num()
         carried += penalties * ~is_rescaled
-        # Under scores these are summed before they are centred, so that going on for longer has a cost.
+        # In a row without a teacher the later penalties are summed before they are centred, so length has a cost.
         later = functional.token_returns(0 * penalties, penalties, 0 * penalties, step.lengths, args.discount)
         outcomes += LATER_KL_SHARE * step.centred(later.where(is_rescaled, torch.nan))
         alpha = alpha + betas

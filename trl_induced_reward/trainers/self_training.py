@@ -1,4 +1,4 @@
-"""Self-training: the frozen initial policy's own outputs, each token with weight 1."""
+"""Self-training: fine-tuning on the outputs of the frozen initial policy."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -84,7 +84,7 @@ class SelfTrainingTrainer(TokenTrainer):
     ) -> None:
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, peft_config, callbacks, **kwargs)
         if (self.args.best_of > 1) != (reward_funcs is not None):
-            raise ValueError("reward_funcs and a best_of above 1 go together.")
+            raise ValueError("reward_funcs and a best_of above 1 go together. Give both, or neither.")
         args = self.args
         self._labeler = labeler = self._load_labeler() if args.labeler_name_or_path else self._policy.frozen()
         self._vocabulary = SharedVocabulary.of(self._policy.encoder, labeler.encoder)

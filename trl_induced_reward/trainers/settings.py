@@ -1,4 +1,4 @@
-"""The settings that depend on the run, resolved by one pure function. docs/defaults.md has the reasons."""
+"""Chooses the default settings that depend on the run. docs/defaults.md has the reasons."""
 
 import copy
 import math
@@ -31,7 +31,7 @@ class Preset(NamedTuple):
 
 DISTILLATION = Preset("a teacher", "symmetric_kl", 0.1, 1, 32)
 DISTILLATION_WITH_SCORE = Preset("a language model and a score", "forward_kl", 0.1, 1, 8)
-# The likeliest whole output tends to be too short, so the length is held, and measured often enough to keep up.
+# The likeliest whole output tends to be too short. So this preset holds the initial length, and measures it often.
 OWN_REWARD = Preset(
     "the policy's own reward", "reverse_kl", 0.8, 4, 20, 0.3, whole_output=True, target_length="start", probe_steps=10
 )
@@ -41,7 +41,7 @@ PRESETS = (DISTILLATION, DISTILLATION_WITH_SCORE, OWN_REWARD, SCORE)
 
 @dataclass(frozen=True)
 class RunFacts:
-    """All that the defaults depend on, beside the config."""
+    """The facts about a run that its defaults depend on."""
 
     rows: int | None = None  # of the training data, unless it is a stream
     parameters: int = 0
@@ -49,7 +49,7 @@ class RunFacts:
     is_t5: bool = False
     completion_limit: int = TRL_COMPLETION_LENGTH
     kinds: frozenset[str] = frozenset()  # of the rewards
-    likelihood_weight: float = 0.0  # the largest that a row has
+    likelihood_weight: float = 0.0  # the largest total weight of the language models on any row
     penalised_ratio_weights: tuple[float, ...] = ()  # one for each set of terms that needs a KL penalty; 0 for scores
 
     @property
@@ -95,7 +95,7 @@ class Settings:
 
 
 def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = None) -> Settings:
-    """A value in the config wins, then the checkpoint's, then the default."""
+    """Take each setting from the config if it is given there, else from the checkpoint, else from the defaults."""
     names = [f.name for f in fields(Settings) if hasattr(config, f.name)]
     known = {name: value for name, value in (stored or {}).items() if name in names}
     if getattr(config, "target_kl", None) and known.get("beta") == 0:  # the checkpoint's run had no KL penalty
@@ -127,7 +127,7 @@ def resolve(config: Any, facts: RunFacts, stored: Mapping[str, Any] | None = Non
             "score_objective": "log_mean" if config.baseline == "centred" else "mean",
             "beta": facts.beta or (_SCORE_BETA if known.get("target_kl") else 0.0),
         }
-        if known.get("beta") == 0:  # also where a checkpoint had a target
+        if known.get("beta") == 0:  # this also turns off a checkpoint's target_kl
             known["target_kl"] = 0.0
     else:  # without samples, the guard decodes greedy outputs about eight times in a run
         defaults["probe_size"] = min(max(steps * config.completions_per_step // 16, 16), 48)
@@ -153,6 +153,6 @@ def completion_limit(encoder: Encoder, rows: Iterable[Row]) -> int:
     encoder.truncated_prompts = 1  # the run itself reports the prompts that it cuts
     try:
         longest = max(len(encoder.pair(row, row["completion"]).completion) for row in labeled[:_REFERENCES_TOKENISED])
-    except ValueError:  # a reference that the model cannot write sets no limit
+    except ValueError:  # a reference is too long for the model, so use all the room
         return room
     return min(max(math.ceil(1.5 * longest), _LEAST_COMPLETION_LENGTH), max(room, longest))

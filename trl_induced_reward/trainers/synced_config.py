@@ -86,7 +86,7 @@ class SyncedReinforceConfig(GuardedConfig):
     vllm_server_timeout: float = setting(240.0, "Seconds to wait for the server to start.")
     vllm_group_port: int = setting(51216, "The port on which weights go to the server over NCCL.")
     vllm_gpu_memory_utilization: float = setting(0.3, "The share of each GPU that a colocated engine takes.")
-    vllm_tensor_parallel_size: int = setting(1, "The GPUs that share a colocated engine.")
+    vllm_tensor_parallel_size: int = setting(1, "The number of GPUs that share a colocated engine.")
     vllm_max_model_length: int | None = setting(
         None, "The most tokens that a colocated engine takes for a prompt and its completion."
     )
@@ -136,7 +136,7 @@ class SyncedReinforceConfig(GuardedConfig):
     )
     score_objective: str | None = setting(
         None,
-        "What rows without a teacher maximise. The default, 'log_mean', ignores the scale and offset of the scores. "
+        "The objective of rows without a teacher. The default, 'log_mean', ignores the scale and offset of the scores. "
         "'mean' takes the scores as they are.",
     )
     ratio_cap: float | None = setting(2.0, "The largest importance ratio that the loss uses.")
@@ -152,8 +152,8 @@ class SyncedReinforceConfig(GuardedConfig):
 
     target_length: str | None = setting(
         None,
-        "Hold the length of greedy outputs: at its value at the 'start', at that of the 'references', or at a number "
-        "of tokens. 'none' leaves the length free.",
+        "The length at which to hold the greedy outputs: 'start' for their initial length, 'references' for that of "
+        "the references, or a number of tokens. 'none' leaves the length free.",
     )
     log_completions: bool = setting(False, "Print some samples with each log.")
     num_completions_to_print: int | None = setting(
@@ -162,7 +162,7 @@ class SyncedReinforceConfig(GuardedConfig):
 
     @classmethod
     def thesis(cls, output_dir: str | None = None, **settings: Any) -> "SyncedReinforceConfig":
-        """Algorithm 1 as printed, with the thesis's scaling and clipping. `settings` override any part of it."""
+        """The settings of Algorithm 1 in Hao (2023), with its scaling and clipping. `settings` override them."""
         controlled = {"beta": None} if settings.get("target_kl") else {}
         return cls(**{"output_dir": output_dir, **THESIS, **controlled, **settings})
 

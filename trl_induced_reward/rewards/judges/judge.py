@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -190,7 +190,7 @@ class JudgeReward(ModelReward):
 
     def _begin_trl_run(self, trainer: Any, state: Any, questions: int) -> None:
         """TRL's trainers tell a reward nothing in advance, so the run is checked and announced at their first call."""
-        if self in getattr(trainer, "reward_funcs", ()) and isinstance(trainer.train_dataset, Sized):
+        if self in getattr(trainer, "reward_funcs", ()) and hasattr(trainer.train_dataset, "__len__"):
             questions = self.check_rows(trainer.train_dataset)
         if (args := trainer.args).should_log:
             step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
