@@ -186,6 +186,13 @@ def test_a_part_that_abstains_leaves_a_row_the_scores_of_the_other_parts():
     assert RoutedReward({"x": [abstains, AbstainsDensely()]}, "route")(**call) == [None]
 
 
+def test_a_dense_reward_is_clipped_whole_however_many_tokens_share_it():
+    rollout = Rollout({"prompt": "a"}, Tokens((3,), (4, 5, 6, STOP)), torch.zeros(4), "b c d", False, None)
+    scoring = Scoring(POLICY.encoder, CPU, CPU, scale=2.0, clip=1.5)
+    [signals] = RewardMixture(PatternReward("b c d", 5.0), None, scoring).signals([rollout]).values()
+    assert_close(signals.sampled.sum(), 1.5)
+
+
 def test_the_data_set_is_read_once_for_all_routes():
     scorers, rows = {route: Scorer() for route in "xy"}, [{"route": route} for route in "xyx"]
     for scorer in scorers.values():

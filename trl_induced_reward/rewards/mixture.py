@@ -15,7 +15,7 @@ from ..text.messages import plain, printable
 from ..text.tool_calls import transcript
 from ..trl_internals import print_prompt_completions_sample
 from .adapters.calling import require_finite
-from .adapters.scorers import FunctionScorer
+from .adapters.scorers import DenseScorer, FunctionScorer
 from .base import fingerprint, name_of
 from .judges.classifier import ClassifierReward
 from .kl import KL_PENALTY
@@ -190,7 +190,8 @@ class RewardMixture:
                 require_finite(term.name, rewards[~rewards.isnan()].tolist())
         if signals.alternatives and not self._scoring.exact:
             raise ValueError(f"The reward {term.name!r} gives alternatives, which need exact_term=True.")
-        return signals.scaled(self._scoring.scale, self._scoring.clip)
+        is_clipped = isinstance(term.scorer, DenseScorer)
+        return signals.scaled(self._scoring.scale, None if is_clipped else self._scoring.clip)
 
     def on_sync(self, rollouts: Sequence[Rollout]) -> None:
         for term in self.terms:

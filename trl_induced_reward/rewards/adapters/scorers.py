@@ -70,11 +70,12 @@ class DenseScorer(FunctionScorer):
     def signals(self, rollouts: Sequence[Rollout]) -> Signals:
         steps, sampled = StepCalls(rollouts), []
         rows = call_dense(self._name, self._reward, steps.calls)
+        bound = (self._scoring.clip or math.inf) / self._scoring.scale  # for each reward, before tokens share it
         for row, rollout in zip(rows, rollouts, strict=True):
             if row is None:
                 sampled += [math.nan] * len(rollout.tokens.completion)
                 continue
             spans = token_spans(self._scoring.encoder, rollout)
-            sampled += align(getattr(row, self.field), row.spans, spans)
+            sampled += align([max(-bound, min(x, bound)) for x in getattr(row, self.field)], row.spans, spans)
         scores = torch.tensor([math.nan if row is None else row.score for row in rows], dtype=torch.float64)
         return steps.signals(scores=scores, sampled=torch.tensor(sampled))
