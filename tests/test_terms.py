@@ -305,3 +305,8 @@ def test_scores_that_differ_only_by_rounding_give_no_gradient():
     rounded = Fixed()
     rounded.fields = {"scalars": torch.tensor([0.1 + 0.2, 0.3, 0.3], dtype=torch.float64)}
     assert returns(rounded, score_objective="log_mean").abs().max() < 1e-6
+
+
+def test_a_score_that_is_earned_and_lost_again_gives_bounded_returns():
+    lost = Fixed(scalars=[1e-6, 2e-6, 1e-6], earned=[math.nan, 0.9, 0.9, math.nan, math.nan, math.nan])
+    assert_close(returns(lost, score_objective="log_mean")[1:3], [-3, -3])

@@ -62,12 +62,13 @@ class _Step:
             return returns
         return returns.where(earned.isnan(), (self.per_token(scalars) - earned).nan_to_num())
 
-    def spread(self, scalars: Tensor, sampled: Tensor) -> Tensor:
+    def spread(self, scalars: Tensor, sampled: Tensor, earned: Tensor) -> Tensor:
         """For each row, the scale of a term's rewards. It is 0 where the term judged none of the prompt's samples."""
         parts = torch.stack([scalars, self.per_row(sampled)])
         totals = self.everyones(parts.nansum(0).masked_fill(parts.isnan().all(0), torch.nan))
         # Large token rewards that cancel within each completion must not be divided by a unit near 0.
-        least = max(gather_object([sampled.nan_to_num().abs().max().item()])) / totals.numel()
+        within = torch.cat([sampled, self.per_token(scalars) - earned])
+        least = max(gather_object([within.nan_to_num().abs().max().item()])) / totals.numel()
         judged = ~totals.isnan().all(-1, keepdim=True)
         return self.own(judged.expand_as(totals)) * functional.score_spread(totals).clamp(min=least)
 
@@ -105,7 +106,8 @@ def with_returns(
         outcomes += weight * step.baselined(scalars, own.earned)
         sampled += weight * step.centred(dense)
         if args.score_objective == "log_mean":  # with the weight as given, so that a controller's changes still count
-            unit += step.spread(rewards.weight_of(term) * scalars, rewards.weight_of(term) * dense)
+            earned = _or_nan(own.earned, len(behavior))
+            unit += step.spread(*(rewards.weight_of(term) * each for each in (scalars, dense, earned)))
         taken += weight * _or_nan(own.taken, len(behavior)).nan_to_num()
         alpha += weight * own.entropy_coef * step.per_token([term in row.terms for row in rows])
         tables += own.full_vocabulary.scaled(weight).shares if own.full_vocabulary else ()

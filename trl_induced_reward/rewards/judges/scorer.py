@@ -49,7 +49,7 @@ class JudgeScorer(Scorer):
         earned = [
             x for row, each in zip(rows, rollouts, strict=True) for x in self._earned(row, each.tokens.completion)
         ]
-        return steps.signals(scores=scores, scalars=scalars, earned=torch.tensor(earned))
+        return steps.signals(scores=scores, scalars=scalars, earned=torch.tensor(earned, dtype=torch.float64))
 
     def _with_reasoning(self, rollout: Rollout) -> Rollout:
         """The rollout with what the judge needs to find its reasoning: the prompt's ending, and every tag."""
