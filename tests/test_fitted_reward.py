@@ -81,17 +81,17 @@ def test_at_beta_1_a_ratio_to_the_initial_policy_is_distillation_of_the_tuned_mo
     assert_close(step_taken(synced(tmp_path, reward=ratio(), beta=1.0, target_kl=0, **options)), expected, 1e-5)
 
 
-def test_a_ratio_has_a_kl_target_unless_it_is_turned_off(tmp_path):
+def test_a_ratio_has_a_kl_target_only_if_one_is_given(tmp_path):
     def holds_kl(**options):
         return any(isinstance(each, KLTarget) for each in synced(tmp_path, **options).controllers)
 
-    assert holds_kl(reward=ratio()) and not holds_kl(reward=ratio(), target_kl=0) and not holds_kl()
+    assert holds_kl(reward=ratio(), target_kl=6.0) and not holds_kl(reward=ratio()) and not holds_kl()
 
 
 def test_beta_follows_the_kl_and_stays_under_its_cap():
-    def betas(kl, **options):
-        controller = KLTarget(4.0, 0.5, **options)
-        report = Report(1, {"kl": kl / 2, "completions/mean_length": 2.0})
+    def betas(kl, most=None):
+        controller, report = KLTarget(4.0, 0.5), Report(1, {"kl/completion": kl})
+        controller.max_beta = most
         return [controller.observe(report)["kl/beta"] for _ in range(60)]
 
     assert betas(0.0)[0] == pytest.approx(0.5 * math.exp(-1.02))
@@ -136,7 +136,7 @@ def logits(classifier, rows):
 
 
 @pytest.mark.parametrize("width", [3, 30])
-def test_the_read_out_is_ridge_discriminant_analysis(width):
+def test_the_probe_is_ridge_discriminant_analysis(width):
     good, rest = (features(readings([(1, 2)] * 20, width, shift, seed)) for seed, shift in enumerate((5.0, 0.0)))
     states = torch.cat([good.states, rest.states])
     scale = states.std(0, correction=0)
@@ -330,7 +330,7 @@ def test_a_stock_trainer_takes_it(fitted, tmp_path):
 
 def test_refitting_turns_against_a_stock_reply_and_leaves_the_given_reward_alone(fitted, tmp_path):
     reward = load_reward(fitted)
-    before, scorer = reward(**CALL), synced(tmp_path, fitted, reward).rewards
+    before, scorer = reward(**CALL), synced(tmp_path, fitted, reward).rewards.terms[0].scorer
 
     def rollout(text):
         return Rollout({"prompt": "a"}, Tokens(ids_of("a"), (*ids_of(text), STOP)), None, text, False, None)
@@ -418,7 +418,6 @@ def test_mistakes_are_refused_at_the_start(rows, message, tmp_path):
         fitting(tmp_path, rows=rows)
 
 
-def test_the_first_beta_follows_the_ratios_weight_and_scale(tmp_path):
-    trainer = synced(tmp_path, reward=ratio(), reward_weights=[3.0], reward_scale=0.1, max_steps=1)
-    trainer.train()
-    assert logs(trainer)[0]["kl/beta"] == pytest.approx(0.3 / 2 * math.exp(-1.02))
+def test_beta_follows_the_ratios_weight_and_scale(tmp_path):
+    trainer = synced(tmp_path, reward=ratio(), reward_weights=[3.0], reward_scale=0.1)
+    assert trainer.settings.beta == pytest.approx(0.3 / 2)

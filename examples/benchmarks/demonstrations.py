@@ -1,8 +1,8 @@
-"""The route from demonstrations beside fine-tuning with the same processor time, on five behaviors.
+"""Compares learning from demonstrations with fine-tuning for the same processor time, on five behaviors.
 
-    python examples/benchmarks/demonstrations.py DATA [--only positive question] [--split validation]
+    python examples/benchmarks/demonstrations.py DATA [--only positive question] [--start untuned] [--split validation]
 
-DATA holds `sst2` and `dailydialog`. Results are kept in the output folder, so an interrupted benchmark goes on.
+DATA holds `sst2` and `dailydialog`. Results are kept in the output folder, so an interrupted benchmark resumes.
 """
 
 import argparse
@@ -26,7 +26,12 @@ from trl_induced_reward.evaluation.degeneration import distinct
 from trl_induced_reward.models.loading import load_frozen, load_tokenizer
 from trl_induced_reward.protocols import Decoding, Tokens
 
-QUIET = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no", "bf16": False}
+QUIET = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
+STARTS = {  # how distilgpt2 is fine-tuned on reviews of both sentiments before it sees a demonstration
+    "reviews": {"learning_rate": 1e-4, "num_train_epochs": 2, "label_smoothing_factor": 0.0},
+    "smoothed": {"max_steps": 60, "label_smoothing_factor": 0.1},
+    "untuned": None,
+}
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 SAMPLES, KL_SAMPLES, GREEDY_OUTPUTS, LENGTH = 200, 100, 50, 36
 STOCK_REPLIES = (  # model-written
@@ -40,12 +45,16 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("data", type=Path)
 parser.add_argument("--only", nargs="+", choices=BEHAVIORS, default=BEHAVIORS)
 parser.add_argument("--parts", nargs="+", default=["reward", "ours", "fine_tuning"])
+parser.add_argument("--start", choices=STARTS, default="reviews", help="the starting model for film reviews")
+parser.add_argument("--bf16", action="store_true", help="train in bfloat16 on a CPU that is fast at it")
 parser.add_argument("--split", default="test")
-parser.add_argument("--steps", type=int, default=40, help="of RL")
-parser.add_argument("--learning_rates", nargs="+", type=float, default=LEARNING_RATES, help="which share the time")
+parser.add_argument("--steps", type=int, default=40, help="the number of RL steps")
+parser.add_argument("--learning_rates", nargs="+", type=float, default=LEARNING_RATES, help="for fine-tuning")
 parser.add_argument("--output_dir", type=Path, default=Path("runs/demonstrations"))
 args = parser.parse_args()
-review_model = str(args.output_dir / "initial")
+args.output_dir /= args.start
+review_model = str(args.output_dir / "initial") if STARTS[args.start] else "distilbert/distilgpt2"
+QUIET |= {"bf16": True, "use_cpu": True} if args.bf16 else {"bf16": False}
 
 
 def kept(name: str, compute: Callable[[], dict]) -> dict:
@@ -58,14 +67,14 @@ def kept(name: str, compute: Callable[[], dict]) -> dict:
 
 
 def trained(trainer) -> float:
-    """Processor seconds."""
+    """Train, and return the processor time in seconds."""
     started = time.process_time()
     trainer.train()
     return time.process_time() - started
 
 
 def fine_tuning(model: str, rows: list[dict], **settings):
-    config = tir.TeacherForcingConfig(tempfile.mkdtemp(), label_smoothing_factor=0.0, **QUIET, **settings)
+    config = tir.TeacherForcingConfig(tempfile.mkdtemp(), **QUIET, **settings)
     return tir.TeacherForcingTrainer(model, config, rows)
 
 
@@ -126,7 +135,7 @@ class Timed(TrainerCallback):
 
 def peer(behavior: Behavior, learning_rate: float, seconds: float) -> dict:
     settings = {"learning_rate": learning_rate, "max_steps": 10**6, "disable_dropout": True}
-    trainer = fine_tuning(behavior.model, behavior.demonstrations, **settings)
+    trainer = fine_tuning(behavior.model, behavior.demonstrations, label_smoothing_factor=0.0, **settings)
     trainer.add_callback(Timed(seconds))
     return {"seconds": trained(trainer), "epochs": trainer.state.epoch, **measured(trainer.model, behavior)}
 
@@ -153,9 +162,9 @@ def ranking(name: str, behavior: Behavior, reward) -> dict:
 
 def run(name: str) -> None:
     behavior, folder = load_behavior(name, args.data, args.split, review_model), str(args.output_dir / name)
-    if behavior.model == review_model and not Path(review_model, "tokenizer.json").exists():
+    if behavior.model == review_model and STARTS[args.start] and not Path(review_model, "tokenizer.json").exists():
         mixed = reviews(args.data, "train")[:1000]
-        trained(trainer := fine_tuning("distilbert/distilgpt2", mixed, learning_rate=1e-4, num_train_epochs=2))
+        trained(trainer := fine_tuning("distilbert/distilgpt2", mixed, **STARTS[args.start]))
         trainer.save_model(review_model)
     label = f"{name}, {args.split}"
     first = kept(f"{label}, first stage", lambda: fit(behavior, folder))

@@ -1,4 +1,4 @@
-"""The rewards that are learned from pairs, each into a folder: `fit`'s, and the thesis's regression."""
+"""Trains the commands' learned rewards, each into its own folder: from demonstrations, or by regression."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,13 +31,11 @@ from .settings import (
 )
 from .splits import Splits, as_chats, digest, first, joined, load_splits, load_unlabeled, templated_columns
 
-_FitData = tuple[
-    Dataset, Dataset, Dataset | None
-]  # demonstrations and preferences; held-out rows; ordinary completions
+_FitData = tuple[Dataset, Dataset, Dataset | None]  # training rows, held-out rows, and unlabeled completions
 _FIT_FILE = "fit.json"
 _ROWS = DATA | {"max_pairs", "max_eval_rows"}
 _BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
-_FEWEST_HELD_OUT = 5  # a coin wins fewer in a row more than once in twenty tries
+_FEWEST_HELD_OUT = 5  # with fewer rows, even a perfect accuracy is not significant at the 5% level
 
 
 def fit(options: Options) -> None:
@@ -65,7 +63,7 @@ def fit(options: Options) -> None:
 def learn_reward(
     start: Run, start_identity: Options, options: Options, data: Splits, path: Path, folders: Folders
 ) -> str | None:
-    """The folder of the fitted or the regression reward of the run in `path`, if it has one."""
+    """Train the reward of the run in `path`, and return its folder. Returns None if the run needs no learned reward."""
     settings = run_settings(options)
     pairs = first(data.pairs, settings.max_pairs)
     if settings.reward == "regression":
@@ -82,7 +80,7 @@ def learn_reward(
 
 
 def _fit_reward(model: str, options: Options, data: _FitData, path: Path, folders: Folders) -> Run:
-    """A finished fit is only reported again, and a broken one is resumed."""
+    """Fit a reward into `path`. An interrupted fit is resumed, and a finished fit only prints its result again."""
     rows, held_out, unlabeled = data
     config, adapter = trainer_config("reward", options, path), new_adapter(model, options)
     identity = given(options, *sorted(options.keys() - _ROWS - (INCIDENTAL - _BATCH)))
@@ -105,12 +103,12 @@ def _fit_reward(model: str, options: Options, data: _FitData, path: Path, folder
             sentence = _verdict(figures, len(tests))
             with adding(path) as scratch:
                 write_record(scratch / _FIT_FILE, {"held_out_rows": len(tests), **figures, "verdict": sentence})
-            print(f"\n{sentence}\nThe reward is in {path}. `induced-reward check` tries cheap tricks on it.")
+            print(f"\n{sentence}\nThe reward is in {path}. Run `induced-reward check` to see if it can be gamed.")
     return run
 
 
 def _fit_regression(start: Run, start_identity: Options, pairs: Dataset, options: Options, folders: Folders) -> Run:
-    """It is kept beside the SFT model, so that runs share it."""
+    """The reward is saved beside the fine-tuned model, so that several runs can share it."""
     path, steps = Path(f"{start.folder}-regression"), run_settings(options).regression_steps
     with folders.claim(path, start_identity | {"regression_steps": steps}) as folder:
         if run := folder.finished():
@@ -130,8 +128,8 @@ def _verdict(figures: dict[str, float], rows: int) -> str:
     if "eval_accuracy" not in figures:
         return "No held-out row was scored, so nothing shows whether the reward learned anything."
     value, low, high = (figures[f"eval_accuracy{end}"] for end in ("", "_low", "_high"))
-    found = f"On {rows} held-out rows it ranks the demonstration above the model's sample, or the chosen above the "
-    found += f"rejected, {value:.0%} of the time (95% interval: {low:.0%} to {high:.0%})."
+    found = f"On {rows} held-out rows, the reward prefers the demonstration to the model's sample (or the chosen "
+    found += f"completion to the rejected one) {value:.0%} of the time (95% interval: {low:.0%} to {high:.0%})."
     if rows < _FEWEST_HELD_OUT:
         return f"{found} That is too few rows to tell."
     return f"{found} " + (

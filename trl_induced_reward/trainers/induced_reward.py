@@ -1,7 +1,7 @@
-"""Fine-tuning on demonstrations, and a reward from them, where TRL's `RewardTrainer` would need preferences.
+"""Fine-tunes a model on demonstrations and fits a reward to them, without the preferences of TRL's `RewardTrainer`.
 
-The fine-tuned model is where RL starts. The reward tells the demonstrations from what the model wrote before, from its
-greedy outputs after, and from themselves after other prompts. Refitting during RL learns what fine-tuning missed.
+RL then starts from the fine-tuned model. The reward's classifiers tell the demonstrations from the initial model's
+samples, from the fine-tuned model's greedy outputs, and from demonstrations that are given the wrong prompt.
 """
 
 import math
@@ -33,13 +33,13 @@ from .feed import check_dataset, parts_of
 from .settings import RunFacts
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 128, 2048
-_MOST_READ, _MOST_MISMATCHED, _MOST_GREEDY = 4096, 128, 128  # rows, beyond which the classifiers gain little
+_MOST_READ, _MOST_MISMATCHED, _MOST_GREEDY = 4096, 128, 128  # more rows help the classifiers little
 _ROWS_AT_ONCE = 128  # on each process, between two updates of the progress bar
 
 
 @dataclass
 class InducedRewardConfig(TokenTrainerConfig):
-    """The shared settings, for tuning on the demonstrations."""
+    """The shared settings, which apply to fine-tuning on the demonstrations, and the number of samples."""
 
     learning_rates, least_steps, least_epochs = (1e-4, 1e-3), 24, 2
     t5_factor = 3.0
@@ -47,9 +47,13 @@ class InducedRewardConfig(TokenTrainerConfig):
     num_train_epochs: float | None = setting(
         None, "Passes over the demonstrations. By default 2, or enough for 24 steps."
     )
-    max_completion_length: int | None = setting(None, "The most tokens in a sample. As 19 in 20 demonstrations need.")
+    max_completion_length: int | None = setting(
+        None, "The most tokens in a sample. Default: the 95th percentile of the demonstrations' lengths."
+    )
     disable_dropout: bool = setting(True, "Train without dropout.")
-    num_samples: int | None = setting(None, "Samples to set them against. By default one for each, from 128 to 2,048.")
+    num_samples: int | None = setting(
+        None, "How many samples to compare with the demonstrations. Default: one for each, from 128 to 2,048."
+    )
 
     def check(self) -> None:
         super().check()
@@ -61,9 +65,9 @@ class InducedRewardTrainer(TokenTrainer):
 
     Args:
         model: The model to fine-tune. RL then starts from the result.
-        train_dataset: Demonstrations, with `prompt` and `completion`, and any pairs, with `chosen` and `rejected`.
-        eval_dataset: The same. Its `accuracy` sets a demonstration against a sample for the same prompt.
-        unlabeled_dataset: Ordinary completions, good and bad, to set the demonstrations against in place of samples.
+        train_dataset: Demonstrations, with `prompt` and `completion`, and optional pairs, with `chosen` and `rejected`.
+        eval_dataset: Rows of the same form. `accuracy` is how often a demonstration outscores a sample for its prompt.
+        unlabeled_dataset: Ordinary completions, good and bad, which are used in place of the model's samples.
     """
 
     config_class = InducedRewardConfig
@@ -99,9 +103,9 @@ class InducedRewardTrainer(TokenTrainer):
         self.eval_dataset, self._initial = eval_dataset, self._policy.frozen(rounded=False)
         self._reward: Reward | None = None
         if self._unlabeled and self.args.num_samples:
-            raise ValueError("unlabeled_dataset takes the samples' place. Leave out num_samples.")
+            raise ValueError("With an unlabeled_dataset no samples are drawn. Leave out num_samples.")
         self._identity["starting model"] = self._initial.checksum
-        self._references([*self._pairs, *held_out, *(self._unlabeled or ())])  # refuses what cannot fit
+        self._references([*self._pairs, *held_out, *(self._unlabeled or ())])  # raises now if a row is too long
         self._configure()
 
     def _facts(self) -> RunFacts:
@@ -111,7 +115,7 @@ class InducedRewardTrainer(TokenTrainer):
 
     @property
     def reward(self) -> Reward:
-        """The reward as `train` left it. Nothing that later happens to the trainer's model changes it."""
+        """The reward that `train` fitted. Later changes to the trainer's model do not affect it."""
         if self._reward is None:
             raise ValueError("There is no reward yet. Call train() first.")
         return self._reward
@@ -121,20 +125,20 @@ class InducedRewardTrainer(TokenTrainer):
         reward, tuned = self._fitted, self._policy.readable()
         rows = self._feed.first(len(reward.demonstrations.states))
         count, decoding = min(len(rows), _MOST_GREEDY), Decoding(self.args.max_completion_length)
-        with self._bar("Learning what a stock reply is", 2 * count) as bar:
+        with self._bar("Fitting the variety classifier", 2 * count) as bar:
             greedy = self._drawn(rows, count, partial(generate, tuned, decoding=decoding), bar)
             self._reward = with_variety(reward, self._features(greedy, bar))
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """The tuned model, and beside it the rest of the reward. A checkpoint needs only the first."""
+        """Save the fine-tuned model and the reward into one folder. A checkpoint holds only the model."""
         if (output_dir is None or not _internal_call) and self.args.should_save:  # a push names no folder
             self.reward.save_pretrained(output_dir or self.args.output_dir)
         super().save_model(output_dir, _internal_call)
         self._wait_for_all()
 
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
-        """`[rows, 2]` scores: of each demonstration and its prompt's sample, and then of each chosen and rejected."""
+        """Scores of shape `[rows, 2]`: each demonstration beside a sample, and then each chosen beside its rejected."""
         scores, metrics = self._measure(test_dataset, "test_dataset", metric_key_prefix)
         return PredictionOutput(np.array(scores), None, metrics)
 
@@ -143,7 +147,7 @@ class InducedRewardTrainer(TokenTrainer):
 
     @cached_property
     def _fitted(self) -> DemonstrationReward:
-        """The part of the reward that does not depend on the fine-tuning. All processes must ask for it."""
+        """The part of the reward that does not depend on the fine-tuning. Every process must call it."""
         args, demonstrations = self.args, self._encoded(self._feed.first(_MOST_READ))
         matched, count = demonstrations[:_MOST_MISMATCHED], len(self._unlabeled or ())
         count = count or args.num_samples or min(max(len(demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
@@ -169,7 +173,7 @@ class InducedRewardTrainer(TokenTrainer):
         return list(zip(rows, self._references(rows), strict=True))
 
     def _mismatched(self, examples: Sequence[Example]) -> list[Example]:
-        """Each completion after the previous example's prompt."""
+        """Pair each completion with the previous example's prompt."""
         rows, prompt = [row for row, _ in (examples[-1], *examples[:-1])], self._initial.encoder.prompt
         return [
             (row, Turns.of([Tokens(prompt(row, len(ids)), ids) for _, ids in tokens.turns]))
@@ -177,11 +181,11 @@ class InducedRewardTrainer(TokenTrainer):
         ]
 
     def _samples(self, rows: Sequence[Row], seed: int = 0) -> list[Ids]:
-        """At the policy's own temperature. Cooler samples are blander, and the reward would learn that instead."""
+        """Sample at temperature 1. Colder samples are blander, and the classifier would learn that difference."""
         return generate(self._initial, rows, Decoding(self.args.max_completion_length, 1.0), seed=self.args.seed + seed)
 
     def _drawn(self, prompts: Sequence[Row], count: int, write: Callable[..., list[Ids]], bar: tqdm) -> list[Example]:
-        """Completions in the demonstrations' order, so that a prompt stays in one of the classifier's folds."""
+        """Generate in the demonstrations' order, so that each prompt stays in one cross-validation fold."""
         drawn = []
         for part in self._parts(count):
             rows = [prompts[i * len(prompts) // count] for i in range(count)[part]]

@@ -1,4 +1,4 @@
-"""What the classifiers see of a completion: a frozen model's states, its wording, and what it owes to its prompt."""
+"""The classifiers' features: a frozen model's hidden states, the wording, and how well the prompt predicts it."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from ...protocols import Ids, Row, Tokens
 from ...text.messages import repeats
 from ..teacher.information import prompt_gains
 
-# A mark is a fact about the wording, numbered `value * _KINDS + kind`. Saved rewards hold these numbers.
+# A mark is a yes-or-no feature of the wording. Its number is `value * _KINDS + kind`, and saved rewards depend on it.
 _MOST_COUNTED = 8  # kinds 0 to 7: the token `value` occurs for the first time, ..., for the eighth time
 _FIRST, _LAST, _LENGTH, _REPEATS, _SENTENCES, _LINES, _KINDS = range(8, 15)
 _MILESTONES = frozenset(factor * 2**power for factor in (1, 3) for power in range(16))  # 1, 2, 3, 4, 6, 8, 12, ...
@@ -29,21 +29,21 @@ Example = tuple[Row, Tokens]
 
 
 class Reading(NamedTuple):
-    """One completion, token by token."""
+    """The features of each token of one completion."""
 
     states: Tensor  # [tokens, width], from which the model predicts each token
     marks: list[list[int]]
     gains: Tensor  # [tokens, 2]: how much likelier the prompt makes a token, and how much less likely, in nats
 
     def summary(self) -> "Features":
-        """The first state has seen only the prompt, so it counts only for an empty completion."""
+        """Pool the tokens. The first state has seen only the prompt, so it is used only for an empty completion."""
         mean = self.states[1:].mean(0) if len(self.states) > 1 else self.states[0]
         marks = torch.tensor([mark for own in self.marks for mark in own])
         return Features(torch.cat([mean, self.states[-1]])[None], marks[None], self.gains.sum(0)[None])
 
 
 class Features(NamedTuple):
-    """Whole completions."""
+    """The pooled features of several completions."""
 
     states: Tensor  # [rows, 2 * width]: the mean state and the last
     marks: Tensor  # [rows, any number], padded with NO_MARK
@@ -60,9 +60,9 @@ class Features(NamedTuple):
 
 
 def marks_of(ids: Ids, pieces: Sequence[str]) -> list[list[int]]:
-    """For each token, the facts that it makes true, such as "a second comma" or "at least 12 tokens".
+    """For each token, the marks that it makes true, such as "a second comma" or "at least 12 tokens".
 
-    `pieces` are the tokens' texts. A run of tokens that each end a sentence, or a line, ends one.
+    `pieces` are the tokens' texts. Several endings in a row, such as "?!", end only one sentence or line.
     """
     counts, ended, repeated, marks = Counter[int](), Counter[int](), 0, []
     for position, (token, is_repeat) in enumerate(zip(ids, repeats(ids, _REPEAT_LENGTH), strict=True)):
@@ -89,18 +89,18 @@ def marks_of(ids: Ids, pieces: Sequence[str]) -> list[list[int]]:
 def read(
     model: LanguageModel, examples: Sequence[Example], gains: bool = True, max_batch_tokens: int | None = None
 ) -> Iterator[Reading]:
-    """Two forward passes. Without `gains`, which are then 0, it is one that stops before the output layer."""
+    """Takes two forward passes. With `gains=False` the gains are 0, and one pass without the output layer is enough."""
     measure = partial(token_statistics, model, max_batch_tokens=max_batch_tokens)
     for start in range(0, len(examples), _ROWS_AT_ONCE):
         rows, batch = zip(*examples[start : start + _ROWS_AT_ONCE], strict=True)
         if gains:
             statistics = measure(batch, keep_states=True)
             log_probs = [row.advantages for row in statistics]
-            owed = prompt_gains(model.encoder, measure, rows, batch, log_probs)
+            all_gains = prompt_gains(model.encoder, measure, rows, batch, log_probs)
             states = [row.states for row in statistics if row.states is not None]
         else:
-            states, owed = _states(model, batch, max_batch_tokens), [torch.zeros(len(ids)) for _, ids in batch]
-        for own, (_, ids), gain in zip(states, batch, owed, strict=True):
+            states, all_gains = _states(model, batch, max_batch_tokens), [torch.zeros(len(ids)) for _, ids in batch]
+        for own, (_, ids), gain in zip(states, batch, all_gains, strict=True):
             both = torch.stack([gain.clamp(min=0), gain.clamp(max=0)], 1)
             pieces = model.encoder.tokenizer.batch_decode([[token] for token in ids])
             yield Reading(own.float().cpu(), marks_of(ids, pieces), both.float())

@@ -1,4 +1,4 @@
-"""The fitted reward that format 2 stored. None is made any more, and a saved one gives the scores that it gave."""
+"""Loads and scores a reward from demonstrations that was saved in format 2. No trainer makes this kind."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -24,25 +24,25 @@ from ..model_reward import ModelReward
 from .features import read
 from .ratio import RatioReward, refuse_single_model_settings
 
-SPREAD, SOFTNESS, SLOPE_BEYOND = 3.0, 1.5, 0.25  # the read-out's scale, and its bend at the demonstrations' level
+SPREAD, SOFTNESS, SLOPE_BEYOND = 3.0, 1.5, 0.25  # the probe's scale, and how it flattens at `Norms.level`
 REPEAT_COST, REPEAT_LENGTH = 0.25, 3
 _READOUT_FILE, BASE, INITIAL_ADAPTER = "readout.safetensors", "base", "initial_adapter"
 
 
 @dataclass(frozen=True)
 class Norms:
-    """What is usual."""
+    """Statistics of the training data, against which a completion is measured."""
 
-    offset: float  # the read-out of the other completions
-    level: float  # the demonstrations' read-out, less that
-    length: float  # the demonstrations' median, in tokens
-    least_gain: float  # nine in ten demonstrations owe their prompt this much
-    shortfall_cost: float  # for each nat less
-    most_repeats: float  # three in four repeat no larger a share of their tokens
+    offset: float  # the probe's mean output on the samples
+    level: float  # its mean output on the demonstrations, minus `offset`
+    length: float  # the demonstrations' median length, in tokens
+    least_gain: float  # the 10th percentile of how much likelier the prompt makes a demonstration, in nats
+    shortfall_cost: float  # the penalty for each nat below `least_gain`
+    most_repeats: float  # the 75th percentile of the share of a demonstration's tokens that are repeats
 
 
 class Resemblance(ModelReward):
-    """A linear read-out of the model's states, less penalties for ignoring the prompt and for repeating oneself."""
+    """A linear probe of the model's hidden states, minus penalties for ignoring the prompt and for repetition."""
 
     def __init__(self, model: LanguageModel, weights: Tensor, norms: Norms, device: Any = None) -> None:
         super().__init__("resemblance", model, device)
@@ -57,7 +57,7 @@ class Resemblance(ModelReward):
         ]
 
     def _credits(self, states: Tensor, gains: Tensor, tokens: Tokens) -> Tensor:
-        """The read-out is a mean, so length gains nothing. A short completion gets only its share of it."""
+        """The probe is averaged over the tokens, so length earns nothing. A short completion gets only a part of it."""
         norms, count = self.norms, len(tokens.completion)
         readings = states[1:] @ self.weights - norms.offset
         so_far = SPREAD * F.pad(readings, (1, 1)).double().cumsum(0) / max(count - 1, norms.length, 1)
@@ -72,7 +72,7 @@ class Resemblance(ModelReward):
 
 
 class FittedReward(RatioReward):
-    """A share of the tuned model's ratio to the initial one, plus the resemblance to the demonstrations."""
+    """The weighted log-ratio of the tuned model to the initial model, plus the resemblance to the demonstrations."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class FittedReward(RatioReward):
         return self.tuned.truncated_prompts
 
     def _parts(self) -> tuple[()]:
-        return ()  # they share weights, so they are saved together
+        return ()  # the terms share weights, so they are saved together
 
     def _checksums(self) -> Sequence[str]:
         return [fingerprint(reward) for _, reward in self._terms] + [str(self._resemblance.weights.tolist())]

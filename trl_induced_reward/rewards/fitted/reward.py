@@ -32,22 +32,22 @@ from .ratio import refuse_single_model_settings
 logger = logging.getLogger(__name__)
 
 _RELEVANCE_RIDGE = 0.002
-_STYLE_SPREAD = 3.0  # in log-odds. An attribute that many samples have already would otherwise count for little
-_BENEFIT_OF_DOUBT = 1.0  # log-odds. Most completions suit their prompts and are no stock reply
-_MOST_KEPT = 512  # demonstrations that a refit reads
+_STYLE_SPREAD = 3.0  # In log-odds. Without it, an attribute that many samples already have would count for little.
+_BENEFIT_OF_DOUBT = 1.0  # In log-odds. Most completions suit their prompts and are not stock replies.
+_MOST_KEPT = 512  # demonstrations whose features are kept for refitting
 _RECENT_SAMPLES, _FEWEST_RECENT = 256, 32
-_LEAST_OCCURRENCES = 3  # of a mark that is kept. Rarer ones teach nothing, and would spell out the demonstrations
-_FILE, _MODEL_FOLDER = "classifiers.safetensors", "base"  # the top folder is left to the fine-tuned model
+_LEAST_OCCURRENCES = 3  # Rarer marks are not saved: they teach nothing, and would reveal the demonstrations' text.
+_FILE, _MODEL_FOLDER = "classifiers.safetensors", "base"  # the top folder holds the fine-tuned model
 
 
 class DemonstrationReward(ModelReward):
-    """The sum of its classifiers' `log σ(logit)`. Its scores never change: a run keeps what it refits to itself.
+    """Scores a completion with the sum of its classifiers' `log σ(logit)`. Training a policy never changes it.
 
     Args:
-        model: The model from before fine-tuning, whose states the classifiers read.
-        classifiers: "style", "relevance", "variety" and, with pairs, "preference".
-        demonstrations: Their features, which a run sets against its samples.
-        view: How the model reads a row.
+        model: The model from before fine-tuning, whose hidden states the classifiers read.
+        classifiers: "style", "relevance", "variety" and, if there were preference pairs, "preference".
+        demonstrations: The demonstrations' features, which an RL run compares with its own samples.
+        view: The template, system prompt, chat settings and length limit with which the model reads a row.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class DemonstrationReward(ModelReward):
                 tokens=tokenizer.convert_ids_to_tokens(list(ids)),
                 rewards=credits,
                 advantages=credits,
-                first_choices=tokenizer.batch_decode([[token] for token in ids]),  # a classifier proposes no other
+                first_choices=tokenizer.batch_decode([[token] for token in ids]),  # there is no other choice
                 text=answer(completion),
             )
             results.append(scored)
@@ -96,8 +96,8 @@ class DemonstrationReward(ModelReward):
         self._place(scoring)
         if scoring.policy and self._model.is_copy_of(scoring.policy):
             logger.warning(
-                "The policy is the model from before fine-tuning, and may never write what the demonstrations show. "
-                "Start from the fine-tuned model, which is in the folder that the reward's trainer saved."
+                "The policy is the model from before fine-tuning, so it may never sample text like the demonstrations. "
+                "Start from the fine-tuned model, which is in the folder that InducedRewardTrainer saved."
             )
         return RefittingScorer(self, name, scoring)
 
@@ -128,7 +128,7 @@ class DemonstrationReward(ModelReward):
 
 
 def running_score(classifiers: Mapping[str, Classifier], reading: Reading) -> Tensor:
-    """Before the first token and after each. `log σ` is steep for a bad completion: mending pays, exaggerating less."""
+    """The score before the first token and after each token. `log σ` levels off, so exaggerating earns little."""
     total = torch.zeros(len(reading.states) + 1, dtype=torch.float64)
     for name in sorted(classifiers):
         total += F.logsigmoid(classifiers[name].running_logits(reading))
@@ -136,9 +136,9 @@ def running_score(classifiers: Mapping[str, Classifier], reading: Reading) -> Te
 
 
 def local_credits(classifiers: Mapping[str, Classifier], reading: Reading) -> Tensor:
-    """The part of the score that single tokens answer for: their shares of the mean state, at the slope of `log σ`.
+    """Each token's reward in RL: what it adds to the logits through the mean hidden state, times the slope of `log σ`.
 
-    The rest belongs to the whole completion. Paid token by token, facts about the wording make replies alike.
+    The rest of the score goes to the whole completion. Rewarding single tokens for marks makes replies alike.
     """
     total = torch.zeros(len(reading.states), dtype=torch.float64)
     for _, classifier in sorted(classifiers.items()):
@@ -149,7 +149,7 @@ def local_credits(classifiers: Mapping[str, Classifier], reading: Reading) -> Te
 def fit_classifiers(
     demonstrations: Features, others: Features, mismatched: Features, pairs: Features | None
 ) -> dict[str, Classifier]:
-    """`mismatched` are the first demonstrations after other prompts. In `pairs`, chosen and rejected alternate."""
+    """`mismatched` has the first demonstrations with the wrong prompts. In `pairs`, chosen and rejected alternate."""
     relevance = fit_classifier(demonstrations.select(slice(len(mismatched.gains))), mismatched, _RELEVANCE_RIDGE)
     classifiers = {
         "style": fit_classifier(_without_gains(demonstrations), others, least_spread=_STYLE_SPREAD),
@@ -161,9 +161,9 @@ def fit_classifiers(
 
 
 def with_variety(reward: DemonstrationReward, greedy: Features) -> DemonstrationReward:
-    """A copy that also knows stock replies, from the fine-tuned model's `greedy` outputs.
+    """The reward with one more classifier, which penalises stock replies like the fine-tuned model's `greedy` outputs.
 
-    Samples are wilder than people's texts, so against samples alone the blandest reply would win.
+    Samples are more erratic than people's texts, so a classifier trained on samples alone prefers the blandest reply.
     """
     [variety] = map_over_ranks(1, lambda _: [fit_classifier(reward.demonstrations, greedy)])
     classifiers = reward.classifiers | {"variety": variety._replace(bias=variety.bias + _BENEFIT_OF_DOUBT)}
@@ -178,9 +178,9 @@ def kept_for_refitting(demonstrations: Features) -> Features:
 
 
 class RefittingScorer(Scorer):
-    """Adds a classifier of the demonstrations against the policy's recent samples, fitted again at each sync.
+    """Adds a classifier that tells the demonstrations from the policy's recent samples, and refits it at each sync.
 
-    It pushes back on whatever the policy overdoes. The logged scores leave it out, so that they compare across steps.
+    It penalises whatever the policy overdoes. The logged scores leave it out, so they can be compared across steps.
     """
 
     kinds = frozenset({"fitted"})
@@ -218,7 +218,7 @@ class RefittingScorer(Scorer):
             return
         recent = Features.joined([self._recent, *new] if self._recent else new)
         self._recent = recent = recent.select(slice(-_RECENT_SAMPLES, None))
-        if len(recent.states) >= _FEWEST_RECENT:  # one process fits, so that all have the same bits
+        if len(recent.states) >= _FEWEST_RECENT:  # one process fits, so that all get exactly the same weights
             [self._fitted["recent"]] = map_over_ranks(
                 1, lambda _: [fit_classifier(self._reward.demonstrations, recent)]
             )
@@ -233,7 +233,7 @@ class RefittingScorer(Scorer):
 
 
 def _without_gains(features: Features) -> Features:
-    """A model's samples owe more to their prompts than people's texts do, and must not be penalised for it."""
+    """A model's samples follow from their prompts more than people's texts do, and must not be penalised for it."""
     return features._replace(gains=torch.zeros_like(features.gains))
 
 
