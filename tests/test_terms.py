@@ -135,7 +135,8 @@ def gradient(rewards, rollouts, args, processes=1):
 
     def batch(rank):
         local.rank, own = rank, SimpleNamespace(**vars(args), own_places=range(rank * size, (rank + 1) * size))
-        return reinforce.with_returns(parts[rank], signals[rank], mixture, mixture.weights | {KL_PENALTY: 0.3}, own)
+        weights = mixture.weights | {KL_PENALTY: 0.3}
+        return reinforce.with_returns(parts[rank], signals[rank], mixture, weights, reinforce.ScoreFloors(), own)
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(processes) as pool:
         patch.setattr(reinforce, "gather_object", gather)
@@ -210,12 +211,13 @@ def log_probs_of(policy, rows=range(4)):
     return [plain_log_probs(policy, (3, 4), SAMPLES[row]) for row in rows]
 
 
-def state_kls(policy, initial, rows=range(4)):
+def state_kls(policy, initial, rows=range(4), forward=False):
     ours, theirs = (
         torch.cat([plain_logits(model, (3, 4), SAMPLES[row]) for row in rows]).log_softmax(-1)
         for model in (policy, initial)
     )
-    return (ours.exp() * (ours - theirs.detach())).sum(-1)
+    first, second = (theirs.detach(), ours) if forward else (ours, theirs.detach())
+    return (first.exp() * (first - second)).sum(-1)
 
 
 def moved_trainer(folder, reward, rows, **options):
@@ -238,6 +240,7 @@ def test_a_score_ascends_the_log_of_its_pass_rate_minus_the_kl(tmp_path):
         [sum(0.9**i * x for i, x in enumerate(row[t + 1 :], 1)) for row in gaps for t in range(len(row))]
     )
     charged = kls.sum() + 0.5 * (later - later.mean()) @ torch.cat(log_probs_of(policy))
+    charged = charged + 0.5 * state_kls(policy, tiny_model(), forward=True).sum()
     assert_close(step, flat_gradient((passes - 0.08 * charged) / 10, policy))
     assert_close([logs(trainer)[0]["kl"], logs(trainer)[0]["kl/completion"]], [kls.mean().item(), kls.sum().item() / 4])
 
@@ -262,7 +265,8 @@ def test_a_routed_score_keeps_its_kl_penalty_and_the_teachers_rows_have_none(tmp
     )
     distilled = 0.5 * ((theirs.detach() / 0.5).softmax(-1) * ours.log_softmax(-1)).sum()
     kls = state_kls(policy, tiny_model(), [1, 2])
-    assert_close(step, flat_gradient((distilled - 0.08 * kls.sum()) / 10, policy))
+    charged = kls.sum() + 0.5 * state_kls(policy, tiny_model(), [1, 2], forward=True).sum()
+    assert_close(step, flat_gradient((distilled - 0.08 * charged) / 10, policy))
     assert_close(logs(trainer)[0]["kl/completion"], kls.sum() / 2)
 
 
@@ -274,7 +278,7 @@ class Fixed(Scorer):
         return Signals(**self.fields)
 
 
-def returns(*scorers, **settings):
+def returns(*scorers, floors=None, **settings):
     rows = [Tokens((3, 4), ids) for ids in [(4, 5, STOP), (6, STOP), (STOP,)]]
     rollouts = [Rollout({}, row, torch.full((len(row.completion),), -0.01), "", False, None) for row in rows]
     plain = {"num_generations": 1, "score_objective": "mean", "discount": 0.0, "entropy_coef": 0.0}
@@ -282,7 +286,8 @@ def returns(*scorers, **settings):
         **vars(random_step(0)[1]) | plain | {"verifier_likelihood": True} | settings, own_places=range(3)
     )
     mixture = RewardMixture(scorers, None, Scoring(POLICY.encoder, CPU, CPU))
-    return reinforce.with_returns(rollouts, mixture.signals(rollouts), mixture, mixture.weights, args).weights
+    floors = floors or reinforce.ScoreFloors()
+    return reinforce.with_returns(rollouts, mixture.signals(rollouts), mixture, mixture.weights, floors, args).weights
 
 
 def test_each_term_is_centred_on_the_rows_that_it_judges():
@@ -310,3 +315,11 @@ def test_scores_that_differ_only_by_rounding_give_no_gradient():
 def test_a_score_that_is_earned_and_lost_again_gives_bounded_returns():
     lost = Fixed(scalars=[1e-6, 2e-6, 1e-6], earned=[math.nan, 0.9, 0.9, math.nan, math.nan, math.nan])
     assert_close(returns(lost, score_objective="log_mean")[1:3], [-3, -3])
+
+
+def test_small_differences_among_good_scores_stay_small_after_the_scores_have_risen():
+    floors, good = reinforce.ScoreFloors(), Fixed(scalars=[0.99, 1.0, 0.98])
+    returns(Fixed(scalars=[0.0, 0.0, 1.0]), floors=floors, score_objective="log_mean")
+    (resumed := reinforce.ScoreFloors()).load_state_dict(floors.state_dict())
+    assert_close(returns(good, floors=resumed, score_objective="log_mean")[3], 0.01 / 0.99)
+    assert_close(returns(good, score_objective="log_mean")[3], 1.0)

@@ -49,7 +49,7 @@ from .storage.files import PathLike
 from .trainers.base import TokenTrainer
 from .trainers.feed import checked_rows
 from .trainers.memory import with_sampling
-from .trainers.reinforce import reinforce_loss, with_returns
+from .trainers.reinforce import ScoreFloors, reinforce_loss, with_returns
 from .trainers.sampling import make_buffer, make_sampler
 from .trainers.settings import RunFacts
 from .trainers.synced_config import SyncedReinforceConfig
@@ -150,7 +150,7 @@ class SyncedReinforceTrainer(TokenTrainer):
         signals, weights = self.buffer.signals(step), self._weights()
         self._record(rollouts, signals, step - period.start)
         self._check_verifiers(signals)
-        batch = with_returns(rollouts, signals, self.rewards, weights, self.args)
+        batch = with_returns(rollouts, signals, self.rewards, weights, self._floors, self.args)
         if not (self._had_gradient or self._labeled or self._given_controllers):
             self._is_rewarded = any(gather_object([batch.is_rewarded]))
         return batch
@@ -317,7 +317,8 @@ class SyncedReinforceTrainer(TokenTrainer):
             rewards.teachers, self._policy.model, settings.max_completion_length, self.episodes
         )
         self._teacher_rows.writes = settings.teacher_rows and all(map(rewards.teachers, self._some_rows()))
-        self._run_state = [self._teacher_rows]
+        self._floors = ScoreFloors()
+        self._run_state = [self._teacher_rows, self._floors]
         ignored = set() if settings.target_length in ("none", "start") else {"shorter", "longer"}
         if self.episodes:  # tool calls share most of their text, however healthy the policy is
             ignored |= {"are alike", "one phrase"}

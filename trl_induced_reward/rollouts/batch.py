@@ -26,6 +26,7 @@ class Batch:
         initial: The initial policy's log-probability of every possible token, for the KL penalty.
         initial_log_probs: The same for the sampled tokens, with NaN in a row that has no penalty.
         beta: The weight of the KL penalty.
+        forward_betas: Each token's weight for the KL in the other direction, `KL(π_initial ‖ π)`.
         is_rewarded: Whether anything besides the KL penalty can give these rows a gradient.
         rollouts: The rollouts that the rows came from, which the controllers read.
     """
@@ -40,6 +41,7 @@ class Batch:
     initial: FullVocabulary | None = None
     initial_log_probs: Tensor | None = None
     beta: float = 0.0
+    forward_betas: Tensor | None = None
     is_rewarded: bool = True
     rollouts: Sequence[Rollout] = ()
 

@@ -1,7 +1,8 @@
 """The synced trainer's update. `with_returns` centres and adds the rewards, and `reinforce_loss` gives the loss."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,34 @@ from ..rollouts.batch import Batch
 # In a row without a teacher, a token's return includes this share of the later tokens' KL penalty. With a share of 0,
 # completions grow longer and wander. With a share of 1, they become short and alike.
 LATER_KL_SHARE = 0.5
+# The forward KL has this share too. Unlike the reverse KL, it keeps its gradient when the policy has become certain.
+FORWARD_KL_SHARE = 0.5
+
+
+class ScoreFloors:
+    """The lowest lower quartile that each term's scores have had in a step. A few outliers do not move a quartile.
+
+    Once all samples score well, their small differences must not be magnified to the size of the whole gain.
+    """
+
+    stored_as = "ScoreFloors"
+
+    def __init__(self) -> None:
+        self._floors: dict[str, float] = {}
+
+    def height(self, key: str, scores: Tensor) -> float:
+        """How far the mean of this step's scores is above the floor. NaN is ignored."""
+        if not len(known := scores[~scores.isnan()]):
+            return 0.0
+        quartile = float(known.quantile(0.25, interpolation="lower"))
+        self._floors[key] = min(self._floors.get(key, quartile), quartile)
+        return float(known.mean()) - self._floors[key]
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._floors)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._floors = dict(state)
 
 
 class _Step:
@@ -62,7 +91,7 @@ class _Step:
             return returns
         return returns.where(earned.isnan(), (self.per_token(scalars) - earned).nan_to_num())
 
-    def spread(self, scalars: Tensor, sampled: Tensor, earned: Tensor) -> Tensor:
+    def spread(self, scalars: Tensor, sampled: Tensor, earned: Tensor, height: Callable[[Tensor], float]) -> Tensor:
         """For each row, the scale of a term's rewards. It is 0 where the term judged none of the prompt's samples."""
         parts = torch.stack([scalars, self.per_row(sampled)])
         totals = self.everyones(parts.nansum(0).masked_fill(parts.isnan().all(0), torch.nan))
@@ -70,7 +99,9 @@ class _Step:
         within = torch.cat([sampled, self.per_token(scalars) - earned])
         least = max(gather_object([within.nan_to_num().abs().max().item()])) / totals.numel()
         judged = ~totals.isnan().all(-1, keepdim=True)
-        return self.own(judged.expand_as(totals)) * functional.score_spread(totals).clamp(min=least)
+        return self.own(judged.expand_as(totals)) * functional.score_spread(totals).clamp(
+            min=max(least, height(totals))
+        )
 
 
 def with_returns(
@@ -78,6 +109,7 @@ def with_returns(
     signals: Mapping[str, Signals],
     rewards: RewardMixture,
     weights: Mapping[str, float],
+    floors: ScoreFloors,
     args: Any,
 ) -> Batch:
     """The step's batch. Each term is centred on the rows that it judges, over all processes, and the terms are added.
@@ -107,7 +139,8 @@ def with_returns(
         sampled += weight * step.centred(dense)
         if args.score_objective == "log_mean":  # with the weight as given, so that a controller's changes still count
             earned = _or_nan(own.earned, len(behavior))
-            unit += step.spread(*(rewards.weight_of(term) * each for each in (scalars, dense, earned)))
+            scalars, dense, earned = (rewards.weight_of(term) * each for each in (scalars, dense, earned))
+            unit += step.spread(scalars, dense, earned, partial(floors.height, term.key))
         taken += weight * _or_nan(own.taken, len(behavior)).nan_to_num()
         alpha += weight * own.entropy_coef * step.per_token([term in row.terms for row in rows])
         tables += own.full_vocabulary.scaled(weight).shares if own.full_vocabulary else ()
@@ -147,6 +180,7 @@ def with_returns(
         initial=penalty.full_vocabulary,
         initial_log_probs=initial.float() if rewards.penalty else None,
         beta=beta,
+        forward_betas=(FORWARD_KL_SHARE * betas * step.per_token(rescaled)).float() if rescaled.any() else None,
         is_rewarded=is_rewarded,
         rollouts=rollouts,
     )
@@ -168,7 +202,8 @@ def reinforce_loss(
     tokens = completion_tokens(batch.rows, device)[kept_on_device]
     initial = torch.full_like(batch.weights, torch.nan) if batch.initial_log_probs is None else batch.initial_log_probs
     per_token = [batch.behavior_log_probs, batch.weights, batch.entropy_coefs, batch.uses_divergence, initial]
-    behavior, returns, alpha, diverges, initial = to_device(torch.stack(per_token)[:, kept], device)
+    per_token.append(torch.zeros_like(batch.weights) if batch.forward_betas is None else batch.forward_betas)
+    behavior, returns, alpha, diverges, initial, forward_betas = to_device(torch.stack(per_token)[:, kept], device)
     largest_alpha, has_alpha = float(batch.entropy_coefs.max()), bool(batch.entropy_coefs.any())
     divergence = args.divergence if batch.uses_divergence.any() else "reverse_kl"
     is_mixed = divergence != "reverse_kl" and not batch.uses_divergence.all()
@@ -177,12 +212,11 @@ def reinforce_loss(
     metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(returns))
 
     @torch.no_grad()
-    def advantages_at(c: slice, log_probs: Tensor) -> Tensor | None:
+    def advantages_at(c: slice, log_probs: Tensor, initials: Tensor | None) -> Tensor | None:
         """`A(s, ·)` with the KL penalty, as the controllers shape it. None stands for 0 everywhere."""
         chunk, zero = Chunk(states[c], log_probs, largest_alpha), log_probs.new_zeros(()).expand_as(log_probs)
         advantages = batch.full_vocabulary(kept[c], log_probs) if batch.full_vocabulary else zero
-        if batch.initial:
-            initials = batch.initial(kept[c], log_probs)
+        if initials is not None:
             metrics["kl"][c] = functional.kl_divergence(log_probs, initials).masked_fill(initial[c].isnan(), torch.nan)
             advantages = advantages.add(initials, alpha=batch.beta)
         elif batch.initial_log_probs is not None:
@@ -197,7 +231,9 @@ def reinforce_loss(
 
     def chunk_loss(logits: Tensor, c: slice) -> Tensor:
         log_probs = (logits if args.temperature == 1 else logits / args.temperature).log_softmax(-1)
-        advantages, chosen = advantages_at(c, log_probs.detach()), diverges[c] > 0 if is_mixed else None
+        with torch.no_grad():
+            initials = batch.initial(kept[c], log_probs.detach()) if batch.initial else None
+        advantages, chosen = advantages_at(c, log_probs.detach(), initials), diverges[c] > 0 if is_mixed else None
         objective, logged = functional.reinforce_objective(
             log_probs,
             tokens[c],
@@ -209,6 +245,8 @@ def reinforce_loss(
             divergence,
             chosen,
         )
+        if initials is not None and batch.forward_betas is not None:
+            objective = objective + forward_betas[c] * torch.linalg.vecdot(initials.exp(), log_probs)
         for name, values in logged.items():
             metrics[name][c] = values
         return -objective.sum()
