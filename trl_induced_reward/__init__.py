@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .trainers.synced_config import SyncedReinforceConfig
     from .trainers.teacher_forcing import TeacherForcingConfig, TeacherForcingTrainer
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use, because importing torch takes seconds and `induced-reward --help` must not.
 _MODULES = {

@@ -26,6 +26,7 @@ RULES = {
     "family": "mother father mom dad sister brother wife husband son daughter parents family",
     "liking": "love enjoy favorite wonderful beautiful",
 }
+BF16 = {"bf16": True}  # faster for the pretrained models, on a CPU that supports it
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 # Model-written prompts.
@@ -84,7 +85,7 @@ def sentiment(data: Path, work: Path) -> Task:
     def passes(prompts: list[str], completions: list[str]) -> list[bool]:
         return [log_odds > 0 for log_odds in reward()(prompts, completions)]
 
-    return Task("distilbert/distilgpt2", train, *(rows[:192] for rows in held_out), reward, passes, 40, 16, 16)
+    return Task("distilbert/distilgpt2", train, *(rows[:192] for rows in held_out), reward, passes, 40, 16, 16, BF16)
 
 
 def judged(question: str, words: str, prompts: list[list[str]]) -> Task:
@@ -92,7 +93,15 @@ def judged(question: str, words: str, prompts: list[list[str]]) -> Task:
     train, *held_out = ([{"prompt": text} for text in part] for part in prompts)
     reward = partial(JudgeReward, "google/flan-t5-base", question, dtype="bfloat16")
     return Task(
-        "google/flan-t5-small", train, *((rows * 96)[:96] for rows in held_out), reward, has_word(words), 64, 16, 20
+        "google/flan-t5-small",
+        train,
+        *((rows * 96)[:96] for rows in held_out),
+        reward,
+        has_word(words),
+        64,
+        16,
+        20,
+        BF16,
     )
 
 

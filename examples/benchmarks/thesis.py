@@ -49,6 +49,7 @@ class Task:
     runs: dict[str, tuple[int, float]]  # each method's steps and learning rate
     template: str | None = None
     teacher: str | None = None
+    bf16: bool = False  # faster for t5-small, on a CPU that supports it
 
 
 def translation(direction: str, data: Path, work: Path) -> Task:
@@ -68,14 +69,17 @@ def student(data: Path, work: Path) -> Task:
 def quora(data: Path, work: Path) -> Task:
     pairs, template = read(data, "quora", "train")[::15][:LABELED_PAIRS], "paraphrase: {prompt}"
     if not ((folder := work / "quora") / "config.json").exists():
-        config = TeacherForcingConfig(str(folder), template=template, max_steps=250, learning_rate=5e-4, **QUIET)
+        settings = QUIET | {"bf16": True}
+        config = TeacherForcingConfig(str(folder), template=template, max_steps=250, learning_rate=5e-4, **settings)
         trainer = TeacherForcingTrainer("google-t5/t5-small", config, pairs)
         trainer.train()
         trainer.save_model()
     held_out = read(data, "quora", "validation")[:500], read(data, "quora", "test")[:1000]
     runs = {"self-training": (30, 3e-4), "regression": (30, 1e-4), "algorithm-1": (60, 1e-4), "ours": (60, 3e-4)}
     runs["ours-no-copies"] = runs["ours"]
-    return Task(str(folder), pairs, read(data, "quora", "unlabeled"), *held_out, "ibleu4", 16, runs, template)
+    return Task(
+        str(folder), pairs, read(data, "quora", "unlabeled"), *held_out, "ibleu4", 16, runs, template, bf16=True
+    )
 
 
 TASKS = {"de-en": partial(translation, "de-en"), "en-de": partial(translation, "en-de")}
@@ -109,6 +113,7 @@ def run(task: Task, method: str, given: dict, rows: list[dict]) -> dict:
     steps, rate = task.runs[method]
     with tempfile.TemporaryDirectory() as folder:
         settings = QUIET | {"output_dir": folder, "template": task.template, "max_completion_length": LIMIT}
+        settings["bf16"] = task.bf16
         settings |= {"max_steps": steps, "learning_rate": rate, "per_device_train_batch_size": task.batch}
         started = time.process_time()
         trainer = trainer_for(task, method, settings | given)
