@@ -92,7 +92,7 @@ def test_the_length_limit_fits_the_references_or_is_trls(positions, words, limit
 TAUGHT = {"divergence": "symmetric_kl", "num_generations": 1, "beta": 0, "verifier_likelihood": False}
 VERIFIED = TAUGHT | {"divergence": "forward_kl", "verifier_likelihood": True}
 OWN = {"divergence": "reverse_kl", "beta": 0, "entropy_coef": 0.3, "whole_output": True, "target_length": "start"}
-SCORED = {"divergence": "reverse_kl", "num_generations": 8, "beta": 0.08, "entropy_coef": 0, "target_kl": 0}
+SCORED = {"divergence": "reverse_kl", "num_generations": 8, "beta": 0.06, "entropy_coef": 0, "target_kl": 0}
 
 
 @pytest.mark.parametrize(

@@ -241,7 +241,7 @@ def test_a_score_ascends_the_log_of_its_pass_rate_minus_the_kl(tmp_path):
     )
     charged = kls.sum() + 0.5 * (later - later.mean()) @ torch.cat(log_probs_of(policy))
     charged = charged + 0.5 * state_kls(policy, tiny_model(), forward=True).sum()
-    assert_close(step, flat_gradient((passes - 0.08 * charged) / 10, policy))
+    assert_close(step, flat_gradient((passes - 0.06 * charged) / 10, policy))
     assert_close([logs(trainer)[0]["kl"], logs(trainer)[0]["kl/completion"]], [kls.mean().item(), kls.sum().item() / 4])
 
 
@@ -266,7 +266,7 @@ def test_a_routed_score_keeps_its_kl_penalty_and_the_teachers_rows_have_none(tmp
     distilled = 0.5 * ((theirs.detach() / 0.5).softmax(-1) * ours.log_softmax(-1)).sum()
     kls = state_kls(policy, tiny_model(), [1, 2])
     charged = kls.sum() + 0.5 * state_kls(policy, tiny_model(), [1, 2], forward=True).sum()
-    assert_close(step, flat_gradient((distilled - 0.08 * charged) / 10, policy))
+    assert_close(step, flat_gradient((distilled - 0.06 * charged) / 10, policy))
     assert_close(logs(trainer)[0]["kl/completion"], kls.sum() / 2)
 
 

@@ -13,7 +13,7 @@ TRL_COMPLETION_LENGTH = 512
 _LEAST_COMPLETION_LENGTH, _REFERENCES_TOKENISED = 64, 16
 _LARGEST_TUNED_MODEL = 250e6  # parameters. Larger models get a lower learning rate
 _PERIODS_IN_A_RUN = 4
-_SCORE_BETA = 0.08
+_SCORE_BETA = 0.06
 _RATIO_BETA = 0.5  # for each unit of a ratio's weight. The best policy is then initial × (tuned / base)²
 
 
