@@ -5,7 +5,8 @@
     accelerate launch examples/paraphrase.py --dataset_name pairs.csv --teacher none
 
 A small model and a larger teacher are both fine-tuned on the pairs. The small model then learns from the teacher's
-reward on the unlabeled prompts. With `--teacher none` it learns from its own reward, as in the thesis.
+reward on the unlabeled prompts. With `--teacher none` it learns from its own reward, as in the thesis. A second reward
+penalises copies of the input.
 
 `--dataset_name` takes a file, a folder of splits or a Hub name, including Quora in GLUE's and Kaggle's layouts.
 Every setting of `SyncedReinforceConfig` is a flag too. `induced-reward train` adds other methods, LoRA and a report.
@@ -41,6 +42,12 @@ class Arguments:
     unlabeled_dataset_name: str | None = flag(None, "A file of unlabeled prompts. By default, a part of the data.")
     max_pairs: int | None = flag(None, "The most pairs to fine-tune on.")
     max_eval_rows: int | None = flag(None, "The most held-out rows to score.")
+
+
+def not_copied(prompts: list[str], completions: list[str], **columns) -> list[float]:
+    """A language model finds a copy of its input likely, so without this reward the policy learns to copy."""
+    pairs = zip(prompts, completions, strict=True)
+    return [1 - generation_metrics([text], None, [prompt])["copied"] / 100 for prompt, text in pairs]
 
 
 parser = TrlParser((Arguments, SyncedReinforceConfig))
@@ -86,7 +93,7 @@ if not config.resume_from_checkpoint:
 
 # 3. Train the small model on the unlabeled prompts. A reward of None is the model's own.
 reward = InducedRewardModel.from_pretrained(teacher, template=config.template) if has_teacher else None
-trainer = SyncedReinforceTrainer(student, reward, config, data.unlabeled)
+trainer = SyncedReinforceTrainer(student, [reward, not_copied], config, data.unlabeled)
 trainer.train(config.resume_from_checkpoint)
 trainer.save_model()
 if trainer.failure:

@@ -50,7 +50,7 @@ def test_a_run_on_prompts_alone_reports_its_reward(capsys):
     run(f"train {TRAINING} --dataset_name prompts.jsonl --model t5 --reward_model llama --reward_reduction sum")
     said, means = capsys.readouterr(), read("out/results.json")["rewards"]["synced"]
     assert f"from {means['before']:.3f} before training" in said.out
-    flags = "--model llama --output_dir own --learning_rate 0.1 --reward_reduction sum"
+    flags = "--model llama --output_dir own --learning_rate 0.1 --reward_reduction sum --whole_output false"
     run(f"train {TRAINING} --dataset_name prompts.jsonl {flags}")
     own = read("own/results.json")["rewards"]["synced"]
     assert own["before"] == pytest.approx(0, abs=1e-4) and own["after"] < -0.1  # its own greedy outputs score 0
@@ -213,7 +213,7 @@ def test_the_command_scores_and_trains_on_a_ratio():
     expected = RatioReward("tuned", "llama")(*([row[name] for row in PAIRS] for name in ("prompt", "completion")))
     assert [row["score"] for row in read("out.jsonl")] == pytest.approx(expected, abs=1e-3)
     run(f"train {TRAINING} --model_name_or_path llama --reward_model tuned --reward_base_model start --logging_steps 1")
-    assert {"rewards/ratio/mean", "kl/beta"} < logged()
+    assert {"rewards/ratio/mean", "kl/completion"} < logged()
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ def test_the_paraphrase_example_runs_without_a_teacher_and_compares_with_copying
     found = run_script("paraphrase.py", flags, monkeypatch)
     printed = capsys.readouterr().out
     assert "and 3 prompts without" in printed and not Path("out/teacher").exists()
+    assert found["not_copied"](["The cat sleeps."] * 2, ["the cat sleeps", "A cat is asleep."]) == [0, 1]
     assert "own" in found["trainer"].rewards.kinds and "no better than copying" in printed
     assert f"Copying the input   {found['copying']['ibleu4']:6.1f}    100%" in printed
 
@@ -67,13 +68,14 @@ def test_the_classifier_example_scores_held_out_prompts(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_paraphrase_example_trains_what_the_command_does(monkeypatch, capsys):
+def test_the_paraphrase_example_fine_tunes_as_the_command_does(monkeypatch, capsys):
     run_script("paraphrase.py", f"{SHORT} --dataset_name sample --max_pairs 4", monkeypatch)
     assert "4 pairs are for fine-tuning, and 8 prompts" in capsys.readouterr().out
     flags = f"{SHORT} --dataset_name sample --max_pairs 4 --learning_rate 5e-4 --output_dir command"
     flags += " --teacher_forcing_batch_size 8 --teacher_forcing_learning_rate 3e-4 --reward_model out/teacher"
     run(f"train --model google-t5/t5-small {flags} --template", "paraphrase: {prompt}")
-    assert_close(flat(load_model("out")), flat(load_model("command")), 1e-6)
+    assert_close(flat(load_model("out/start")), flat(load_model("command/start")), 1e-6)
+    assert not flat(load_model("out")).equal(flat(load_model("out/start")))
     assert not flat(load_model("out/teacher")).equal(flat(load_model("google/flan-t5-base")))
     with pytest.raises(SystemExit, match="holds an earlier run"):
         run_script("paraphrase.py", SHORT, monkeypatch)
