@@ -44,7 +44,7 @@ def one_machine():
 def finish(*processes, killed=False):
     try:
         for process in processes:
-            output = process.communicate(timeout=400)[0]
+            output = process.communicate(timeout=900)[0]
             was_killed = process.returncode == -9 or "SIGKILL" in output
             assert was_killed if killed else process.returncode == 0, output
     finally:

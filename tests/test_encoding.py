@@ -133,7 +133,14 @@ def test_a_shuffled_stream_comes_in_each_epochs_own_order(tmp_path):
         return Dataset.from_list(PAIRS).to_iterable_dataset().shuffle(seed=0, buffer_size=8)
 
     seen, expected, reference = [], [], stream()
-    synced(tmp_path, None, lambda prompts, **_: seen.extend(prompts[::2]) or [0] * 4, stream(), max_steps=8).train()
+    synced(
+        tmp_path,
+        None,
+        lambda prompts, **_: seen.extend(prompts[::2]) or [0] * 4,
+        stream(),
+        max_steps=8,
+        num_generations=2,
+    ).train()
     for epoch in range(2):
         reference.set_epoch(epoch)
         expected += [row["prompt"] for row in reference]

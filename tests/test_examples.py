@@ -55,7 +55,8 @@ def test_the_paraphrase_example_runs_without_a_teacher_and_compares_with_copying
     printed = capsys.readouterr().out
     assert "and 3 prompts without" in printed and not Path("out/teacher").exists()
     assert found["not_copied"](["The cat sleeps."] * 2, ["the cat sleeps", "A cat is asleep."]) == [0, 1]
-    assert "own" in found["trainer"].rewards.kinds and "no better than copying" in printed
+    assert "own" in found["trainer"].rewards.kinds
+    assert ("no better than copying" in printed) == (found["end"]["ibleu4"] <= found["copying"]["ibleu4"])
     assert f"Copying the input   {found['copying']['ibleu4']:6.1f}    100%" in printed
 
 
