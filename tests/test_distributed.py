@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -43,8 +44,9 @@ def one_machine():
 
 def finish(*processes, killed=False):
     try:
-        for process in processes:
-            output = process.communicate(timeout=900)[0]
+        # The outputs are read side by side, because a process whose pipe is full would keep the other one waiting.
+        outputs = ThreadPoolExecutor().map(lambda process: process.communicate(timeout=600)[0], processes)
+        for process, output in zip(processes, outputs, strict=True):
             was_killed = process.returncode == -9 or "SIGKILL" in output
             assert was_killed if killed else process.returncode == 0, output
     finally:
