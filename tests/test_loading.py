@@ -95,6 +95,7 @@ def test_an_adapter_for_a_multimodal_checkpoint_loads_under_either_names(trained
 def test_a_run_on_a_multimodal_checkpoints_language_model_resumes_by_the_checkpoints_name(adapter, tmp_path):
     folder = saved(tiny_family("qwen3_5"), tmp_path / "base")
     options = {"save_strategy": "steps", "save_steps": 1, "reward": length, "extra": {"peft_config": adapter}}
+    options["beta"] = 0.0  # these adapters start at random values, so the two initial policies differ
     first = synced(tmp_path / "run", AutoModelForCausalLM.from_pretrained(folder), **options)
     first.train()
     shutil.rmtree(tmp_path / "run" / "checkpoint-2")
