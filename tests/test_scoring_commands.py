@@ -296,7 +296,7 @@ def test_a_huge_text_is_not_tokenised(monkeypatch):
         ("score pairs.jsonl --model t5 --base_model t5 --reduction mean", "single model"),
         ("show --model t5", "either a file"),
         ("score pairs.jsonl --model t5 --device cuda:99", "no device cuda:99"),
-        ("score pairs.jsonl --model t5 --device gpu", "'gpu' is no device"),
+        ("score pairs.jsonl --model t5 --device gpu", "'gpu' is not a device"),
         ("score pairs.jsonl --model runs/a/b", "no model folder runs/a/b"),
         ("rerank pairs.jsonl --model t5 --min_margin 1", "only with --pairs"),
         ("filter pairs.jsonl --model t5 --keep 50", "not a share"),
