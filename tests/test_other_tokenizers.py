@@ -53,10 +53,10 @@ def test_a_teacher_that_differs_only_in_its_vocabulary_teaches_the_same(differen
         tokenizer.add_special_tokens({"pad_token": "[PAD]"} if difference == "a pad token" else {})
         other.resize_token_embeddings(24, mean_resizing=False)
         other.lm_head.bias.data[16:] = -50
-    default = "forward_kl" if difference == "other ids" else "symmetric_kl"
-    assert_close(
-        one_step(tmp_path, other, tokenizer), one_step(tmp_path, teacher, word_tokenizer(), divergence=default)
-    )
+    # Across tokenizers, log-probabilities of −50 are raised to a floor, which only the reverse KL notices.
+    options = {"divergence": "forward_kl"} if difference == "other ids" else {}
+    expected = one_step(tmp_path, teacher, word_tokenizer(), **options)
+    assert_close(one_step(tmp_path, other, tokenizer, **options), expected)
 
 
 def targets(teacher, teachers, policys, drawn, prompt="x"):

@@ -238,6 +238,7 @@ def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
             "max_steps": 60,
             "sync_steps": 2,
             "probe_steps": 5,
+            "entropy_coef": 0.5,  # at the default, this model soon becomes too certain to stop early
             "learning_rate": 2e-3,
             "max_completion_length": 12,
         }
@@ -246,9 +247,9 @@ def test_feedback_steers_the_greedy_length_both_ways(usual, target, tmp_path):
         )
         trainer.train()
         probed = [entry["length/greedy"] for entry in logs(trainer) if "length/greedy" in entry][-5:]
-        return median(probed) if target_length else len(trainer.predict([{"prompt": "<end>"}]).predictions[0])
+        return median(probed) if probed else len(trainer.predict([{"prompt": "<end>"}]).predictions[0])
 
-    assert abs(lengths(target) - target) <= 2 and lengths(None) == usual + 1
+    assert abs(lengths(target) - target) <= 2 and lengths("none") == usual + 1
 
 
 def test_on_request_the_guard_stops_and_keeps_the_last_healthy_checkpoint(tmp_path):

@@ -52,7 +52,7 @@ class InducedRewardConfig(TokenTrainerConfig):
     )
     disable_dropout: bool = setting(True, "Train without dropout.")
     num_samples: int | None = setting(
-        None, "How many samples to compare with the demonstrations. Default: one for each, from 128 to 2,048."
+        None, "How many samples to compare with the demonstrations. By default as many, but from 128 to 2,048."
     )
 
     def check(self) -> None:
