@@ -216,6 +216,7 @@ def test_the_kl_penalty_is_the_gradient_of_the_divergence(tmp_path):
         **ALONE,
         beta=0.3,
         discount=0.0,
+        score_objective="mean",
     )
     trainer.model.load_state_dict(moved.state_dict())
     fix_samples(trainer, moved, SAMPLES)
