@@ -128,7 +128,8 @@ def test_self_training_is_teacher_forcing_on_the_starts_outputs(kind, labels, be
         [plain_log_probs(model, p, drawn.ids) for p, drawn in zip(prompts, outputs, strict=True)]
     ).mean()
     expected = flat_gradient(likelihood, model)
-    assert_close(step_taken(self_training(tmp_path, model, **ONE_SGD_STEP, pseudo_labels=labels)), expected)
+    trainer = self_training(tmp_path, model, **ONE_SGD_STEP, pseudo_labels=labels, collapse_guard="off")
+    assert_close(step_taken(trainer), expected)  # the guard could undo so large a step
 
 
 def test_self_training_keeps_the_best_sample(tmp_path):
