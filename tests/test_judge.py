@@ -1,6 +1,7 @@
 """`JudgeReward` against the plain computation, and what a completion, a rubric or a judge cannot do to it."""
 
 import json
+import math
 import pickle
 from contextlib import contextmanager
 from itertools import chain
@@ -20,6 +21,7 @@ from trl_induced_reward import JudgeReward, load_reward
 from trl_induced_reward.compute.branches import next_token_logits
 from trl_induced_reward.protocols import Rollout, Tokens
 from trl_induced_reward.rewards.base import fingerprint
+from trl_induced_reward.rewards.judges.scale import Answer, Scale
 from trl_induced_reward.rewards.judges.scorer import JudgeScorer
 from trl_induced_reward.rewards.judges.transcript import MOST_READINGS, sentences
 
@@ -41,6 +43,10 @@ def read_text(completion, question=POLITE, kind="llama", prompt="a", above=""):
 
 def expected(completion, question=POLITE, kind="llama", **more):
     return plain_yes(*tiny_judge(kind), read_text(completion, question, kind, **more))
+
+
+def discounted(probability):
+    return -math.log10(1 - 0.99 * probability) / 2
 
 
 def signals_of(judge, tokenizer, texts, prompt="a"):
@@ -195,16 +201,17 @@ def test_a_graded_answer_is_its_expected_value(kind):
     model, tokenizer = tiny_judge(kind, says=(" yes", " no", " cat"))
     grades, tokens = {"no": 1, "cat": 2, "yes": 5}, tokenizer(" no cat yes", add_special_tokens=False).input_ids
     [row] = JudgeReward(model, {POLITE: 3, RAMBLES: -1}, tokenizer=tokenizer, answers=grades).score(["a"], [STORY])
-    plain, sharpened = {}, {}
+    plain, firm = {}, {}
     for question in (POLITE, RAMBLES):
         text = read_text(STORY, question, kind).replace("yes or no", "no, cat or yes")
         text = text.replace("- yes\n- no", "- no\n- cat\n- yes")
         logits = plain_logits(model, tokenizer(text).input_ids, [0])[0, tokens].detach()
-        for found, factor in ((plain, 1), (sharpened, 3)):
-            found[question] = ((factor * logits).softmax(0) @ torch.tensor([1.0, 2, 5])).item()
+        low, middle, high = logits.softmax(0).tolist()
+        plain[question] = low + 2 * middle + 5 * high
+        firm[question] = 1 + discounted(middle + high) + 3 * discounted(high)
     assert_close(list(row.answers.values()), list(plain.values()), 1e-3)
     assert_close(row.score, (3 * plain[POLITE] + 6 - plain[RAMBLES]) / 4, 1e-3)
-    assert_close(sum(row.firm_credits), ((3 * sharpened[POLITE] + 6 - sharpened[RAMBLES]) / 4 - 1) / 4, 1e-3)
+    assert_close(sum(row.firm_credits), ((3 * firm[POLITE] + 6 - firm[RAMBLES]) / 4 - 1) / 4, 1e-3)
     assert f"grade {row.answers[POLITE]:.2f}" in row._repr_html_()
 
 
@@ -397,9 +404,15 @@ def test_a_served_judge_scores_as_a_local_one_and_is_saved(tmp_path):
             JudgeReward(server.url, questions, dtype="bfloat16")
 
 
-def sharpened(text):
-    yes = expected(text)
-    return yes**3 / (yes**3 + (1 - yes) ** 3)
+def training_score(text):
+    return discounted(expected(text))
+
+
+@pytest.mark.parametrize("weight", [1, -1])
+def test_a_certain_answer_trains_at_its_own_value(weight):
+    scale = Scale({"fair": 2, "poor": 1, "bad": 1, "good": 5})
+    scores = [scale.training_score(Answer(tuple(certain), None), weight) for certain in torch.eye(4).tolist()]
+    assert_close(scores, [0.25, 0, 0, 1] if weight > 0 else [0.75, 1, 1, 0])
 
 
 @pytest.mark.parametrize("dense", [False, True])
@@ -407,9 +420,9 @@ def test_a_token_s_baseline_is_the_training_score_before_its_sentence(dense):
     texts = ["a b. c b.", "c a", "b. c"]
     signals = signals_of(judge_of(dense=dense), word_tokenizer(["a", "b.", "c"]), texts)
     assert_close(signals.scores, list(map(expected, texts)))
-    assert_close(signals.scalars, list(map(sharpened, texts)))
+    assert_close(signals.scalars, list(map(training_score, texts)))
     if dense:  # -1 stands for NaN. A stop token after a finished sentence changes no score
-        first, whole, other = sharpened("a b."), sharpened(texts[0]), sharpened("b.")
+        first, whole, other = training_score("a b."), training_score(texts[0]), training_score("b.")
         assert_close(signals.earned.nan_to_num(-1), [-1, -1, first, first, whole, -1, -1, -1, -1, other, other])
     else:
         assert signals.earned is None
@@ -419,8 +432,8 @@ def test_outrunning_the_judge_does_not_escape_the_score_so_far():
     long = " c" * 100
     signals = signals_of(judge_of(max_length=100), word_tokenizer(["a", "b.", "c"]), [f"a b.{long}", f"a{long}"])
     assert signals.scores.isnan().all() and signals.scalars[1].isnan()
-    assert_close(signals.scalars[0], sharpened("a b."))
-    assert_close(signals.earned.nan_to_num(-1), [-1, -1, *[sharpened("a b.")] * 101, *[-1] * 102])
+    assert_close(signals.scalars[0], training_score("a b."))
+    assert_close(signals.earned.nan_to_num(-1), [-1, -1, *[training_score("a b.")] * 101, *[-1] * 102])
 
 
 @pytest.mark.parametrize("dense", [False, True])

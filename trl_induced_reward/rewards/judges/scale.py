@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import yaml
 
 Answers = Sequence[str] | Mapping[str, float]
 
-_SHARPNESS = 3.0
+_LEAST_DOUBT = 0.01  # limits what a judge's certainty is worth in training
 _LEAST_PROBABILITY = 0.05  # when all the answers together are less likely than this, their proportions are noise
 
 
@@ -60,9 +61,14 @@ class Scale:
         return value if weight >= 0 else self.lowest + self.highest - value
 
     def training_score(self, answer: Answer, weight: float) -> float:
-        """The expected value under the sharpened probabilities, rescaled to lie between 0 and 1."""
-        value = self.wanted(float(sharpened_probability(answer.probabilities) @ self.values), weight)
-        return min(max((value - self.lowest) / (self.highest - self.lowest), 0.0), 1.0)
+        """The score from 0 to 1 that training uses. A certain answer has its own value, and an unsure one has less.
+
+        Each step up the scale counts by the judge's `confidence` that the answer is at least that high.
+        """
+        values, probabilities = np.array(self.values), np.array(answer.probabilities) / sum(answer.probabilities)
+        steps = pairwise(sorted(set(self.values)))
+        value = self.lowest + sum((high - low) * confidence(probabilities[values >= high].sum()) for low, high in steps)
+        return min(max((self.wanted(value, weight) - self.lowest) / (self.highest - self.lowest), 0.0), 1.0)
 
 
 def parse_answers(given: str | Answers) -> Answers:
@@ -81,10 +87,9 @@ def parse_answers(given: str | Answers) -> Answers:
     raise ValueError(f"answers must be like ja,nein or like 1=0,2=0.5,3=1, with each word once, not {given!r}.")
 
 
-def sharpened_probability(probabilities: Sequence[float]) -> np.ndarray:
-    """Each answer's probability at a lower temperature. For yes and no, this multiplies the log-odds.
+def confidence(probability: float) -> float:
+    """`−log(1 − p)`, scaled to lie between 0 and 1. It grows by the same amount each time that the doubt halves.
 
-    A judge is less sure of a no when a text says little, so on plain probabilities a policy learns to write fragments.
+    A judge is often half sure about fragments and nonsense. On plain probabilities, a policy learns to write those.
     """
-    powers = np.power(probabilities, _SHARPNESS)
-    return powers / powers.sum()
+    return math.log1p(-(1 - _LEAST_DOUBT) * probability) / math.log(_LEAST_DOUBT)

@@ -44,7 +44,7 @@ class JudgedCompletion(_Displayed):
         answers: For each question, the probability of yes, or the expected value on a graded scale. It is None if the
             completion says nothing, and the completion then gets the lowest score.
         weights: Each question's weight.
-        firm_credits: The credits from the sharpened probabilities, on which `SyncedReinforceTrainer` trains.
+        firm_credits: The credits with unsure answers discounted, on which `SyncedReinforceTrainer` trains.
         is_graded: Whether the answers are on a graded scale.
     """
 
