@@ -161,6 +161,22 @@ def test_a_faint_style_is_scaled_up_and_noise_is_not(shift, least, most):
     assert least < logits(fit_classifier(features(good), features(rest), least_spread=3.0), unseen).std() < most
 
 
+def test_samples_that_differ_only_in_fluency_teach_the_classifier_nothing():
+    def drawn(fluency, attribute):
+        own = fluency + torch.randn(400)
+        states = torch.stack([own, torch.full_like(own, attribute)], 1).repeat(1, 2) + 0.5 * torch.randn(400, 4)
+        return own, Features(states, torch.zeros(400, 1, dtype=torch.long), torch.zeros(400, 2))
+
+    torch.manual_seed(0)
+    (wanted, good), (own, samples) = drawn(-3.0, 0.5), drawn(-5.0, 0.0)
+    fluency, attribute = fit_classifier(good, samples).state_weights.view(2, 2).sum(0)
+    assert fluency > attribute / 2 > 0
+    fluency, attribute = fit_classifier(good, samples.at_fluency(own, wanted.mean())).state_weights.view(2, 2).sum(0)
+    assert abs(fluency) < attribute / 10
+    assert_close(samples.at_fluency(own, 100.0).states, samples.at_fluency(own, own.max()).states)
+    assert_close(samples.at_fluency(torch.zeros(400), -3.0).states, samples.states)
+
+
 def test_a_token_is_paid_what_its_state_adds_to_the_score_to_first_order():
     good, rest = (readings([(1, 2, 3)] * 40, 4, shift, seed) for seed, shift in enumerate((1.0, 0.0)))
     classifiers, reading = {"style": fit_classifier(features(good), features(rest))}, rest[0]
@@ -297,6 +313,16 @@ def test_a_resumed_fit_gives_the_same_reward(tmp_path):
     whole.train()
     resumed.train(tmp_path / "checkpoint-2")
     assert resumed.reward(**CALL) == whole.reward(**CALL)
+
+
+def test_only_the_models_samples_are_moved_to_the_demonstrations_fluency(tmp_path, monkeypatch):
+    calls, rows, encode = [], texts("abcd", 24), word_tokenizer().encode
+    monkeypatch.setattr(Features, "at_fluency", lambda self, own, wanted: calls.append((len(own), wanted)) or self)
+    fitting(tmp_path / "samples", rows=rows).train()
+    fitting(tmp_path / "given", rows=rows, extra={"unlabeled_dataset": texts("efg", 8)}, num_samples=None).train()
+    pairs = [(encode(row["prompt"]), [*encode(row["completion"]), STOP]) for row in rows]
+    means = [plain_log_probs(tiny_model(), *pair).mean().item() for pair in pairs]
+    assert calls == [(32, pytest.approx(sum(means) / 24, abs=1e-4))]
 
 
 @pytest.mark.slow

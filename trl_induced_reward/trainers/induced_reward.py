@@ -12,12 +12,14 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from peft import PeftConfig
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
 from ..compute.inference import generate, map_over_ranks, token_losses
+from ..compute.statistics import token_statistics
 from ..data.demonstrations import demonstrations_and_pairs
 from ..evaluation.agreement import accuracy
 from ..models.loading import Model
@@ -151,7 +153,9 @@ class InducedRewardTrainer(TokenTrainer):
         args, demonstrations = self.args, self._encoded(self._feed.first(_MOST_READ))
         matched, count = demonstrations[:_MOST_MISMATCHED], len(self._unlabeled or ())
         count = count or args.num_samples or min(max(len(demonstrations), _FEWEST_SAMPLES), _MOST_SAMPLES)
-        total = len(demonstrations) + len(matched) + len(self._pairs) + (count if self._unlabeled else 2 * count)
+        total = len(demonstrations) + len(matched) + len(self._pairs) + count
+        if not self._unlabeled:  # the samples are also drawn, and compared in fluency with some demonstrations
+            total += 2 * count + len(matched)
         with self._bar("Fitting the reward", total) as bar:
             rows = self._feed.first(_MOST_READ)
             others = self._encoded(self._unlabeled) if self._unlabeled else self._drawn(rows, count, self._samples, bar)
@@ -161,6 +165,8 @@ class InducedRewardTrainer(TokenTrainer):
                 good = Features.joined([good, self._features(rest, bar)])
             pairs = self._features(self._encoded(self._pairs), bar) if self._pairs else None
             ordinary = self._features(others, bar)
+            if not self._unlabeled:  # otherwise the style classifier learns to tell people's text from a model's
+                ordinary = ordinary.at_fluency(self._fluency(others, bar), float(self._fluency(matched, bar).mean()))
             [classifiers] = map_over_ranks(1, lambda _: [fit_classifiers(good, ordinary, mismatched, pairs)])
         view = {**args.reading, "max_length": args.max_length}
         return DemonstrationReward(self._initial, classifiers, kept_for_refitting(good), view)
@@ -203,6 +209,19 @@ class InducedRewardTrainer(TokenTrainer):
 
     def _summaries(self, examples: Sequence[Example], gains: bool, part: slice) -> list[Features]:
         return [each.summary() for each in read(self._initial, examples[part], gains, self.args.max_batch_tokens)]
+
+    def _fluency(self, examples: Sequence[Example], bar: tqdm) -> torch.Tensor:
+        """Each completion's mean log-probability per token under the initial model."""
+
+        def measure(batch: Sequence[Tokens], part: slice) -> list[float]:
+            rows = token_statistics(self._initial, batch[part], max_batch_tokens=self.args.max_batch_tokens)
+            return [float(row.advantages.mean()) for row in rows]
+
+        means: list[float] = []
+        for batch in ([tokens for _, tokens in examples[part]] for part in self._parts(len(examples))):
+            means += map_over_ranks(len(batch), partial(measure, batch))
+            bar.update(len(batch))
+        return torch.tensor(means)
 
     def _parts(self, count: int) -> list[slice]:
         size = _ROWS_AT_ONCE * self.args.world_size

@@ -58,6 +58,16 @@ class Features(NamedTuple):
     def select(self, rows: slice) -> "Features":
         return Features(*(field[rows] for field in self))
 
+    def at_fluency(self, own: Tensor, wanted: float) -> "Features":
+        """Move the states to where a linear fit puts completions whose mean log-probability per token is `wanted`.
+
+        `own` has each row's mean log-probability. The fit is not extended beyond the range of those values.
+        """
+        centred = own - own.mean()
+        slope = centred @ (self.states - self.states.mean(0)) / centred.square().sum().clamp(min=1e-6)
+        distance = min(max(wanted, float(own.min())), float(own.max())) - own.mean()
+        return self._replace(states=self.states + distance * slope)
+
 
 def marks_of(ids: Ids, pieces: Sequence[str]) -> list[list[int]]:
     """For each token, the marks that it makes true, such as "a second comma" or "at least 12 tokens".

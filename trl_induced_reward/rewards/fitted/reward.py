@@ -31,7 +31,7 @@ from .ratio import refuse_single_model_settings
 
 logger = logging.getLogger(__name__)
 
-_RELEVANCE_RIDGE = 0.002
+_STYLE_RIDGE, _RELEVANCE_RIDGE = 0.02, 0.002
 _STYLE_SPREAD = 3.0  # In log-odds. Without it, an attribute that many samples already have would count for little.
 _BENEFIT_OF_DOUBT = 1.0  # In log-odds. Most completions suit their prompts and are not stock replies.
 _MOST_KEPT = 512  # demonstrations whose features are kept for refitting
@@ -152,7 +152,7 @@ def fit_classifiers(
     """`mismatched` has the first demonstrations with the wrong prompts. In `pairs`, chosen and rejected alternate."""
     relevance = fit_classifier(demonstrations.select(slice(len(mismatched.gains))), mismatched, _RELEVANCE_RIDGE)
     classifiers = {
-        "style": fit_classifier(_without_gains(demonstrations), others, least_spread=_STYLE_SPREAD),
+        "style": fit_classifier(_without_gains(demonstrations), others, _STYLE_RIDGE, _STYLE_SPREAD),
         "relevance": relevance._replace(bias=relevance.bias + _BENEFIT_OF_DOUBT),
     }
     if pairs:
