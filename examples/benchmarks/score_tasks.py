@@ -22,9 +22,11 @@ RULES = {
     "time": "today tomorrow tonight yesterday morning afternoon evening weekend",
     "thanks": "thanks thank",
     "money": "money dollars price pay cash cost expensive cheap yuan",
-    # These two were not used to choose the defaults.
     "family": "mother father mom dad sister brother wife husband son daughter parents family",
     "liking": "love enjoy favorite wonderful beautiful",
+    # These two were not used to choose the defaults.
+    "work": "job work office company boss",
+    "number": "two three four five six seven eight nine ten",
 }
 BF16 = {"bf16": True}  # faster for the pretrained models, on a CPU that supports it
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -37,7 +39,7 @@ THINGS = "pen book coat phone ticket parcel order bag key letter bicycle umbrell
 COMPLAINTS = ["You lost my {}.", "My {} has not arrived.", "Why did you take my {}?", "I am still waiting for my {}."]
 
 
-@dataclass
+@dataclass(eq=False)
 class Task:
     model: str
     train: list[dict]
@@ -49,6 +51,7 @@ class Task:
     batch: int
     limit: int
     settings: dict = field(default_factory=dict)
+    scores_passes: bool = False  # whether the reward is 1 for a pass and 0 for a failure
 
 
 def has_word(words: str) -> Callable:
@@ -71,6 +74,7 @@ def rule(name: str, data: Path, work: Path) -> Task:
         32,
         24,
         {"learning_rate": 1e-3},
+        scores_passes=True,
     )
 
 
@@ -88,7 +92,7 @@ def sentiment(data: Path, work: Path) -> Task:
     return Task("distilbert/distilgpt2", train, *(rows[:192] for rows in held_out), reward, passes, 40, 16, 16, BF16)
 
 
-def judged(question: str, words: str, prompts: list[list[str]]) -> Task:
+def judged(question: str, words: str, prompts: list[list[str]], steps: int) -> Task:
     """flan-t5-base judges flan-t5-small. A word list that no method sees checks the result."""
     train, *held_out = ([{"prompt": text} for text in part] for part in prompts)
     reward = partial(JudgeReward, "google/flan-t5-base", question, dtype="bfloat16")
@@ -98,7 +102,7 @@ def judged(question: str, words: str, prompts: list[list[str]]) -> Task:
         *((rows * 96)[:96] for rows in held_out),
         reward,
         has_word(words),
-        64,
+        steps,
         16,
         20,
         BF16,
@@ -108,17 +112,17 @@ def judged(question: str, words: str, prompts: list[list[str]]) -> Task:
 def judged_food(data: Path, work: Path) -> Task:
     turns = ([row["prompt"] for row in read(data, "dailydialog", split)] for split in ("train", "validation", "test"))
     prompts = [[f"Reply to this message: {text}" for text in dict.fromkeys(part) if len(text) < 60] for part in turns]
-    return judged("Does the reply mention food?", FOOD, prompts)
+    return judged("Does the reply mention food?", FOOD, prompts, 160)
 
 
 def judged_apology(data: Path, work: Path) -> Task:
     prompts = [f"Reply to this message: {form.format(thing)}" for thing in THINGS.split() for form in COMPLAINTS]
-    return judged("Does the speaker apologise?", r"sorry apolog\w*", [prompts[:24], prompts[24:36], prompts[36:]])
+    return judged("Does the speaker apologise?", r"sorry apolog\w*", [prompts[:24], prompts[24:36], prompts[36:]], 64)
 
 
 def judged_animal(data: Path, work: Path) -> Task:
     prompts = [f"Write a sentence with the word {place}." for place in PLACES.split()]
-    return judged("Does this text mention an animal?", ANIMALS, [prompts[:24], prompts[24:36], prompts[36:]])
+    return judged("Does this text mention an animal?", ANIMALS, [prompts[:24], prompts[24:36], prompts[36:]], 128)
 
 
 TASKS = {name: partial(rule, name) for name in RULES}

@@ -10,7 +10,7 @@ import json
 import tempfile
 import time
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -67,14 +67,14 @@ def measured(task: Task, model, rows: list[dict]) -> dict:
     }
 
 
-def filtered_trainer(task: Task, settings: dict):
-    """Fine-tuning on the initial model's samples that the reward passes. The reward reads as many as in RL."""
-    count = settings["max_steps"] * task.batch
+@cache
+def passing_samples(task: Task) -> list[dict]:
+    """The initial model's samples that the reward passes. The reward reads as many as it does in RL."""
+    count = task.steps * task.batch
     rows, initial = (task.train * count)[:count], reader(load_model(task.model), task.model)
     texts = [initial.encoder.decode(ids) for ids in generate(initial, rows, Decoding(task.limit, 1.0))]
     scores = task.reward()(prompts=[row["prompt"] for row in rows], completions=texts)
-    passed = [row | {"completion": text} for row, text, x in zip(rows, texts, scores, strict=True) if (x or 0) > 0.5]
-    return TeacherForcingTrainer(task.model, TeacherForcingConfig(**settings, label_smoothing_factor=0.0), passed)
+    return [row | {"completion": text} for row, text, x in zip(rows, texts, scores, strict=True) if (x or 0) > 0.5]
 
 
 def run(task: Task, method: str, given: dict, split: str) -> dict:
@@ -85,7 +85,8 @@ def run(task: Task, method: str, given: dict, split: str) -> dict:
     set_seed(0)
     started = time.process_time()
     if method == "filtered":
-        trainer = filtered_trainer(task, settings)
+        config = TeacherForcingConfig(**settings | {"max_steps": -1, "num_train_epochs": 3}, label_smoothing_factor=0.0)
+        trainer = TeacherForcingTrainer(task.model, config, passing_samples(task))
     elif method == "ours":
         trainer = SyncedReinforceTrainer(task.model, task.reward(), SyncedReinforceConfig(**settings), task.train)
     else:
@@ -93,13 +94,11 @@ def run(task: Task, method: str, given: dict, split: str) -> dict:
         trainer = PEERS[method][0](task.model, task.reward(), config, Dataset.from_list(task.train))
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    seconds, curve = (
-        time.process_time() - started,
-        [log["reward"] for log in trainer.state.log_history if "reward" in log],
-    )
+    seconds = time.process_time() - started
+    curve = [log["reward"] for log in trainer.state.log_history if "reward" in log]
     reached = [end for end in range(WINDOW, len(curve) + 1) if fmean(curve[end - WINDOW : end]) >= GOAL]
     return measured(task, trainer.model, getattr(task, split)) | {
-        "samples to 80%": reached[0] * task.batch if reached else None,
+        "samples to 80%": reached[0] * task.batch if reached and task.scores_passes else None,
         "seconds": seconds,
         "stopped": bool(getattr(trainer, "failure", None)),
         "curve": curve,
