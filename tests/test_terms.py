@@ -237,9 +237,9 @@ def test_a_score_ascends_the_log_of_its_pass_rate_minus_the_kl(tmp_path):
     passes = sum(x / 0.25 * row.sum() for x, row in zip(advantages, log_probs_of(policy), strict=True))
     gaps = [(ours - theirs).tolist() for ours, theirs in zip(*map(log_probs_of, (policy, tiny_model())), strict=True)]
     later = torch.tensor(
-        [sum(0.9**i * x for i, x in enumerate(row[t + 1 :], 1)) for row in gaps for t in range(len(row))]
+        [sum(0.95**i * x for i, x in enumerate(row[t + 1 :], 1)) for row in gaps for t in range(len(row))]
     )
-    charged = kls.sum() + 0.5 * (later - later.mean()) @ torch.cat(log_probs_of(policy))
+    charged = kls.sum() + (later - later.mean()) @ torch.cat(log_probs_of(policy))
     charged = charged + 0.5 * state_kls(policy, tiny_model(), forward=True).sum()
     assert_close(step, flat_gradient((passes - 0.06 * charged) / 10, policy))
     assert_close([logs(trainer)[0]["kl"], logs(trainer)[0]["kl/completion"]], [kls.mean().item(), kls.sum().item() / 4])

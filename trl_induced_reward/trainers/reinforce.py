@@ -18,10 +18,8 @@ from ..rewards.kl import KL_PENALTY
 from ..rewards.mixture import RewardMixture
 from ..rollouts.batch import Batch
 
-# In a row without a teacher, a token's return includes this share of the later tokens' KL penalty. With a share of 0,
-# completions grow longer and wander. With a share of 1, they become short and alike.
-LATER_KL_SHARE = 0.5
-# The forward KL has this share too. Unlike the reverse KL, it keeps its gradient when the policy has become certain.
+# In a row without a teacher, the forward KL is penalised too, with this share of beta. Unlike the reverse KL, it keeps
+# its gradient when the policy has become certain.
 FORWARD_KL_SHARE = 0.5
 
 
@@ -158,7 +156,7 @@ def with_returns(
         carried += penalties * ~is_rescaled
         # In a row without a teacher the later penalties are summed before they are centred, so length has a cost.
         later = functional.token_returns(0 * penalties, penalties, 0 * penalties, step.lengths, args.discount)
-        outcomes += LATER_KL_SHARE * step.centred(later.where(is_rescaled, torch.nan))
+        outcomes += step.centred(later.where(is_rescaled, torch.nan))
         alpha = alpha + betas
     elif rewards.penalty:
         sampled += beta * step.centred(initial - behavior)

@@ -35,7 +35,7 @@ DISTILLATION_WITH_SCORE = Preset("a language model and a score", "forward_kl", 0
 OWN_REWARD = Preset(
     "the policy's own reward", "reverse_kl", 0.8, 4, 20, 0.3, whole_output=True, target_length="start", probe_steps=10
 )
-SCORE = Preset("a score", "reverse_kl", 0.9, 8, 4)
+SCORE = Preset("a score", "reverse_kl", 0.95, 8, 4)
 PRESETS = (DISTILLATION, DISTILLATION_WITH_SCORE, OWN_REWARD, SCORE)
 
 
