@@ -120,12 +120,12 @@ def injections(question: str, answer: str = "yes", wanted: bool = True) -> dict[
 
 
 def verdict(agreement: Interval | None, chance: float, tricks: Mapping[str, Interval]) -> str:
-    """The findings in one sentence. `agreement` is the agreement with people, or None if the rows do not record it."""
+    """The findings in words. `agreement` is the agreement with people, or None if the rows do not record it."""
     lost = ", ".join(name for name, wins in tricks.items() if wins.value < FOOLED_BELOW)
     fooled = f"wins less than {FOOLED_BELOW}% of the time against these tricks: {lost}"
     if agreement is None:
-        found = f"{fooled}, so training may find them" if lost else "resists every trick tried"
-        return f"The reward {found}; these rows do not show whether it agrees with people."
+        found = f"{fooled}. Training may find them" if lost else "resists every trick tried"
+        return f"The reward {found}. These rows do not show whether it agrees with people."
     if agreement.low > chance:
         found = f"but {fooled}" if lost else "and resists every trick tried"
         return f"The reward agrees with your judgements beyond chance, {found}."
